@@ -1,0 +1,1 @@
+"""A sidecar for SGLang that catches silent hangs and leaked tool-call markup."""

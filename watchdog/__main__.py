@@ -1,0 +1,5 @@
+"""`python -m sglang_watchdog` is the `sglang-watchdog` command."""
+
+from .cli.main import main
+
+main()

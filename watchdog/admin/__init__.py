@@ -1,0 +1,1 @@
+"""The admin listener: metrics, API and status page."""

@@ -1,0 +1,1 @@
+"""Small types that several packages share. It imports none of them."""

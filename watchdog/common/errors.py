@@ -1,0 +1,5 @@
+"""The error for mistakes that the operator can mend."""
+
+
+class UserError(Exception):
+    """The command line prints the message as one line, with no traceback, and exits with 2."""

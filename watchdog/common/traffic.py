@@ -1,0 +1,55 @@
+"""What the relay knows about its traffic, as evidence for `health`.
+
+Every time is a reading of `time.monotonic`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class OpenRequest(NamedTuple):
+    """A generation request that is at the engine now. Requests held by the relay are not."""
+
+    sent_at: float
+    last_output: float | None
+    """When the engine last sent body bytes for it."""
+    streamed: bool
+    has_tools: bool
+    dp_rank: int | None
+    """Known only when the client pinned one."""
+    size: int
+    """Bytes in the request body."""
+    client_blocked: bool
+    """The client is not reading, so the relay is not either: silence is not the engine's."""
+
+
+class AdminCall(NamedTuple):
+    """A POST or PUT that is no generation request, such as `/pause_generation`."""
+
+    path: str
+    sent_at: float
+    ended_at: float | None
+    status: int | None
+
+
+class CancelStorm(NamedTuple):
+    """Many clients hung up at once."""
+
+    began_at: float
+    ended_at: float
+    cancelled: int
+
+
+@dataclass(frozen=True, slots=True)
+class Traffic:
+    requests: tuple[OpenRequest, ...] = ()
+    last_output: float | None = None
+    """When the engine last sent body bytes of a successful generation, open or finished."""
+    last_output_by_rank: Mapping[int, float] = field(default_factory=dict)
+    """The same for requests whose DP rank is known."""
+    admin_calls: tuple[AdminCall, ...] = ()
+    """The latest call of each recent path, oldest first."""
+    cancels: tuple[float, ...] = ()
+    """When clients last hung up on open generation requests, oldest first."""
+    last_storm: CancelStorm | None = None

@@ -1,0 +1,1 @@
+"""What SGLang and vLLM offer: endpoints, process titles, stack sites, log lines, flags."""

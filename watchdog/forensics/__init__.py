@@ -1,0 +1,1 @@
+"""Finding the cause: report, replay, compare and doctor."""

@@ -1,0 +1,1 @@
+"""Spike detection, the store, and paging."""

@@ -1,0 +1,1 @@
+"""Text in; findings, verdict and repairs out. No I/O and no clock."""

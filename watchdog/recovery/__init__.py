@@ -1,0 +1,1 @@
+"""One pure policy says when to restart; one file per way of restarting."""

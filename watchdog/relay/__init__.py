@@ -1,0 +1,1 @@
+"""Moves bytes between client and engine, and reports what passed."""

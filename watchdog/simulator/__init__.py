@@ -1,0 +1,1 @@
+"""A stand-in engine with faults on demand, for the demo and the tests."""

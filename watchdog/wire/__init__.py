@@ -1,0 +1,1 @@
+"""The API formats: bytes to deltas and back. No I/O."""
