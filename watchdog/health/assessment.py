@@ -1,0 +1,110 @@
+"""What `health` concludes about an engine."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from ..engine.roles import Role
+
+
+class State(StrEnum):
+    STARTING = "starting"
+    HEALTHY = "healthy"
+    BUSY = "busy"
+    SUSPECT = "suspect"
+    WEDGED = "wedged"
+    DOWN = "down"
+
+
+class Reason(StrEnum):
+    """Why an engine is in its state. docs/health.md explains each."""
+
+    # starting
+    NOT_SERVED_YET = "not_served_yet"
+    # healthy
+    PROGRESS = "progress"
+    IDLE = "idle"
+    KEY_REFUSED = "key_refused"
+    # busy
+    LONG_PREFILL = "long_prefill"
+    QUEUE_FULL = "queue_full"
+    TOOL_CALL = "tool_call"
+    COMPILING = "compiling"
+    GARBAGE_COLLECTION = "garbage_collection"
+    WEIGHT_UPDATE = "weight_update"
+    PAUSED = "paused"
+    WAITING_FOR_PEER = "waiting_for_peer"
+    # wedged, proven
+    PROCESS_DEAD = "process_dead"
+    PROCESS_STOPPED = "process_stopped"
+    RANKS_OUT_OF_STEP = "ranks_out_of_step"
+    # suspect, then wedged and unproven
+    NO_PROGRESS = "no_progress"
+    SCHEDULER_STALLED = "scheduler_stalled"
+    OUTPUT_STUCK = "output_stuck"
+    FRONT_END_STUCK = "front_end_stuck"
+    QUEUE_STALLED = "queue_stalled"
+    SLOTS_HELD = "slots_held"
+    DECODE_STALLED = "decode_stalled"
+    TRANSFER_STALLED = "transfer_stalled"
+    CANARY_FAILS = "canary_fails"
+    PEER_STUCK = "peer_stuck"
+    STARTUP_TIMEOUT = "startup_timeout"
+    # down
+    PROCESS_GONE = "process_gone"
+    PORT_CLOSED = "port_closed"
+    UNREACHABLE = "unreachable"
+
+
+@dataclass(frozen=True, slots=True)
+class RankAssessment:
+    """One data-parallel rank. An engine without data parallelism has only rank 0."""
+
+    dp_rank: int
+    state: State
+    reason: Reason
+    summary: str
+    proven: bool = False
+    stalled_for: float = 0.0
+    restartable: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Assessment:
+    state: State
+    reason: Reason
+    summary: str
+    """For people. It holds no prompt, model output or key."""
+    proven: bool = False
+    """For `wedged` and `down`: waiting cannot help, so a restart need not wait."""
+    stalled_for: float = 0.0
+    """Seconds for which progress has been due, less the time that a known cause explains."""
+    restartable: bool = True
+    """False when the fault may lie with another engine, so restarting this one may not help."""
+    ranks: tuple[RankAssessment, ...] = ()
+    trigger: str | None = None
+    """The likely trigger of a wedge, such as a cancel storm. `summary` names it too."""
+    role: Role = Role.REGULAR
+    notes: tuple[str, ...] = ()
+    """What the watchdog cannot see or use, and how to mend that."""
+    evidence: Mapping[str, Any] = field(default_factory=dict)
+    """Ages, counters, processes, stacks, GPUs and log lines, ready for JSON."""
+
+    @property
+    def wedged_ranks(self) -> tuple[int, ...]:
+        return tuple(rank.dp_rank for rank in self.ranks if rank.state is State.WEDGED)
+
+    @property
+    def partial(self) -> bool:
+        """Some data-parallel ranks are wedged while others still work."""
+        working = any(rank.state in (State.HEALTHY, State.BUSY) for rank in self.ranks)
+        return self.state is State.WEDGED and working
+
+    @property
+    def ready(self) -> bool:
+        """Whether new traffic should be sent here."""
+        return self.state in (State.HEALTHY, State.BUSY, State.SUSPECT)
+
+    def as_json(self) -> dict[str, Any]:
+        return {**asdict(self), "partial": self.partial, "ready": self.ready}

@@ -1,0 +1,76 @@
+"""Settings for judging an engine's health."""
+
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from ..common.settings import Duration, Secret, Section, Url
+from ..engine.roles import Role
+
+Positive = Annotated[Duration, Field(gt=0)]
+
+
+class BusyLimits(Section):
+    """How long each known cause may explain an engine's silence."""
+
+    long_prefill: Duration = 600.0
+    """How long prefill may go on with no output."""
+    queue_full: Duration = 1800.0
+    """How long a working engine may keep every request that the watchdog sees in its queue."""
+    tool_call: Duration = 600.0
+    """How long a silent stream with tools is reported as a call that the parser is buffering."""
+    compiling: Duration = 1800.0
+    """How long the engine may compile kernels with no output."""
+    weight_update: Duration = 1800.0
+    """How long a weight update may take."""
+    paused: Duration = 3600.0
+    """How long the engine may stay paused, or without its GPU memory."""
+    garbage_collection: Duration | None = None
+    """How long one rank may hold up the rest inside Python; unset, 3 times `wedged_after`."""
+    transfer: Duration | None = None
+    """How long prefill/decode transfer queues may only grow; unset, 3 times `wedged_after`."""
+    slots_held: Duration | None = None
+    """How long cancelled requests may keep others queued; unset, 3 times `wedged_after`."""
+
+
+class HealthSettings(Section):
+    wedged_after: Positive = 20.0
+    """How long progress may be overdue, with no known cause, before the engine is `wedged`."""
+    suspect_after: Positive = 3.0
+    """When overdue progress makes the engine `suspect`; at most half of `wedged_after` is used."""
+    startup_limit: Positive = 1800.0
+    """How long an engine may take from its launch to its first answer."""
+    canary: bool = True
+    """Whether to send a one-token request after silence."""
+    canary_interval: Positive = 10.0
+    """The time between canaries while a live heartbeat shows that the engine is only idle."""
+    stacks: bool = True
+    """Whether to sample the ranks' stacks with py-spy when progress is overdue."""
+    busy_limits: BusyLimits = BusyLimits()
+    """How long each known cause may explain an engine's silence."""
+
+
+class EngineHealthSettings(Section):
+    """What differs from one engine to the next."""
+
+    role: Role = Role.REGULAR
+    """`regular`, `prefill`, `decode` or `router`; a server that calls itself a half is believed."""
+    peers: tuple[str, ...] | None = None
+    """The prefill and decode engines that this one depends on; unset, all in this file."""
+    canary_model: str | None = None
+    """The model that canaries ask for; unset, the first that the engine lists."""
+    log_file: Path | None = None
+    """The engine's log file, which is followed through rotation."""
+    log_unit: str | None = None
+    """The systemd unit whose journal holds the engine's log."""
+    workers: tuple[Url, ...] = ()
+    """The address of `sglang-watchdog worker` on each of the engine's other hosts."""
+    worker_token: Secret | None = None
+    """The token that those workers ask for."""
+
+    @model_validator(mode="after")
+    def _workers_need_a_token(self) -> Self:
+        if self.workers and self.worker_token is None:
+            raise ValueError("workers need a worker_token")
+        return self
