@@ -1,0 +1,180 @@
+"""The SQLite file: its schema, its versions, and the ways to open it."""
+
+import os
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from ..common.errors import UserError
+
+FILE_NAME = "incidents.db"
+_APPLICATION_ID = 0x53475744  # "SGWD"
+_BUSY_TIMEOUT = 5.0
+
+# Entry N takes a file from version N to N + 1. A released entry is never edited: add another.
+MIGRATIONS: tuple[tuple[str, ...], ...] = (
+    (
+        """CREATE TABLE incidents (
+            id TEXT PRIMARY KEY, opened_at REAL NOT NULL, resolved_at REAL,
+            record TEXT NOT NULL)""",
+        "CREATE INDEX incidents_by_time ON incidents (opened_at)",
+        """CREATE TABLE evidence (
+            incident TEXT NOT NULL, slot INTEGER NOT NULL, at REAL NOT NULL, details TEXT NOT NULL,
+            PRIMARY KEY (incident, slot))""",
+        """CREATE TABLE outbox (
+            receiver TEXT NOT NULL, incident TEXT NOT NULL, status TEXT NOT NULL,
+            page TEXT NOT NULL, PRIMARY KEY (receiver, incident, status))""",
+        """CREATE TABLE epochs (
+            id INTEGER PRIMARY KEY AUTOINCREMENT, engine TEXT NOT NULL, began_at REAL NOT NULL,
+            upstream TEXT NOT NULL, version TEXT, arguments TEXT NOT NULL, changes TEXT NOT NULL,
+            note TEXT)""",
+        "CREATE INDEX epochs_by_engine ON epochs (engine, id)",
+        """CREATE TABLE responses (
+            at REAL NOT NULL, engine TEXT NOT NULL, api TEXT NOT NULL, verdict TEXT NOT NULL,
+            cause TEXT, concurrency INTEGER NOT NULL, rounds INTEGER, tools INTEGER NOT NULL,
+            temperature REAL, prompt_tokens INTEGER, cached_tokens INTEGER,
+            completion_tokens INTEGER, dp_rank INTEGER, conversation INTEGER,
+            epoch INTEGER NOT NULL)""",
+        "CREATE INDEX responses_by_time ON responses (at)",
+        """CREATE TABLE captures (
+            id TEXT PRIMARY KEY, at REAL NOT NULL, engine TEXT NOT NULL, verdict TEXT NOT NULL,
+            cause TEXT NOT NULL, size INTEGER NOT NULL)""",
+        "CREATE INDEX captures_by_time ON captures (at)",
+    ),
+)
+
+
+class NewerStoreError(UserError):
+    """A later release wrote the file. It is left exactly as it is."""
+
+
+class ForeignFileError(sqlite3.DatabaseError):
+    """A sound SQLite file, but not ours."""
+
+
+def is_damage(error: BaseException) -> bool:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    damaged = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+    return isinstance(error, ForeignFileError) or code in damaged
+
+
+def open_for_writing(state_dir: Path) -> sqlite3.Connection:
+    """Create the store, or bring it to this release's version."""
+    state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    path = state_dir / FILE_NAME
+    if not path.exists():
+        # SQLite gives its other files this one's mode.
+        path.touch(mode=0o600)
+    connection = sqlite3.connect(path, timeout=_BUSY_TIMEOUT, isolation_level=None)
+    try:
+        version = _version(connection, path)
+        connection.execute("PRAGMA journal_mode = WAL")
+        connection.execute(f"PRAGMA journal_size_limit = {8 * 2**20}")
+        if version < len(MIGRATIONS):
+            _migrate(connection, path)
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def open_for_reading(state_dir: Path) -> sqlite3.Connection:
+    path = (state_dir / FILE_NAME).absolute()
+    try:
+        return _read_only(path, "mode=ro")
+    except sqlite3.OperationalError:
+        # A reader must create SQLite's index of the log, which a full or read-only disk forbids.
+        # With nothing in the log, the main file is the whole truth.
+        log = Path(f"{path}-wal")
+        if log.exists() and log.stat().st_size:
+            raise
+        return _read_only(path, "immutable=1")
+
+
+@contextmanager
+def transaction(connection: sqlite3.Connection) -> Iterator[None]:
+    connection.execute("BEGIN IMMEDIATE")
+    try:
+        yield
+        connection.execute("COMMIT")
+    finally:
+        if connection.in_transaction:
+            connection.execute("ROLLBACK")
+
+
+@contextmanager
+def for_command(state_dir: Path, *, write: bool = False) -> Iterator[sqlite3.Connection]:
+    """An existing store, with every failure turned into one line for the operator."""
+    path = state_dir / FILE_NAME
+    try:
+        if not path.exists():
+            raise UserError(f"there is no store in {state_dir}; has a watchdog run with it?")
+        if not os.access(path, os.R_OK):
+            raise UserError(f"cannot read {path}; run this as the watchdog's own user")
+        with closing((open_for_writing if write else open_for_reading)(state_dir)) as connection:
+            yield connection
+    except (sqlite3.Error, OSError) as error:
+        if is_damage(error):
+            raise UserError(
+                f"{path} is damaged ({error}); the watchdog sets it aside and begins a new one"
+            ) from None
+        cause = getattr(error, "strerror", None) or error
+        raise UserError(f"cannot {'write' if write else 'read'} {path}: {cause}") from None
+
+
+def set_aside(state_dir: Path) -> Path:
+    """Move a damaged store, with its log, to a name that says so."""
+    path = state_dir / FILE_NAME
+    stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
+    aside, number = Path(f"{path}.damaged-{stamp}"), 1
+    while aside.exists():
+        number += 1
+        aside = Path(f"{path}.damaged-{stamp}-{number}")
+    # The log goes first: left behind, it would be applied to the new file.
+    for suffix in ("-wal", "-shm", ""):
+        if (part := Path(f"{path}{suffix}")).exists():
+            part.rename(f"{aside}{suffix}")
+    return aside
+
+
+def _read_only(path: Path, how: str) -> sqlite3.Connection:
+    connection = sqlite3.connect(
+        f"{path.as_uri()}?{how}", uri=True, timeout=_BUSY_TIMEOUT, isolation_level=None
+    )
+    try:
+        if (version := _version(connection, path)) < len(MIGRATIONS):
+            raise UserError(
+                f"{path} has schema version {version}; start the watchdog once to bring it to "
+                f"version {len(MIGRATIONS)}"
+            )
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def _version(connection: sqlite3.Connection, path: Path) -> int:
+    version, application, tables = connection.execute(
+        "SELECT user_version, application_id, (SELECT count(*) FROM sqlite_master)"
+        " FROM pragma_user_version, pragma_application_id"
+    ).fetchone()
+    if application != _APPLICATION_ID and tables:
+        raise ForeignFileError("it is another program's database")
+    if version > len(MIGRATIONS):
+        raise NewerStoreError(
+            f"{path} has schema version {version} and this release knows {len(MIGRATIONS)}; "
+            "use a newer sglang-watchdog, or move the file away"
+        )
+    return int(version)
+
+
+def _migrate(connection: sqlite3.Connection, path: Path) -> None:
+    with transaction(connection):
+        # Read again under the lock: another process may have been quicker.
+        for statements in MIGRATIONS[_version(connection, path) :]:
+            for statement in statements:
+                connection.execute(statement)
+        connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+        connection.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")

@@ -1,0 +1,190 @@
+"""What the store keeps. Every time is in seconds since 1970, UTC.
+
+These shapes are on disk, so a field is never renamed or removed, and a new one has a default.
+Verdicts, causes and reasons are plain strings: a record outlives the enums that named it.
+`msgspec.to_builtins` turns any of them into JSON values.
+"""
+
+import secrets
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+CLEAN = "clean"
+
+Figures = dict[str, str | int | float | bool]
+
+
+class Kind(StrEnum):
+    WEDGE = "wedge"
+    DOWN = "down"
+    LEAK_SPIKE = "leak_spike"
+    GAVE_UP = "gave_up"
+
+
+class Severity(StrEnum):
+    """In rising order. They are also PagerDuty's names."""
+
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+    CRITICAL = "critical"
+
+
+class Event(Struct, frozen=True):
+    """One line of an incident's timeline."""
+
+    at: float
+    kind: str
+    """`opened`, `state`, `recovery`, `evidence`, `page`, `resumed` or `resolved`."""
+    text: str
+
+
+class Incident(Struct, kw_only=True):
+    """It holds no prompt and no model output."""
+
+    id: str
+    kind: Kind
+    engine: str
+    severity: Severity
+    reason: str
+    """A code: the health monitor's reason, or a spike's most frequent cause."""
+    summary: str
+    action: str
+    """What had been done, or was about to be, when the page went out."""
+    figures: Figures = {}
+    began_at: float
+    """When the trouble began, which is before it was certain."""
+    opened_at: float
+    resolved_at: float | None = None
+    resolution: str | None = None
+    receivers: list[str] = []
+    """Those that its page was addressed to, and so its resolve will be."""
+    timeline: list[Event] = []
+
+
+class Evidence(Struct, frozen=True, kw_only=True):
+    """The engine as the health monitor saw it at one moment of an incident."""
+
+    at: float
+    details: dict[str, Any]
+    """The monitor's own JSON: ranks, stacks, counters, cancellations."""
+    log: list[str] = []
+    """The engine's last log lines. Empty after `purge`, and when no text is kept."""
+
+
+class Response(NamedTuple):
+    """The row that every inspected response gets. None means that the figure was not known."""
+
+    at: float
+    engine: str
+    api: str
+    verdict: str
+    cause: str | None
+    concurrency: int
+    rounds: int | None
+    tools: int
+    temperature: float | None
+    prompt_tokens: int | None
+    cached_tokens: int | None
+    completion_tokens: int | None
+    dp_rank: int | None
+    conversation: int | None = None
+    """A hash that the turns of one conversation share."""
+    epoch: int = 0
+    """The id of the engine's epoch at that time. The store fills it in."""
+
+
+class Finding(Struct, frozen=True, kw_only=True):
+    verdict: str
+    cause: str
+    choice: int = 0
+    field: str
+    """`content`, `reasoning` or `arguments`."""
+    call: int | None = None
+    """For `arguments`, the index of the call."""
+    offset: int
+    """In characters from the start of that field."""
+    excerpt: str
+    advice: str
+
+
+class Call(Struct, frozen=True):
+    name: str
+    arguments: str
+
+
+class Output(Struct, frozen=True, kw_only=True):
+    """One choice, as the engine produced it."""
+
+    choice: int = 0
+    content: str = ""
+    reasoning: str = ""
+    calls: list[Call] = []
+    finish_reason: str | None = None
+    truncated: bool = False
+    """Only a part of the text was kept."""
+
+
+class CaptureSummary(Struct, frozen=True, kw_only=True):
+    id: str
+    at: float
+    engine: str
+    verdict: str
+    cause: str
+    size: int
+    """Bytes in its file."""
+
+
+class Capture(Struct, frozen=True, kw_only=True):
+    """A bad response with what led to it. Keys in its text are overwritten by as many `*`."""
+
+    id: str
+    response: Response
+    path: str
+    """The route, without its query."""
+    streamed: bool
+    sampling: dict[str, Any]
+    load: dict[str, Any]
+    """What else the engine was doing. The relay's own count is `response.concurrency`."""
+    findings: list[Finding]
+    outputs: list[Output]
+    request: str | None
+    """The request's body. None when it was too large, or when no text is kept."""
+    has_text: bool = True
+    """False when no text is kept: the outputs and excerpts are empty, too."""
+
+
+class Change(Struct, frozen=True):
+    """An argument, or `version`, that differs from the epoch before."""
+
+    name: str
+    before: Any
+    after: Any
+
+
+class Epoch(Struct, frozen=True, kw_only=True):
+    """A stretch of time in which, for all that is known, nothing about an engine changed."""
+
+    id: int
+    engine: str
+    began_at: float
+    upstream: str
+    """The engine's URL, without credentials or query."""
+    version: str | None
+    arguments: dict[str, Any]
+    changes: list[Change]
+    note: str | None
+    """The text of the `mark` that began it. None when a start of the engine did."""
+
+
+def new_id(prefix: str) -> str:
+    """Short enough to type, and random, so that a fleet's ids do not meet at one receiver."""
+    return f"{prefix}-{secrets.token_hex(5)}"
+
+
+def timestamp(at: float) -> str:
+    """RFC 3339, as every paging service reads it."""
+    return datetime.fromtimestamp(at, UTC).isoformat(timespec="milliseconds")[:-6] + "Z"

@@ -1,0 +1,43 @@
+"""The files that may hold text: captures and log lines.
+
+The database holds none, so deleting these files leaves no remains in its free pages or its log.
+"""
+
+import os
+import re
+from pathlib import Path
+
+CAPTURES = "captures"
+LOGS = "logs"
+CAPTURE_ID = re.compile(r"cap-[0-9a-f]{10}")
+
+_OURS = re.compile(r"(cap-[0-9a-f]{10}|inc-[0-9a-f]{10}\.[0-9]+)\.json(\.part)?")
+
+
+def capture_path(state_dir: Path, capture_id: str) -> Path:
+    return state_dir / CAPTURES / f"{capture_id}.json"
+
+
+def log_path(state_dir: Path, incident_id: str, slot: int) -> Path:
+    return state_dir / LOGS / f"{incident_id}.{slot}.json"
+
+
+def listed(state_dir: Path, folder: str) -> list[Path]:
+    """Our files in a folder, half-written ones included, and nobody else's."""
+    try:
+        return [path for path in (state_dir / folder).iterdir() if _OURS.fullmatch(path.name)]
+    except FileNotFoundError:
+        return []
+
+
+def write_private(path: Path, data: bytes) -> None:
+    """A reader finds the whole file or none."""
+    path.parent.mkdir(mode=0o700, exist_ok=True)
+    part = path.with_name(f"{path.name}.part")
+    try:
+        with open(os.open(part, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            file.write(data)
+        part.replace(path)
+    finally:
+        if part.exists():
+            part.unlink()
