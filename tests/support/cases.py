@@ -1,0 +1,28 @@
+"""The labelled responses in ../shared/cases."""
+
+import json
+
+import pytest
+
+from .shared import SHARED
+
+FILES = ("responses.jsonl", "unmarked.jsonl")
+
+
+def load_cases(*files):
+    """Every case of the given files (default: all) as a dict; none without the folder."""
+    paths = [SHARED / "cases" / name for name in files or FILES]
+    return [
+        json.loads(line)
+        for path in paths
+        if path.exists()
+        for line in path.read_text(encoding="utf-8").split("\n")
+        if line.strip()
+    ]
+
+
+def each_case(*files):
+    """Decorate a test to run once per `case`, or to be skipped without the folder."""
+    absent = pytest.param(None, marks=pytest.mark.skip(reason="../shared/cases is absent"))
+    cases = [pytest.param(case, id=case["id"]) for case in load_cases(*files)]
+    return pytest.mark.parametrize("case", cases or [absent])

@@ -1,0 +1,58 @@
+"""What inspection needs to know about the request, read only when it is needed."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    """The tools of a request, and the rules for calling them."""
+
+    tools: Mapping[str, bytes] = field(default_factory=dict)
+    """Each declared name with its schema as JSON; empty bytes where it has none."""
+    allowed: frozenset[str] | None = None
+    """The names that `tool_choice` permits: None for all of them, empty for `none`."""
+    parallel: bool = True
+    structured: bool = False
+    """The client asked for a JSON answer, so bare JSON is never a call."""
+
+    def permits(self, name: str) -> bool:
+        """Whether a call to this tool may be delivered."""
+        return name in self.tools and (self.allowed is None or name in self.allowed)
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """The text of the request's messages by role, oldest first."""
+
+    system: Sequence[str] = ()
+    user: Sequence[str] = ()
+    tool: Sequence[str] = ()
+    assistant: Sequence[str] = ()
+
+
+class Context:
+    """One request, shared by its choices. Each reader is called at most once, most often never.
+
+    `raw` marks a route on which no parser runs, where markup is the expected output.
+    """
+
+    def __init__(
+        self,
+        offer: Callable[[], Offer] = Offer,
+        prompt: Callable[[], Prompt] = Prompt,
+        *,
+        raw: bool = False,
+    ) -> None:
+        self._read_offer = offer
+        self._read_prompt = prompt
+        self.raw = raw
+
+    @cached_property
+    def offer(self) -> Offer:
+        return self._read_offer()
+
+    @cached_property
+    def prompt(self) -> Prompt:
+        return self._read_prompt()
