@@ -1,1 +1,1 @@
-"""A stand-in engine with faults on demand, for the demo and the tests."""
+"""A stand-in for SGLang with faults on demand, for the demo and the tests."""

@@ -1,0 +1,96 @@
+"""What is wrong with the simulated engine at the moment, and which reply a request gets."""
+
+from random import Random
+from typing import Annotated, Literal, NamedTuple
+
+from msgspec import Meta, Struct, field
+
+from .prompt import Prompt, Refusal
+from .reply import Count, Reply, Seconds, limit
+from .turns import BAD_TURNS, Kind, healthy
+
+Wedge = Literal["engine", "rank", "output", "queue", "prefill"]
+Mix = Annotated[dict[Kind, Annotated[float, Meta(gt=0)]], Meta(min_length=1)]
+
+
+class Faults(Struct, forbid_unknown_fields=True):
+    bad_share: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    mix: Mix = field(default_factory=lambda: {"leak": 1.0})
+    seed: int = 0
+    only_cached: bool = False
+    only_above_concurrency: Count | None = None
+    only_above_temperature: float | None = None
+    only_rank: Count | None = None
+    wedge: Wedge | None = None
+    wedged_rank: Count = 0
+    health_status: Annotated[int, Meta(ge=200, le=599)] = 200
+    token_delay: Seconds = 0.0
+    first_token_delay: Seconds = 0.0
+
+
+class Script(Struct, forbid_unknown_fields=True):
+    """Replies for the next requests, in order."""
+
+    replies: Annotated[list[Reply | Kind], Meta(min_length=1)]
+    match: str = ""
+    """Only for requests whose messages hold this text."""
+    repeat: bool = False
+    """Keep giving the last reply."""
+
+
+class Circumstances(NamedTuple):
+    rank: int
+    concurrency: int
+    cached_tokens: int
+
+
+def exposed(faults: Faults, prompt: Prompt, now: Circumstances) -> bool:
+    """Whether the hidden causes that are switched on all apply to this request."""
+    crowd, heat = faults.only_above_concurrency, faults.only_above_temperature
+    return (
+        (not faults.only_cached or now.cached_tokens > 0)
+        and (crowd is None or now.concurrency > crowd)
+        and (heat is None or prompt.temperature > heat)
+        and faults.only_rank in (None, now.rank)
+    )
+
+
+class Model:
+    """Chooses each reply: the request's own wish, then a script, then the dice."""
+
+    def __init__(self, seed: int) -> None:
+        self.scripts: list[Script] = []
+        self.reseed(seed)
+
+    def reseed(self, seed: int) -> None:
+        # Two streams, so that which turns go bad does not depend on what was said in them.
+        self._dice, self._words = Random(seed), Random(f"words {seed}")
+
+    def answer(self, prompt: Prompt, faults: Faults, now: Circumstances) -> tuple[str, Reply]:
+        """The kind of turn, and the turn."""
+        wanted = prompt.simulate
+        if wanted is None and not prompt.is_probe:
+            wanted = self._scripted(prompt) or self._drawn(prompt, faults, now)
+        if isinstance(wanted, Reply):
+            return "scripted", wanted
+        if wanted is not None and wanted not in BAD_TURNS:
+            raise Refusal(400, f"simulate must be a reply or one of: {', '.join(BAD_TURNS)}")
+        make = BAD_TURNS[wanted] if wanted else healthy
+        words = Random(0) if prompt.is_probe else self._words
+        return wanted or "healthy", limit(make(prompt.tools, words), prompt.max_tokens)
+
+    def _scripted(self, prompt: Prompt) -> Reply | str | None:
+        for index, script in enumerate(self.scripts):
+            if not any(script.match in part for part in prompt.parts):
+                continue
+            if len(script.replies) > 1:
+                return script.replies.pop(0)
+            if not script.repeat:
+                del self.scripts[index]
+            return script.replies[0]
+        return None
+
+    def _drawn(self, prompt: Prompt, faults: Faults, now: Circumstances) -> str | None:
+        if not exposed(faults, prompt, now) or self._dice.random() >= faults.bad_share:
+            return None
+        return self._dice.choices(list(faults.mix), list(faults.mix.values()))[0]

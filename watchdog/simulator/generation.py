@@ -1,0 +1,131 @@
+"""Answers one generation request, step by step."""
+
+import itertools
+from collections.abc import Iterator
+
+from aiohttp import web
+
+from .faults import Circumstances, Model
+from .journal import Entry
+from .options import Options
+from .prompt import APIS, Prompt, Refusal, read_prompt
+from .reply import Piece, Reply, limit, pieces, settle
+from .scheduler import Scheduler
+from .shapes import ABORTED, Chat, Completions, Generate, Shape, encode
+from .shapes_messages import Messages
+from .shapes_responses import Responses
+
+_SHAPES: dict[str, type[Shape]] = {
+    "chat": Chat,
+    "completions": Completions,
+    "generate": Generate,
+    "responses": Responses,
+    "messages": Messages,
+}
+_NO_ROOM = "Invalid request: Disaggregated request received without bootstrap room id."
+
+Step = tuple[int, Piece, bool]
+
+
+def json_response(value: object, status: int = 200) -> web.Response:
+    return web.Response(body=encode(value), status=status, content_type="application/json")
+
+
+def _steps_of(choice: int, reply: Reply) -> Iterator[Step]:
+    """Each piece with its choice and whether it is the last. Even silence takes one step."""
+    rest = pieces(reply)
+    current = next(rest, Piece("content", ""))
+    for following in rest:
+        yield choice, current, False
+        current = following
+    yield choice, current, True
+
+
+def _interleaved(replies: list[Reply]) -> Iterator[Step]:
+    rounds = itertools.zip_longest(*itertools.starmap(_steps_of, enumerate(replies)))
+    return (step for steps in rounds for step in steps if step)
+
+
+class _Stream:
+    """The way out to the client. Output piles up here while the output path is stuck."""
+
+    def __init__(self, request: web.Request, scheduler: Scheduler) -> None:
+        self._request, self._scheduler = request, scheduler
+        self._pending = bytearray()
+        self.response = web.StreamResponse(
+            headers={"content-type": "text/event-stream; charset=utf-8"}
+        )
+
+    async def open(self) -> None:
+        await self.response.prepare(self._request)
+
+    async def send(self, data: bytes) -> None:
+        self._pending += data
+        if self._pending and self._scheduler.delivering:
+            await self.open()
+            data, self._pending = bytes(self._pending), bytearray()
+            await self.response.write(data)
+
+
+class Generation:
+    def __init__(self, options: Options, scheduler: Scheduler, model: Model) -> None:
+        self._options, self._scheduler, self._model = options, scheduler, model
+
+    async def answer(self, request: web.Request, entry: Entry) -> web.StreamResponse:
+        scheduler = self._scheduler
+        prompt = await self._read(request)
+        rank, cached = scheduler.route(prompt), scheduler.look_up(prompt)
+        entry.body, entry.probe = prompt.body, prompt.is_probe
+        entry.rank, entry.cached_tokens = rank, cached
+        shape = _SHAPES[prompt.api](
+            prompt,
+            self._options.served_model_name,
+            0 if self._options.no_cache_report else cached,
+            rank if self._options.dp_size > 1 else None,
+        )
+        stream = _Stream(request, scheduler)
+        if prompt.stream and prompt.api == "generate":
+            await stream.open()  # The other APIs hold their headers until there is output.
+        async with scheduler.admitted(rank, prompt.tokens, cached):
+            entry.concurrency = scheduler.open_requests
+            entry.kind, replies = self._choose(
+                prompt, Circumstances(rank, entry.concurrency, cached)
+            )
+            settled = [settle(reply) for reply in replies]
+            asked = replies[0]
+            stop = asked.cut_after if asked.error_after is None else asked.error_after
+            preamble = shape.begin()
+            for choice, piece, last in itertools.islice(_interleaved(replies), stop):
+                await scheduler.step(rank, asked.delay)
+                entry.pieces += 1
+                if prompt.stream:
+                    events = shape.piece(choice, piece, settled[choice] if last else None)
+                    await stream.send(preamble + events)
+                    preamble = b""
+        await scheduler.until(lambda: scheduler.delivering)
+        if asked.cut_after is not None and request.transport:
+            request.transport.close()
+        elif prompt.stream:
+            await stream.send(preamble + (shape.end(settled) if stop is None else shape.failure()))
+        elif stop is None:
+            return json_response(shape.whole(settled))
+        else:
+            raise Refusal(503, ABORTED)
+        return stream.response
+
+    async def _read(self, request: web.Request) -> Prompt:
+        rank = request.headers.get("X-Data-Parallel-Rank")
+        prompt = read_prompt(APIS[request.path], await request.read(), rank)
+        if self._options.disaggregation_mode != "null" and not prompt.has_bootstrap_room:
+            raise Refusal(400, _NO_ROOM)
+        return prompt
+
+    def _choose(self, prompt: Prompt, now: Circumstances) -> tuple[str, list[Reply]]:
+        faults = self._scheduler.faults
+        kinds, replies = zip(
+            *(self._model.answer(prompt, faults, now) for _ in range(prompt.choices)), strict=True
+        )
+        if replies[0].status != 200:
+            raise Refusal(replies[0].status, replies[0].content)
+        most = 1 if self._options.disaggregation_mode == "prefill" else None
+        return kinds[0], [limit(reply, most) for reply in replies]

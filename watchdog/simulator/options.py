@@ -1,0 +1,67 @@
+"""The simulator's command line. What SGLang also has keeps SGLang's name."""
+
+import argparse
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from .faults import Faults
+
+
+@dataclass(frozen=True)
+class Options:
+    host: str
+    port: int
+    served_model_name: str
+    api_key: str | None
+    dp_size: int
+    disaggregation_mode: str
+    max_running_requests: int
+    no_metrics: bool
+    no_loads: bool
+    no_cache_report: bool
+    load_delay: float
+    startup_delay: float
+    ignore_sigterm: bool
+    server_info: dict[str, Any]
+    faults: Faults
+
+
+def _faults(text: str) -> Faults:
+    try:
+        return msgspec.json.decode(text, type=Faults)
+    except msgspec.DecodeError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def parse_options(arguments: list[str]) -> Options:
+    parser = argparse.ArgumentParser(
+        "python -m sglang_watchdog.simulator",
+        description="A stand-in for SGLang with faults on demand. Anyone who can reach its port "
+        "can set them, so keep it on loopback.",
+    )
+    add = parser.add_argument
+    add("--host", default="127.0.0.1")
+    add("--port", type=_positive, default=30000)
+    add("--served-model-name", default="simulated")
+    add("--api-key", help="require this bearer token wherever SGLang would")
+    add("--dp-size", type=_positive, default=1, help="the number of data-parallel ranks")
+    add("--disaggregation-mode", choices=("null", "prefill", "decode"), default="null")
+    add("--max-running-requests", type=_positive, default=4096, help="a rank queues the rest")
+    add("--no-metrics", action="store_true", help="answer /metrics with 404")
+    add("--no-loads", action="store_true", help="answer /v1/loads with 404")
+    add("--no-cache-report", action="store_true", help="leave cached tokens out of the usage")
+    add("--load-delay", type=float, default=0.0, help="seconds before the port opens")
+    add("--startup-delay", type=float, default=0.0, help="then, seconds of warm-up with 503")
+    add("--ignore-sigterm", action="store_true", help="as a wedged SGLang does")
+    add("--server-info", type=json.loads, default={}, help="JSON to merge into /server_info")
+    add("--faults", type=_faults, default=Faults(), help="JSON: the faults to start with")
+    return Options(**vars(parser.parse_args(arguments)))

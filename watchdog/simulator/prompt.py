@@ -1,0 +1,146 @@
+"""The parts of a generation request that the simulator acts on, whatever its API."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from .reply import Count, Reply, count_tokens
+
+APIS = {
+    "/v1/chat/completions": "chat",
+    "/v1/completions": "completions",
+    "/generate": "generate",
+    "/v1/responses": "responses",
+    "/v1/messages": "messages",
+}
+_INPUT_FIELDS = {
+    "chat": ("messages",),
+    "completions": ("prompt",),
+    "generate": ("text", "input_ids"),
+    "responses": ("input",),
+    "messages": ("messages",),
+}
+
+
+class Refusal(Exception):
+    """A request that SGLang would answer with an error."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Tool(NamedTuple):
+    name: str
+    schema: dict[str, Any]
+
+
+class _Sampling(Struct):
+    max_new_tokens: Count | None = None
+    temperature: float | None = None
+
+
+class _Fields(Struct):
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: dict[str, Any] | None = None
+    n: Count | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    max_output_tokens: Count | None = None
+    temperature: float | None = None
+    sampling_params: _Sampling | None = None
+    rid: str | None = None
+    routed_dp_rank: Count | None = None
+    bootstrap_room: Any = None
+    cache_salt: str | None = None
+    simulate: Reply | str | None = None
+
+
+@dataclass(frozen=True)
+class Prompt:
+    api: str
+    body: dict[str, Any]
+    model: str | None
+    stream: bool
+    include_usage: bool
+    choices: int
+    parts: list[str]
+    """The messages, as the units of the prefix cache."""
+    tools: list[Tool]
+    """Those that the model may call."""
+    max_tokens: int | None
+    temperature: float
+    rid: str | None
+    rank: int | None
+    has_bootstrap_room: bool
+    cache_salt: str
+    simulate: Reply | str | None
+    """The reply, or the kind of bad turn, that the request itself asks for."""
+
+    @property
+    def tokens(self) -> int:
+        return sum(count_tokens(len(part)) for part in self.parts)
+
+    @property
+    def is_probe(self) -> bool:
+        """One-token requests are canaries: they use up no script and draw no fault."""
+        return self.max_tokens == 1
+
+
+def _callable_tools(fields: _Fields) -> list[Tool]:
+    choice = fields.tool_choice if isinstance(fields.tool_choice, dict) else {}
+    if "none" in (fields.tool_choice, choice.get("type")):
+        return []
+    named = choice.get("function", choice).get("name")
+    functions = [tool.get("function", tool) for tool in fields.tools or []]
+    return [
+        Tool(function["name"], function.get("parameters") or function.get("input_schema") or {})
+        for function in functions
+        if "name" in function and named in (None, function["name"])
+    ]
+
+
+def read_prompt(api: str, raw: bytes, rank_header: str | None) -> Prompt:
+    try:
+        body = json.loads(raw)
+        fields = msgspec.convert(body, _Fields)
+        tools = _callable_tools(fields)
+        rank = int(rank_header) if rank_header and api == "chat" else fields.routed_dp_rank
+    except (ValueError, AttributeError, RecursionError, msgspec.ValidationError) as error:
+        raise Refusal(400, f"Invalid request: {error}") from None
+    given = next((body[name] for name in _INPUT_FIELDS[api] if body.get(name)), None)
+    if given is None:
+        raise Refusal(400, f"Invalid request: {_INPUT_FIELDS[api][0]} is required")
+    sampling = fields.sampling_params or _Sampling(temperature=fields.temperature)
+    limits = (
+        fields.max_completion_tokens,
+        fields.max_tokens,
+        fields.max_output_tokens,
+        sampling.max_new_tokens,
+    )
+    return Prompt(
+        api=api,
+        body=body,
+        model=fields.model,
+        stream=bool(fields.stream),
+        include_usage=bool((fields.stream_options or {}).get("include_usage")),
+        choices=(fields.n or 1) if api in ("chat", "completions") else 1,
+        parts=[
+            json.dumps(part, ensure_ascii=False)
+            for part in (given if isinstance(given, list) else [given])
+        ],
+        tools=tools,
+        max_tokens=next((tokens for tokens in limits if tokens is not None), None),
+        temperature=1.0 if sampling.temperature is None else sampling.temperature,
+        rid=fields.rid,
+        rank=rank,
+        has_bootstrap_room=fields.bootstrap_room is not None,
+        cache_salt=fields.cache_salt or "",
+        simulate=fields.simulate,
+    )

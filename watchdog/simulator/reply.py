@@ -1,0 +1,117 @@
+"""What the simulated model says, in no particular API's format."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Annotated, Literal, NamedTuple
+
+from msgspec import Meta, Struct
+
+Count = Annotated[int, Meta(ge=0)]
+Seconds = Annotated[float, Meta(ge=0)]
+
+_TOKEN = re.compile(r"｜DSML｜| ?[^\W\d]{1,9}| ?\d{1,3}|\s+| ?[^\w\s｜]{1,2}|.", re.DOTALL)
+_CHARS_PER_TOKEN = 4
+
+
+class Call(Struct, forbid_unknown_fields=True):
+    name: str
+    arguments: str
+
+
+class Reply(Struct, forbid_unknown_fields=True):
+    content: str = ""
+    reasoning_content: str | None = None
+    tool_calls: list[Call] = []
+    finish_reason: str = "stop"
+    completion_tokens: Count | None = None
+    """What the usage claims; by default a quarter of the characters."""
+    reasoning_tokens: Count | None = None
+    piece: Count = 0
+    """Characters in each streamed event; 0 cuts the text roughly as a tokenizer would."""
+    delay: Seconds | None = None
+    """The time that each piece takes, in place of the simulator's own."""
+    loop: str = ""
+    """Text that follows the content `loops` times."""
+    loops: Count = 0
+    cut_after: Count | None = None
+    """Drop the connection after this many pieces."""
+    error_after: Count | None = None
+    """Give up after this many pieces with SGLang's 503, inside the stream if there is one."""
+    status: Annotated[int, Meta(ge=200, le=599)] = 200
+    """Any other status gives an error whose message is the content."""
+
+
+class Piece(NamedTuple):
+    """The output of one decoding step. A call's first piece has its name and no text."""
+
+    channel: Literal["reasoning", "content", "call"]
+    text: str
+    call: int = 0
+    name: str | None = None
+
+
+def count_tokens(characters: int) -> int:
+    return -(-characters // _CHARS_PER_TOKEN)
+
+
+def split(text: str, size: int = 0) -> list[str]:
+    if size:
+        return [text[start : start + size] for start in range(0, len(text), size)]
+    return _TOKEN.findall(text)
+
+
+def pieces(reply: Reply) -> Iterator[Piece]:
+    for text in split(reply.reasoning_content or "", reply.piece):
+        yield Piece("reasoning", text)
+    looped = itertools.repeat(split(reply.loop, reply.piece), reply.loops)
+    for text in itertools.chain(
+        split(reply.content, reply.piece), itertools.chain.from_iterable(looped)
+    ):
+        yield Piece("content", text)
+    for index, call in enumerate(reply.tool_calls):
+        yield Piece("call", "", index, call.name)
+        for text in split(call.arguments, reply.piece):
+            yield Piece("call", text, index)
+
+
+def assemble(said: list[Piece], finish_reason: str) -> Reply:
+    """The reply that these pieces add up to."""
+    texts: dict[tuple[str, int], list[str]] = {}
+    for piece in said:
+        texts.setdefault((piece.channel, piece.call), []).append(piece.text)
+    joined = {key: "".join(parts) for key, parts in texts.items()}
+    return Reply(
+        content=joined.get(("content", 0), ""),
+        reasoning_content=joined.get(("reasoning", 0)),
+        tool_calls=[Call(p.name, joined["call", p.call]) for p in said if p.name is not None],
+        finish_reason=finish_reason,
+    )
+
+
+def settle(reply: Reply) -> Reply:
+    """The reply as a client sees it in the end: loops written out and tokens counted."""
+    content = reply.content + reply.loop * reply.loops
+    thought = len(reply.reasoning_content or "")
+    called = sum(len(call.name) + len(call.arguments) for call in reply.tool_calls)
+    tokens, reasoning_tokens = reply.completion_tokens, reply.reasoning_tokens
+    return Reply(
+        content,
+        reply.reasoning_content,
+        reply.tool_calls,
+        reply.finish_reason,
+        count_tokens(len(content) + thought + called) if tokens is None else tokens,
+        count_tokens(thought) if reasoning_tokens is None else reasoning_tokens,
+    )
+
+
+def limit(reply: Reply, max_tokens: int | None) -> Reply:
+    """The reply as it ends when the request allows only so many tokens."""
+    if max_tokens is None:
+        return reply
+    said = list(itertools.islice(pieces(reply), max_tokens + 1))
+    if len(said) <= max_tokens:
+        return reply
+    cut = assemble(said[:max_tokens], "length")
+    cut.completion_tokens = max_tokens
+    return cut

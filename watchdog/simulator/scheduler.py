@@ -1,0 +1,155 @@
+"""The simulated schedulers: queues, counters, the prefix cache, and the ways they get stuck."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+
+from .faults import Faults
+from .options import Options
+from .prompt import Prompt, Refusal
+from .reply import count_tokens
+
+_CACHED_PREFIXES = 100_000
+_PREFILL_TOKENS_PER_SECOND = 8192
+
+
+@dataclass
+class Load:
+    """What one DP rank reports about itself."""
+
+    timestamp: float = 0.0
+    running: int = 0
+    waiting: int = 0
+    waiting_tokens: int = 0
+    used_tokens: int = 0
+    prefill_tokens: int = 0
+    cached_tokens: int = 0
+    decode_tokens: int = 0
+
+
+class Scheduler:
+    def __init__(self, options: Options) -> None:
+        self.faults = Faults()
+        self.started = time.time()
+        self.ready = False
+        self.paused = False
+        self._capacity = options.max_running_requests
+        self._loads = [Load() for _ in range(options.dp_size)]
+        self._frozen: dict[int, Load] = {}
+        self._prefill_counted = self.started
+        self._turns = itertools.cycle(range(options.dp_size))
+        self._prefixes: dict[int, None] = {}
+        self._changed = asyncio.Event()
+        self.set_faults(options.faults)
+
+    def set_faults(self, faults: Faults) -> None:
+        self._count_long_prefill()
+        self.faults = faults
+        self.notify()
+
+    def notify(self) -> None:
+        """Take note of a change: freeze the reports of blocked ranks, and wake whoever waits."""
+        self._frozen = {
+            rank: self._frozen.get(rank) or replace(load, timestamp=time.time())
+            for rank, load in enumerate(self._loads)
+            if self._blocked(rank) or self.paused
+        }
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self._changed.wait()
+
+    def loads(self) -> list[Load]:
+        self._count_long_prefill()
+        return [
+            self._frozen.get(rank) or replace(load, timestamp=time.time())
+            for rank, load in enumerate(self._loads)
+        ]
+
+    @property
+    def open_requests(self) -> int:
+        return sum(load.running + load.waiting for load in self._loads)
+
+    @property
+    def delivering(self) -> bool:
+        return self.faults.wedge != "output"
+
+    async def ask_every_rank(self) -> None:
+        """Control messages go through each scheduler's loop, so they hang when one does."""
+        await self.until(lambda: not any(map(self._blocked, range(len(self._loads)))))
+
+    def route(self, prompt: Prompt) -> int:
+        if prompt.rank is None:
+            return next(self._turns)
+        if not 0 <= prompt.rank < len(self._loads):
+            raise Refusal(400, f"routed_dp_rank={prompt.rank} out of range [0, {len(self._loads)})")
+        return prompt.rank
+
+    def look_up(self, prompt: Prompt) -> int:
+        """How many of the prompt's tokens were cached. Afterwards all of them are."""
+        cached, key = 0, hash(prompt.cache_salt)
+        for part in prompt.parts:
+            key = hash((key, part))
+            if key in self._prefixes:
+                cached += count_tokens(len(part))
+            self._prefixes[key] = None
+        if len(self._prefixes) > _CACHED_PREFIXES:
+            self.flush_cache()
+        return cached
+
+    def flush_cache(self) -> None:
+        self._prefixes.clear()
+
+    @asynccontextmanager
+    async def admitted(self, rank: int, tokens: int, cached: int) -> AsyncIterator[None]:
+        """Wait in a rank's queue, then count as running there."""
+        load = self._loads[rank]
+        load.waiting += 1
+        load.waiting_tokens += tokens - cached
+        try:
+            await self.until(lambda: self._admits(rank))
+        finally:
+            load.waiting -= 1
+            load.waiting_tokens -= tokens - cached
+        load.running += 1
+        load.used_tokens += tokens
+        load.prefill_tokens += tokens - cached
+        load.cached_tokens += cached
+        try:
+            await asyncio.sleep(self.faults.first_token_delay)
+            yield
+        finally:
+            load.running -= 1
+            load.used_tokens -= tokens
+            if load.waiting:
+                self.notify()
+
+    async def step(self, rank: int, delay: float | None) -> None:
+        """Decode one token."""
+        await asyncio.sleep(self.faults.token_delay if delay is None else delay)
+        await self.until(lambda: self._decodes(rank))
+        self._loads[rank].decode_tokens += 1
+
+    def _blocked(self, rank: int) -> bool:
+        wedge = self.faults.wedge
+        return wedge == "engine" or (wedge == "rank" and rank == self.faults.wedged_rank)
+
+    def _decodes(self, rank: int) -> bool:
+        return rank not in self._frozen and self.faults.wedge != "prefill"
+
+    def _admits(self, rank: int) -> bool:
+        room = self._loads[rank].running < self._capacity
+        return self.ready and room and self._decodes(rank) and self.faults.wedge != "queue"
+
+    def _count_long_prefill(self) -> None:
+        now = time.time()
+        if self.faults.wedge == "prefill":
+            tokens = round((now - self._prefill_counted) * _PREFILL_TOKENS_PER_SECOND)
+            for load in self._loads:
+                load.prefill_tokens += tokens
+        self._prefill_counted = now
