@@ -1,0 +1,78 @@
+from random import Random
+
+import pytest
+
+from sglang_watchdog.common.errors import UserError
+from sglang_watchdog.forensics.conclusion import Result, conclude
+from sglang_watchdog.forensics.conditions import (
+    Condition,
+    Factor,
+    every_combination,
+    one_change_at_a_time,
+)
+from sglang_watchdog.forensics.rates import Rate
+
+BASE = Condition("http://old", concurrency=80, temperature=1.0)
+LEVELS = {
+    Factor.CONCURRENCY: [80, 1],
+    Factor.CACHE: [True, False],
+    Factor.TEMPERATURE: [1.0, 0.0],
+    Factor.RANK: [0, 1],
+    Factor.UPSTREAM: ["http://old", "http://new"],
+}
+PLANS = [one_change_at_a_time(BASE, LEVELS), every_combination(BASE, LEVELS)]
+
+
+@pytest.mark.parametrize("plan", PLANS, ids=["one change", "every combination"])
+@pytest.mark.parametrize("share", [0.05, 0.4])
+def test_equal_rates_are_given_a_cause_in_at_most_one_trial_in_twenty(plan, share):
+    random, claims = Random(1), 0
+    for _ in range(200):
+        rates = {c: Rate(sum(random.random() < share for _ in range(100)), 100) for c in plan}
+        claims += conclude(rates).result is Result.CAUSE_FOUND
+    assert claims <= 10
+
+
+@pytest.mark.parametrize("plan", PLANS, ids=["one change", "every combination"])
+@pytest.mark.parametrize(
+    ("bad", "sentence"),
+    [
+        (
+            lambda c: 30 * (c.concurrency > 60 and c.cache),
+            "Only under load and only with the cache: suspect the KV cache.",
+        ),
+        (lambda c: 30 * (c.concurrency > 60), "Only under load: suspect batching"),
+        (lambda c: 40 if c.concurrency > 60 else 5, "More often under load: suspect batching"),
+        (lambda c: 30 * (c.concurrency == 1), "Only at the lower concurrency of 1"),
+        (lambda c: 30 * (not c.cache), "Only without the cache: suspect prefill"),
+        (lambda c: 30 * (c.temperature == 1), "Only at temperature 1: suspect sampling"),
+        (lambda c: 30 * (c.temperature == 0), "Only at temperature 0: suspect greedy decoding"),
+        (lambda c: {None: 20, 0: 0, 1: 40}[c.rank], "Only on rank 1: suspect that rank's GPUs"),
+        (lambda c: 30 * (c.upstream == "http://old"), "Only on http://old: suspect what differs"),
+        (lambda c: 30, "Bad under every condition"),
+        (lambda c: 2 * c.cache, "Bad in "),
+        (lambda c: 0, "No bad response in "),
+    ],
+)
+def test_sentences(plan, bad, sentence):
+    assert conclude({c: Rate(bad(c), 200) for c in plan}).sentence.startswith(sentence)
+
+
+def test_a_few_bad_responses_ask_for_more_instead_of_clearing_a_factor():
+    """One bad response in each of two conditions does not show that the factor is innocent."""
+    alone = Condition("http://old", temperature=1.0)
+    sentence = conclude({BASE: Rate(4, 100), alone: Rate(1, 100)}).sentence
+    assert sentence.endswith("repeat with --times 375.")
+
+
+def test_unanswered_conditions_are_not_taken_for_clean():
+    assert conclude({BASE: Rate()}).result is Result.NO_ANSWERS
+    rates = dict.fromkeys(PLANS[0], Rate()) | {BASE: Rate(50, 100)}
+    assert conclude(rates).result is Result.REPRODUCED
+
+
+def test_plans():
+    assert [len(plan) for plan in PLANS] == [7, 32]
+    assert all(len(BASE.differences(condition)) == 1 for condition in PLANS[0][1:])
+    with pytest.raises(UserError, match="that makes 100 conditions"):
+        every_combination(BASE, {Factor.RANK: range(10), Factor.CONCURRENCY: range(10)})

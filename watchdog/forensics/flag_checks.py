@@ -1,0 +1,192 @@
+"""What an engine's flags and model say about its set-up. Each rule is a pure function."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import PurePosixPath
+from typing import Any
+
+from .families import Family, family_of, foreign_maker
+
+_TRACKER = "https://github.com/sgl-project/sglang"
+
+
+class Level(StrEnum):
+    ERROR = "error"
+    """Responses or recovery are broken now."""
+    WARNING = "warning"
+    """Something is missing that an incident will need."""
+    ADVICE = "advice"
+    """Fine as it is, and the first thing to try if a certain fault appears."""
+    SKIPPED = "skipped"
+    OK = "ok"
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    name: str
+    level: Level
+    summary: str
+    fix: str = ""
+    sources: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    """An engine's `/server_info` and `/model_info` in one mapping. Any key may be missing."""
+
+    flags: Mapping[str, Any]
+
+    def text(self, key: str) -> str:
+        value = self.flags.get(key)
+        return value if isinstance(value, str) else ""
+
+    @property
+    def architecture(self) -> str:
+        match self.flags.get("architectures"):
+            case [str(first), *_] if self.text("model_type") != "deepseek_v41":
+                return first
+        return self.text("model_type")
+
+    @property
+    def family(self) -> Family | None:
+        return family_of(self.architecture, self.text("model_path"))
+
+    @property
+    def pd_role(self) -> str | None:
+        mode = self.text("disaggregation_mode")
+        return mode if mode in ("prefill", "decode") else None
+
+
+def check_flags(setup: Setup) -> list[Check]:
+    rules = (tool_parser, _reasoning_parser, _chat_template, _observability, hang_risks)
+    return [check for rule in (*rules, corruption_risks) for check in rule(setup)]
+
+
+def tool_parser(setup: Setup) -> Iterator[Check]:
+    name, parser, family = "tool_call_parser", setup.text("tool_call_parser"), setup.family
+    if name not in setup.flags:
+        return
+    fix = f"Start the engine with --tool-call-parser {family.tool_parsers[0] if family else 'auto'}"
+    if not parser:
+        summary = "No tool-call parser is set, so every tool call reaches clients as text."
+        yield Check(name, Level.ERROR if family else Level.WARNING, summary, f"{fix}.")
+    elif parser in ("auto", "response_template"):
+        yield Check(name, Level.OK, f"The engine chooses the tool-call parser ({parser}).")
+    elif family and parser in family.tool_parsers:
+        yield Check(name, Level.OK, f"The tool-call parser {parser} suits {family.name}.")
+    elif family:
+        summary = f"The tool-call parser is {parser}, but the model is {family.name}."
+        yield Check(name, Level.ERROR, summary + _encoder_note(parser), f"{fix}.")
+    elif maker := foreign_maker(parser, setup.architecture):
+        summary = (
+            f"The tool-call parser {parser} is for {maker} models, "
+            f"but this model is a {setup.architecture}."
+        )
+        fix += ", or with the parser that the model's card names."
+        yield Check(name, Level.ERROR, summary + _encoder_note(parser), fix)
+    else:
+        summary = f"The tool-call parser is {parser}. Only a real call can show that it suits."
+        yield Check(name, Level.SKIPPED, summary)
+
+
+def _encoder_note(parser: str) -> str:
+    if parser in ("deepseekv32", "deepseekv4", "deepseekv41", "kimi_k3"):
+        return " This parser also selects the prompt format, so the prompts are wrong too."
+    return ""
+
+
+def _reasoning_parser(setup: Setup) -> Iterator[Check]:
+    name, parser, family = "reasoning_parser", setup.text("reasoning_parser"), setup.family
+    if name not in setup.flags or not family or not family.reasoning_parsers:
+        return
+    fix = f"Start the engine with --reasoning-parser {family.reasoning_parsers[0]}."
+    if not parser:
+        summary = f"No reasoning parser is set, so {family.name}'s thinking ends up in content."
+        yield Check(name, Level.WARNING, summary, fix)
+    elif parser in (*family.reasoning_parsers, "auto", "response_template"):
+        yield Check(name, Level.OK, f"The reasoning parser {parser} suits {family.name}.")
+    else:
+        summary = f"The reasoning parser is {parser}, but the model is {family.name}."
+        yield Check(name, Level.ERROR, summary, fix)
+
+
+def _chat_template(setup: Setup) -> Iterator[Check]:
+    name, template, family = "chat_template", setup.text("chat_template"), setup.family
+    if name not in setup.flags:
+        return
+    file = PurePosixPath(template).name[:100]
+    meant_for = family_of("", file)
+    fix = "Remove --chat-template."
+    if not template:
+        yield Check(name, Level.OK, "The model's own chat template is in use.")
+    elif family and meant_for and meant_for.tool_parsers != family.tool_parsers:
+        summary = f"The chat template {file} is for {meant_for.name}; the model is {family.name}."
+        yield Check(name, Level.ERROR, summary, fix)
+    elif family and family.own_encoder:
+        summary = (
+            f"A chat template ({file}) is set, but SGLang encodes {family.name} prompts itself."
+        )
+        yield Check(name, Level.WARNING, summary, fix)
+    else:
+        summary = f"The chat template {file} replaces the model's own."
+        fix = "If tool calls go wrong, compare with a start without --chat-template."
+        yield Check(name, Level.ADVICE, summary, fix)
+
+
+def _observability(setup: Setup) -> Iterator[Check]:
+    if setup.flags.get("enable_metrics") is False:
+        yield Check(
+            "metrics",
+            Level.WARNING,
+            "The engine's metrics are off, so nobody sees its token counters or its ranks' loops.",
+            "Start the engine with --enable-metrics.",
+        )
+    elif setup.flags.get("enable_metrics"):
+        yield Check("metrics", Level.OK, "The engine's metrics are on.")
+    if setup.flags.get("enable_cache_report") is False:
+        yield Check(
+            "cache_report",
+            Level.ADVICE,
+            "Responses do not report cached tokens, so compare cannot split by cached share.",
+            "Start the engine with --enable-cache-report.",
+        )
+
+
+def hang_risks(setup: Setup) -> Iterator[Check]:
+    if setup.flags.get("disable_overlap_schedule") is False and setup.flags.get("tp_size", 1) != 1:
+        yield Check(
+            "overlap_schedule",
+            Level.ADVICE,
+            "Overlap scheduling is on across several ranks. Hangs in its loop have been reported.",
+            "If the engine wedges, try --disable-overlap-schedule. It costs some throughput.",
+            (f"{_TRACKER}/issues/26454",),
+        )
+    if setup.flags.get("enable_hierarchical_cache"):
+        yield Check(
+            "hierarchical_cache_hangs",
+            Level.ADVICE,
+            "The hierarchical cache is on. Ranks have deadlocked in its write-back and prefetch.",
+            "If stacks show check_hicache_events or check_prefetch_progress, upgrade, or start "
+            "without --enable-hierarchical-cache.",
+            (f"{_TRACKER}/issues/26921", f"{_TRACKER}/issues/30760"),
+        )
+
+
+def corruption_risks(setup: Setup) -> Iterator[Check]:
+    if setup.flags.get("enable_hierarchical_cache"):
+        yield Check(
+            "hierarchical_cache_corruption",
+            Level.ADVICE,
+            "The hierarchical cache is on. Races in it have garbled output.",
+            "If replay blames the cache, start without --enable-hierarchical-cache, then compare.",
+            (f"{_TRACKER}/pull/22811", f"{_TRACKER}/issues/33656"),
+        )
+    if setup.flags.get("enable_dp_attention") and "deepseekv4" in setup.architecture.lower():
+        yield Check(
+            "dp_attention",
+            Level.ADVICE,
+            "DP attention is on. With DeepSeek-V4, output has been reported to decay under load.",
+            "If replay blames the load, try a start without DP attention, then compare.",
+            (f"{_TRACKER}/issues/33397",),
+        )
