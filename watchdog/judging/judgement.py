@@ -1,0 +1,77 @@
+"""What became known about one response."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from ..inspection.output import Output
+from ..inspection.verdicts import Finding, Report, Verdict
+from ..wire.deltas import Usage
+
+
+class Skip(StrEnum):
+    """Why a response has no verdict. A fault that was seen before the trouble still counts."""
+
+    CUT_SHORT = "cut_short"
+    """The client hung up, or the engine aborted or died, before the output ended."""
+    ENGINE_ERROR = "engine_error"
+    """An error came under HTTP 200."""
+    UNREADABLE = "unreadable"
+    """The response, or the request, is not in the route's format."""
+    TOO_LARGE = "too_large"
+    UNKNOWN_ENCODING = "unknown_encoding"
+
+
+class RequestFacts(Struct, frozen=True, gc=False):
+    """What may explain a bad response. It holds none of the client's text."""
+
+    tools: int = 0
+    """How many functions were declared."""
+    rounds: int | None = None
+    """Which turn of the model this is, from 1."""
+    sampling: dict[str, float] = {}
+    """The numeric sampling parameters that the client set, under the names that it used."""
+    dp_rank: int | None = None
+    conversation: int | None = None
+    """A 32-bit hash that the turns of one conversation share."""
+
+    @property
+    def temperature(self) -> float | None:
+        return self.sampling.get("temperature")
+
+
+class JudgedChoice(Struct, frozen=True, gc=False):
+    index: int
+    output: Output
+    """What the engine produced. The offsets of the findings point into it."""
+    report: Report
+    finish_reason: str | None = None
+    """`stop`, `length`, `tool_calls`, or the engine's own word for anything else."""
+    truncated: bool = False
+    """Only the beginning of the output was kept. All of it was inspected."""
+
+
+class Judgement(Struct, frozen=True, gc=False):
+    verdict: Verdict | None
+    """The gravest among the choices. None means not inspected, and `skipped` says why."""
+    skipped: Skip | None = None
+    choices: tuple[JudgedChoice, ...] = ()
+    request: RequestFacts = RequestFacts()
+    usage: Usage = Usage()
+    streamed: bool = False
+
+    @property
+    def bad(self) -> bool:
+        return self.verdict is not None and self.verdict is not Verdict.CLEAN
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Those of all choices, the gravest first."""
+        found = [finding for choice in self.choices for finding in choice.report.findings]
+        return sorted(found, key=lambda finding: finding.verdict.rank)
+
+    @property
+    def repairable(self) -> bool:
+        """Whether repair mode saves this turn without a retry."""
+        reports = [choice.report for choice in self.choices]
+        return self.bad and all(report.mendable for report in reports if report.findings)

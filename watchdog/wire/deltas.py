@@ -1,0 +1,56 @@
+"""What a response says, in no API's format. A whole response is a short list of these."""
+
+from msgspec import Struct
+
+STOP = "stop"
+LENGTH = "length"
+TOOL_CALLS = "tool_calls"
+
+
+class Text(Struct, gc=False):
+    choice: int
+    text: str
+    reasoning: bool = False
+
+
+class CallPiece(Struct, gc=False):
+    """A part of a tool call. `index` counts the choice's calls from 0, whatever the wire says."""
+
+    choice: int
+    index: int
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+
+
+class Opaque(Struct, gc=False):
+    """Output that is neither text nor a function call, such as a built-in tool's. It is not judged."""
+
+    choice: int
+
+
+class Stop(Struct, gc=False):
+    choice: int
+    reason: str
+    """`STOP`, `LENGTH`, `TOOL_CALLS`, or the engine's own word for anything else."""
+
+
+class Usage(Struct, frozen=True, gc=False):
+    """Token counts of the whole response; None where the engine gave none."""
+
+    prompt_tokens: int | None = None
+    """The cached ones included."""
+    cached_tokens: int | None = None
+    completion_tokens: int | None = None
+    reasoning_tokens: int | None = None
+
+
+class Failure(Struct, gc=False):
+    """An error under HTTP 200."""
+
+
+class Done(Struct, gc=False):
+    """The stream's own end marker."""
+
+
+Delta = Text | CallPiece | Opaque | Stop | Usage | Failure | Done

@@ -1,0 +1,293 @@
+"""Requests of all five formats. The messages' text, which is nearly all of one, stays undecoded."""
+
+import zlib
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from msgspec import Raw, Struct
+from msgspec.json import Decoder
+
+from .api import Api
+from .decoding import Json, Unreadable, decode, encode
+
+_ABSENT = Raw(b"null")
+_SAMPLING = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "frequency_penalty",
+    "presence_penalty",
+    "repetition_penalty",
+    "seed",
+    "n",
+    "max_tokens",
+    "max_completion_tokens",
+    "max_output_tokens",
+    "max_new_tokens",
+    "ignore_eos",
+    "skip_special_tokens",
+)
+
+
+class Peek(NamedTuple):
+    stream: bool
+    has_tools: bool
+    dp_rank: int | None
+    has_bootstrap_room: bool
+
+
+class _Routing(Struct, gc=False):
+    routed_dp_rank: Any = None
+    data_parallel_rank: Any = None
+    bootstrap_room: Any = None
+
+    @property
+    def dp_rank(self) -> int | None:
+        rank = self.data_parallel_rank if self.routed_dp_rank is None else self.routed_dp_rank
+        return rank if type(rank) is int and 0 <= rank < 1 << 16 else None
+
+
+class _Peeked(_Routing, gc=False):
+    stream: Any = None
+    tools: Raw = _ABSENT
+
+
+class _Function(Struct, gc=False):
+    name: str | None = None
+    parameters: Raw = _ABSENT
+    input_schema: Raw = _ABSENT
+
+
+class _Tool(_Function, gc=False):
+    """Chat nests the function; responses and messages do not."""
+
+    type: str | None = None
+    function: _Function | None = None
+
+
+class _Message(Struct, gc=False):
+    """A message, or an item of the responses format."""
+
+    role: str | None = None
+    type: str | None = None
+    content: Raw = _ABSENT
+    output: Raw = _ABSENT
+    tools: list[_Tool] | None = None
+
+
+class _Body(_Routing, gc=False):
+    messages: list[_Message] | None = None
+    input: list[_Message] | str | None = None
+    system: Raw = _ABSENT
+    instructions: Raw = _ABSENT
+    prompt: Raw = _ABSENT
+    text: Raw = _ABSENT
+    """The prompt of `/generate`, and the output format of responses."""
+    previous_response_id: Any = None
+    conversation: Any = None
+    tools: list[_Tool] | None = None
+    tool_choice: Any = None
+    parallel_tool_calls: Any = None
+    response_format: Any = None
+    output_config: Any = None
+    include_reasoning: Any = None
+    sampling_params: Any = None
+    temperature: Any = None
+    top_p: Any = None
+    top_k: Any = None
+    min_p: Any = None
+    frequency_penalty: Any = None
+    presence_penalty: Any = None
+    repetition_penalty: Any = None
+    seed: Any = None
+    n: Any = None
+    max_tokens: Any = None
+    max_completion_tokens: Any = None
+    max_output_tokens: Any = None
+    max_new_tokens: Any = None
+    ignore_eos: Any = None
+    skip_special_tokens: Any = None
+
+
+_PEEKED = Decoder(_Peeked)
+_BODY = Decoder(_Body)
+_FIELDS = Decoder(dict[str, Raw])
+_ANY: "Decoder[Any]" = Decoder()
+
+
+def peek(body: bytes) -> Peek:
+    """What the relay needs before it sends a request on. It never raises."""
+    try:
+        seen = decode(_PEEKED, body)
+    except Unreadable:
+        return Peek(False, False, None, b"bootstrap_room" in body)
+    has_tools = seen.tools is not _ABSENT and b"{" in bytes(seen.tools)
+    return Peek(bool(seen.stream), has_tools, seen.dp_rank, seen.bootstrap_room is not None)
+
+
+def with_fields(body: bytes, fields: Json) -> bytes:
+    """The request with these top-level fields set, or removed where the value is None."""
+    merged = decode(_FIELDS, body) | fields
+    return encode({name: value for name, value in merged.items() if value is not None})
+
+
+class Request:
+    """The parts of a request that bear on its response. Raises `Unreadable`."""
+
+    def __init__(self, api: Api, body: bytes) -> None:
+        self._api = api
+        self._body = seen = decode(_BODY, body)
+        if isinstance(seen.input, str):
+            seen.input = [_Message(role="user", content=Raw(encode(seen.input)))]
+        self._messages = seen.messages or seen.input or []
+        self.dp_rank = seen.dp_rank
+        self.paired = seen.bootstrap_room is not None
+        """It is one half of a prefill/decode pair."""
+        self.hides_reasoning = seen.include_reasoning is False
+        self.hides_history = bool(seen.previous_response_id or seen.conversation)
+        """Earlier turns are kept at the engine."""
+        self.sampling = self._read_sampling()
+        """The numeric parameters that the client set."""
+        self._functions = self._read_functions()
+        self.tool_count = len(self._functions)
+
+    @property
+    def rounds(self) -> int | None:
+        """Which turn of the model is asked for, from 1; None where that cannot be seen."""
+        if self._api.raw or self.hides_history:
+            return None
+        rounds, was_model = 1, False
+        for message in self._messages:
+            is_model = message.role == "assistant" or message.type in _MODEL_ITEMS
+            rounds += is_model and not was_model
+            was_model = is_model
+        return rounds
+
+    @property
+    def conversation(self) -> int | None:
+        """A 32-bit hash of the first user message, which all turns of a conversation share."""
+        for message in self._messages:
+            if message.role == "user":
+                content = memoryview(message.content)
+                return zlib.crc32(content[-1024:], zlib.crc32(content[:1024]))
+        return None
+
+    @property
+    def choices(self) -> int:
+        """How many choices the response will have."""
+        prompt = decode(_ANY, self._raw_prompt)
+        batched = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+        return max(int(self.sampling.get("n", 1)), 1) * (len(prompt) if batched else 1)
+
+    @property
+    def schemas(self) -> dict[str, bytes]:
+        """Each function's schema as JSON; empty where it has none."""
+        return {name: _schema(function) for name, function in self._functions.items()}
+
+    @property
+    def allowed(self) -> frozenset[str] | None:
+        """The functions that `tool_choice` permits; None for all."""
+        match self._body.tool_choice:
+            case "none" | {"type": "none"}:
+                return frozenset()
+            case {"allowed_tools": {"tools": list(tools)}} | {"tools": list(tools)}:
+                return frozenset(filter(None, map(_named, tools)))
+            case {"type": "auto" | "any" | "required"}:
+                return None
+            case dict(choice):
+                return frozenset(filter(None, [_named(choice)]))
+        return None
+
+    @property
+    def parallel(self) -> bool:
+        match self._body.tool_choice:
+            case {"disable_parallel_tool_use": True}:
+                return False
+        return self._body.parallel_tool_calls is not False
+
+    @property
+    def structured(self) -> bool:
+        """Whether the client asked for a JSON answer."""
+        text = decode(_ANY, self._body.text) if self._api is Api.RESPONSES else None
+        match self._body.response_format or text or self._body.output_config:
+            case {"type": kind} | {"format": {"type": kind}}:
+                return kind in ("json_object", "json_schema")
+        return False
+
+    @cached_property
+    def texts(self) -> dict[str, list[str]]:
+        """The text of the messages, under `system`, `user`, `tool` and `assistant`."""
+        texts: dict[str, list[str]] = {role: [] for role in ("system", "user", "tool", "assistant")}
+        sources = [("system", self._body.system), ("system", self._body.instructions)]
+        sources.append(("user", self._raw_prompt))
+        for message in self._messages:
+            if message.type != "reasoning":
+                role = _ROLES.get(message.role, "user")
+                sources += [(role, message.content), ("tool", message.output)]
+        for role, raw in sources:
+            if raw is not _ABSENT:
+                _gather(decode(_ANY, raw), role, texts)
+        return texts
+
+    @property
+    def _raw_prompt(self) -> Raw:
+        return self._body.text if self._api is Api.GENERATE else self._body.prompt
+
+    def _read_sampling(self) -> dict[str, float]:
+        nested = self._body.sampling_params
+        if isinstance(nested, dict):
+            given = [nested.get(name) for name in _SAMPLING]
+        else:
+            given = [getattr(self._body, name) for name in _SAMPLING]
+        pairs = zip(_SAMPLING, given, strict=True)
+        return {name: value for name, value in pairs if type(value) in _NUMBERS}
+
+    def _read_functions(self) -> dict[str, _Function]:
+        # SGLang also lets a system or developer message declare tools.
+        declared = list(self._body.tools or ())
+        for message in self._messages:
+            declared += message.tools or ()
+        if self._api is Api.RESPONSES:  # its other kinds of tool are not called with JSON
+            declared = [tool for tool in declared if tool.type in (None, "function")]
+        functions = [tool.function or tool for tool in declared]
+        return {function.name: function for function in functions if function.name}
+
+
+_NUMBERS = frozenset({int, float, bool})
+_MODEL_ITEMS = frozenset({"function_call", "custom_tool_call", "reasoning"})
+_ROLES: dict[str | None, str] = {
+    "system": "system",
+    "developer": "system",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
+
+
+def _schema(function: _Function) -> bytes:
+    schema = bytes(function.input_schema if function.parameters is _ABSENT else function.parameters)
+    return b"" if schema == b"null" else schema
+
+
+def _named(choice: object) -> str | None:
+    match choice:
+        case {"function": {"name": str(name)}} | {"name": str(name)}:
+            return name
+    return None
+
+
+def _gather(content: object, role: str, texts: dict[str, list[str]]) -> None:
+    """Find the text in a string, or in parts that may nest. Images and the like are left out."""
+    stack = [(content, role)]
+    while stack:
+        part, role = stack.pop()
+        match part:
+            case str():
+                texts[role].append(part)
+            case list():
+                stack += [(inner, role) for inner in reversed(part)]
+            case {"type": "tool_result", "content": inner}:
+                stack.append((inner, "tool"))
+            case {"text": inner} | {"content": inner} | {"source": {"type": "text", "data": inner}}:
+                stack.append((inner, role))

@@ -1,0 +1,72 @@
+"""Server-sent events: cutting a byte stream into frames, and writing frames."""
+
+from codecs import BOM_UTF8
+
+from .decoding import MAX_DOCUMENT, Json, TooLarge, encode
+
+DONE = b"[DONE]"
+DONE_FRAME = b"data: [DONE]\n\n"
+
+
+def is_stream(content_type: str) -> bool:
+    return "text/event-stream" in content_type.lower()
+
+
+class Splitter:
+    """Takes bytes in any split, and gives back runs of whole frames with LF line ends."""
+
+    __slots__ = ("_after_cr", "rest")
+
+    def __init__(self) -> None:
+        self.rest = bytearray()
+        """The beginning of a frame whose end has not come."""
+        self._after_cr = False
+
+    def feed(self, data: bytes) -> bytes:
+        if self._after_cr or b"\r" in data:
+            data = self._with_line_feeds(data)
+        rest = self.rest
+        if not rest and data[-2:] == b"\n\n":
+            return data
+        searched = max(len(rest) - 1, 0)
+        rest += data
+        end = rest.rfind(b"\n\n", searched)
+        if end < 0:
+            if len(rest) > MAX_DOCUMENT:
+                raise TooLarge(f"an event is longer than {MAX_DOCUMENT >> 20} MiB")
+            return b""
+        frames = bytes(rest[: end + 2])
+        self.rest = rest[end + 2 :]
+        return frames
+
+    def flush(self) -> bytes:
+        """The last frame of a stream that ended without a blank line."""
+        rest, self.rest = bytes(self.rest).strip(), bytearray()
+        return rest + b"\n\n" if rest else b""
+
+    def _with_line_feeds(self, data: bytes) -> bytes:
+        if not data:
+            return data
+        skipped = 1 if self._after_cr and data[:1] == b"\n" else 0
+        self._after_cr = data[-1:] == b"\r"
+        return data[skipped:].replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+
+def split(frames: bytes) -> list[bytes]:
+    """Each frame of a run, with its blank line."""
+    return [frame + b"\n\n" for frame in frames.split(b"\n\n")[:-1]]
+
+
+def payload(frames: bytes) -> bytes:
+    """What the `data` lines hold, one to a line; empty for comments alone."""
+    lines = frames.removeprefix(BOM_UTF8).split(b"\n")
+    return b"\n".join([line[5:] for line in lines if line[:5] == b"data:"]).strip()
+
+
+def frame(data: object) -> bytes:
+    return b"data: %b\n\n" % encode(data)
+
+
+def named_frame(event: Json) -> bytes:
+    """A frame that repeats its `type` on an `event` line, as responses and messages do."""
+    return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode(event))
