@@ -2,10 +2,10 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from .reply import Count, Reply, count_tokens
 
@@ -47,7 +47,7 @@ class _Fields(Struct):
     model: str | None = None
     stream: bool | None = None
     stream_options: dict[str, Any] | None = None
-    n: Count | None = None
+    n: Annotated[int, Meta(ge=1, le=128)] | None = None
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
     max_tokens: Count | None = None

@@ -14,7 +14,7 @@ from .journal import Entry, Journal
 from .options import Options
 from .prompt import APIS, Refusal
 from .scheduler import Scheduler
-from .shapes import error_fields
+from .shapes import error_body
 
 _KEYLESS = ("/health", "/ready", "/metrics")
 _LARGEST_BODY = 256 * 2**20
@@ -89,7 +89,8 @@ class Server:
             else:
                 response = json_response({"error": "Unauthorized"}, 401)
         except Refusal as refusal:
-            response = json_response(error_fields(refusal.status, str(refusal)), refusal.status)
+            body = error_body(APIS.get(request.path), refusal.status, str(refusal))
+            response = json_response(body, refusal.status)
         except web.HTTPClientError as error:
             response = json_response({"detail": error.reason}, error.status)
         except (asyncio.CancelledError, ConnectionError):

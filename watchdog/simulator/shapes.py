@@ -35,7 +35,15 @@ def new_id(prefix: str = "", length: int = 32) -> str:
     return prefix + uuid.uuid4().hex[:length]
 
 
-def error_fields(status: int, message: str) -> Json:
+def error_body(api: str | None, status: int, message: str) -> Json:
+    """Each API wraps its errors in its own way."""
+    if api == "generate":
+        return {"error": {"message": message}}
+    kind = {400: "invalid_request_error", 503: "overloaded_error"}.get(status, "api_error")
+    if api == "messages":
+        return {"type": "error", "error": {"type": kind, "message": message}}
+    if api == "responses":
+        return {"error": {"message": message, "type": kind, "param": None, "code": status}}
     known = {code.value: code.name for code in HTTPStatus} | {400: "BadRequestError"}
     kind = known.get(status, "Error")
     return {"object": "error", "message": message, "type": kind, "param": None, "code": status}
@@ -67,7 +75,8 @@ class Shape(ABC):
 
     def failure(self) -> bytes:
         """How a stream ends when the engine gives up on it."""
-        return f"data: {json.dumps({'error': error_fields(503, ABORTED)})}\n\n".encode() + DONE
+        error = error_body(self.prompt.api, 503, ABORTED)
+        return f"data: {json.dumps({'error': error})}\n\n".encode() + DONE
 
 
 class _OpenAi(Shape):

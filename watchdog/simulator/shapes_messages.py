@@ -3,7 +3,7 @@
 import json
 
 from .reply import Call, Piece, Reply
-from .shapes import ABORTED, Json, Shape, named_frame, new_id
+from .shapes import ABORTED, Json, Shape, error_body, named_frame, new_id
 
 _STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use"}
 _DELTAS = {
@@ -62,8 +62,7 @@ class Messages(Shape):
         return self._message(blocks, reply.completion_tokens, stop_reason=_stop_reason(reply))
 
     def failure(self) -> bytes:
-        error = {"type": "overloaded_error", "message": ABORTED}
-        return named_frame({"type": "error", "error": error})
+        return named_frame(error_body(self.prompt.api, 503, ABORTED))
 
     def _message(self, blocks: list[Json], tokens: int | None, **more: object) -> Json:
         return {

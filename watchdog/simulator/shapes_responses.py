@@ -36,7 +36,7 @@ class _Item:
             return {**call, **named, "id": self.id, "status": status}
         content = [self.part()] if status == "completed" else []
         if self.first.channel == "reasoning":
-            head = {"id": self.id, "summary": [], "type": "reasoning"}
+            head: Json = {"id": self.id, "summary": [], "type": "reasoning"}
             return {**head, "content": content, "encrypted_content": None, "status": status}
         head = {"id": self.id, "content": content, "role": "assistant", "status": status}
         return {**head, "type": "message", "phase": "final_answer"}
