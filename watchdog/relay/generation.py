@@ -1,0 +1,276 @@
+"""An exchange on a generation route: it is timed and inspected, and can outlive the engine."""
+
+import asyncio
+from functools import cached_property
+from time import monotonic
+
+from ..common.traffic import OpenRequest
+from ..wire.api import Api
+from ..wire.errors import error_event
+from ..wire.preamble import carries_output
+from ..wire.request import Peek, peek
+from .exchange import Client, Exchange
+from .gate import held_too_long, unavailable
+from .http import Refusal, Request, Response
+from .inspector import BATCH, Circumstances, Tap
+from .link import Link
+from .metrics import Outcome, Unseen
+from .reply import Reply
+from .splice import Splice
+from .upstream import Loss
+
+MAX_RESENDS = 2
+RESEND_DELAY = 1.0
+"""Seconds in which the health monitor can notice a failure, before the next attempt."""
+
+_COLON = ord(":")
+_FRAME_ENDS = (b"\n\n", b"\r\n\r\n")
+_STREAM_ENDS = (b"data: [DONE]", b'data: {"type":"message_stop"}')
+
+
+class Generation(Exchange):
+    api: Api
+
+    def __init__(self, link: Link, client: Client, request: Request, reply: Reply, api: Api) -> None:
+        super().__init__(link, client, request, reply)
+        self.api = api
+        self.hold_until: float | None = None
+        self._arrived_at = monotonic()
+        self._gaps = link.metrics.gaps
+        self._last_output: float | None = None
+        self._succeeding = False
+        self._events = False
+        """The client is being sent an event stream to which frames can be added."""
+        self._splice: Splice | None = None
+        self._delivered = False
+        """The client has some of the answer, so the request can no longer be resent."""
+        self._last_sent = b""
+        self._resends = 0
+        self._concurrency = 0
+        self._tap: Tap | None = None
+
+    def start(self) -> None:
+        if self._link.gate.draining:
+            self.refuse(unavailable("draining", "The engine is draining."))
+        else:
+            self._enter()
+
+    def describe(self) -> OpenRequest:
+        return OpenRequest(
+            self.sent_at,
+            self._last_output,
+            self._peek.stream or self._events,
+            self._peek.has_tools,
+            self._dp_rank(),
+            self.request.size,
+            self._client.blocked or not self._uploaded,
+        )
+
+    # What the gate needs.
+
+    @property
+    def size(self) -> int:
+        return self.request.size
+
+    @property
+    def paired(self) -> bool:
+        fields = self.request.fields
+        # A compressed request cannot be read, so it is given the benefit of the doubt.
+        hidden = b"x-override-bootstrap-room" in fields or b"content-encoding" in fields
+        return hidden or self._peek.has_bootstrap_room
+
+    def admit(self) -> None:
+        self._note_concurrency()
+        self._send()
+
+    # The response.
+
+    def _begin_response(self, head: Response) -> None:
+        self._succeeding = head.status == 200
+        if self._reply.started:
+            if not (self._succeeding and self._is_open_stream(head)):
+                self._fail(Loss(f"answered the resent request with HTTP {head.status}"))
+                return
+        elif not self._succeeding:
+            super()._begin_response(head)
+        elif self._is_open_stream(head):
+            self._events = True
+            self._splice = Splice(self.api)
+            self._start_reply(head)
+        # Otherwise the head waits for the body, so that until then a resend leaves no trace.
+        if self._succeeding and self._link.inspects:
+            self._begin_inspection(head)
+
+    def _is_open_stream(self, head: Response) -> bool:
+        return head.is_event_stream and not head.encoding and head.length is None
+
+    def _start_reply(self, head: Response) -> None:
+        self._reply.keep_alive &= self.request.complete and not self._link.closing
+        self._reply.start(head, unsized=self._events)
+
+    def _begin_inspection(self, head: Response) -> None:
+        if self._body is None:
+            self._link.inspector.skip(Unseen.REQUEST_NOT_KEPT)
+        else:
+            self._tap = Tap(self.api, self._body, head.content_type, head.encoding)
+
+    def on_body(self, data: bytes) -> None:
+        """The path of every token."""
+        self._forward(data)
+        self._note_output(data)
+        if tap := self._tap:
+            tap.pending += data
+            if len(tap.pending) >= BATCH:
+                self._link.inspector.flush(tap)
+
+    def _forward(self, data: bytes) -> None:
+        if not self._delivered:
+            data = self._lead_in(data)
+        self._last_sent = data
+        self._reply.send(data)
+
+    def _lead_in(self, data: bytes) -> bytes:
+        if self._splice:
+            data = self._splice.admit(data)
+            self._delivered = self._splice.has_output
+        else:
+            self._delivered = True
+            if self._head and not self._reply.started:
+                self._start_reply(self._head)
+        return data
+
+    def _note_output(self, data: bytes) -> None:
+        last = self._last_output
+        if last is not None and data[0] != _COLON:
+            self._last_output = self._link.last_output = now = monotonic()
+            if self._events:
+                self._gaps.observe(now - last)
+        elif self._succeeding and (not self._events or carries_output(self.api, data)):
+            # A role chunk or a proxy's keep-alive comment proves no progress.
+            self._last_output = self._link.last_output = now = monotonic()
+            self._note_concurrency()
+            if self._events and last is None:
+                self._link.metrics.first_token.observe(now - self._arrived_at)
+
+    def _end_response(self) -> None:
+        if self._splice:
+            self._reply.send(self._splice.rest())
+        elif self._head and not self._reply.started:
+            self._start_reply(self._head)
+        self._end_inspection(complete=True)
+        super()._end_response()
+
+    def _end_inspection(self, *, complete: bool) -> None:
+        tap, self._tap = self._tap, None
+        if tap:
+            self._link.inspector.close(tap, complete, self._circumstances())
+
+    def _forget_inspection(self) -> None:
+        """The client will get another response instead, and only that one is counted."""
+        self._tap = None
+
+    # Failure.
+
+    def on_lost(self, loss: Loss) -> None:
+        self.upstream = None
+        gate = self._link.gate
+        if self._delivered or self._reply.started != self._events or not self._may_resend(loss):
+            self._fail(loss)
+            return
+        if loss.delivered:
+            self._resends += 1
+            self._link.metrics.resent.inc()
+        self._forget_inspection()
+        self._last_output = None
+        if self._splice:
+            self._splice.restart()
+        if loss.stale and not gate.closed:
+            self._send(fresh=True)
+            return
+        gate.leave(self)
+        if self.hold_until is None:
+            self.hold_until = monotonic() + gate.settings.hold_for
+        if monotonic() >= self.hold_until:
+            self.refuse(held_too_long())
+        elif gate.closed:
+            self._enter()
+        else:
+            self._pending = asyncio.get_running_loop().call_later(RESEND_DELAY, self._enter)
+
+    def _may_resend(self, loss: Loss) -> bool:
+        if self._body is None:
+            return False
+        if loss.stale and not loss.delivered:
+            return True
+        if self.paired or (loss.delivered and self._resends >= MAX_RESENDS):
+            return False
+        return loss.stale or (self._link.gate.holds and not self._link.closing)
+
+    def _enter(self) -> None:
+        self._pending = None
+        self._link.gate.enter(self, monotonic())
+        self._link.tend_gate()
+
+    def _end_with(self, refusal: Refusal, outcome: Outcome = Outcome.FAILED) -> None:
+        if not self._events:
+            super()._end_with(refusal, outcome)
+        elif self._last_sent.rstrip().endswith(_STREAM_ENDS):
+            self._end_response()  # Only the framing's last bytes were lost.
+        else:
+            if self._last_sent and not self._last_sent.endswith(_FRAME_ENDS):
+                self._reply.send(b"\n\n")
+            self._reply.send(error_event(self.api, refusal.status, refusal.code, str(refusal)))
+            self._reply.end()
+            self._finish(outcome)
+
+    def client_left(self) -> None:
+        if self.upstream:
+            self._link.note_hang_up()
+        super().client_left()
+
+    def _drop_upstream(self) -> None:
+        upstream, self.upstream = self.upstream, None
+        if upstream:
+            self._link.cancel(upstream)
+
+    def _finish(self, outcome: Outcome, *, keep_alive: bool = True) -> None:
+        link = self._link
+        self._end_inspection(complete=False)
+        if self._last_output is not None and (rank := self._known_dp_rank()) is not None:
+            link.note_rank_output(rank, self._last_output)
+        link.gate.leave(self)
+        super()._finish(outcome, keep_alive=keep_alive)
+        if link.gate.held:
+            asyncio.get_running_loop().call_soon(link.gate.release, monotonic())
+
+    # Facts about the request.
+
+    @cached_property
+    def _peek(self) -> Peek:
+        return peek(self.request.body or b"")
+
+    def _header_dp_rank(self) -> int | None:
+        value = self.request.fields.get(b"x-data-parallel-rank", b"").strip()
+        return int(value) if value.isdigit() and len(value) < 6 else None
+
+    def _dp_rank(self) -> int | None:
+        rank = self._header_dp_rank()
+        return self._peek.dp_rank if rank is None else rank
+
+    def _known_dp_rank(self) -> int | None:
+        """The rank, without reading a large body only for that."""
+        return self._dp_rank() if "_peek" in self.__dict__ else self._header_dp_rank()
+
+    def _note_concurrency(self) -> None:
+        self._concurrency = max(self._concurrency, len(self._link.gate.active))
+
+    def _circumstances(self) -> Circumstances:
+        self._note_concurrency()
+        fields = self.request.fields
+        return Circumstances(
+            self.api,
+            self._concurrency,
+            self._header_dp_rank(),
+            b"x-watchdog-replay" in fields,
+            fields.get(b"authorization") or fields.get(b"x-api-key", b""),
+        )

@@ -1,0 +1,141 @@
+"""HTTP/1 message heads as the relay passes them on. No I/O."""
+
+from http import HTTPStatus
+
+Headers = list[tuple[bytes, bytes, bytes]]
+"""Each header as its lower-case name, its name as sent, and its value."""
+
+LAST_CHUNK = b"0\r\n\r\n"
+CHUNKED = b"Transfer-Encoding: chunked\r\n"
+WEBSOCKET = b"Connection: Upgrade\r\nUpgrade: websocket\r\n"
+
+_HOP_BY_HOP = frozenset(
+    b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection "
+    b"te trailer transfer-encoding upgrade".split()
+)
+# `Connection` cannot strip these: without them the next hop would misread the message.
+_ESSENTIAL = frozenset((b"content-length", b"host"))
+
+
+class Refusal(Exception):
+    """A request that the relay answers by itself, with an error."""
+
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+
+
+def chunk(data: bytes) -> bytes:
+    return b"%x\r\n%b\r\n" % (len(data), data)
+
+
+class Head:
+    """What requests and responses share: headers, and how the body is framed."""
+
+    __slots__ = ("chunked", "fields", "headers", "length")
+
+    def __init__(self, headers: Headers) -> None:
+        self.headers = headers
+        self.fields = fields = {lower: value for lower, _, value in headers}
+        self.length = int(fields[b"content-length"]) if b"content-length" in fields else None
+        self.chunked = b"transfer-encoding" in fields
+
+    def text(self, name: bytes) -> str:
+        """A header's value in lower case, or "" if it is absent."""
+        return self.fields.get(name, b"").strip().lower().decode("latin-1")
+
+    def has_unknown_coding(self) -> bool:
+        return self.chunked and ["chunked"] != [
+            value.strip().lower().decode("latin-1")
+            for lower, _, value in self.headers
+            if lower == b"transfer-encoding"
+        ]
+
+    def lines(self, without: tuple[bytes, ...] = ()) -> bytes:
+        """The end-to-end headers, in their order and spelling."""
+        dropped = _HOP_BY_HOP.union(without) if without else _HOP_BY_HOP
+        if b"connection" in self.fields:
+            dropped = dropped | self._named_by_connection()
+        return b"".join(
+            [b"%b: %b\r\n" % (name, value) for low, name, value in self.headers if low not in dropped]
+        )
+
+    def _named_by_connection(self) -> set[bytes]:
+        values = b",".join([value for low, _, value in self.headers if low == b"connection"])
+        return {name.strip() for name in values.lower().split(b",")} - _ESSENTIAL
+
+
+class Request(Head):
+    """A request, from the moment its head is read. Its body may still be arriving."""
+
+    __slots__ = (
+        "body", "complete", "http11", "keep_alive", "method", "parts", "path", "size", "target",
+        "websocket",
+    )  # fmt: skip
+
+    def __init__(
+        self, method: bytes, target: bytes, headers: Headers, *, http11: bool, keep_alive: bool
+    ) -> None:
+        super().__init__(headers)
+        self.method = method
+        self.target = target
+        self.path = target.partition(b"?")[0].decode("latin-1")
+        self.http11 = http11
+        self.keep_alive = keep_alive
+        self.websocket = False
+        self.parts: list[bytes] = []
+        """Body bytes that are read and not yet passed on."""
+        self.size = 0
+        self.complete = False
+        self.body: bytes | None = None
+        """The whole body, unless it is too large to keep and is streamed through."""
+
+    def to_engine(self, body: bytes | None, host: bytes, rewrite_host: bool) -> bytes:
+        """The head to send before `body`, or before a streamed body if that is None."""
+        without: tuple[bytes, ...] = ()
+        added = WEBSOCKET if self.websocket else b""
+        if rewrite_host or b"host" not in self.fields:
+            without += (b"host",)
+            added += b"Host: %b\r\n" % host
+        if body is None:
+            added += CHUNKED if self.chunked else b""
+        elif self.chunked or len(body) != (self.length or 0):
+            without += (b"content-length",)
+            added += b"Content-Length: %d\r\n" % len(body)
+        return b"%b %b HTTP/1.1\r\n%b%b\r\n" % (self.method, self.target, self.lines(without), added)
+
+
+class Response(Head):
+    __slots__ = ("bodiless", "phrase", "status")
+
+    def __init__(self, status: int, phrase: bytes, headers: Headers, *, to_head: bool) -> None:
+        super().__init__(headers)
+        self.status = status
+        self.phrase = phrase
+        self.bodiless = to_head or status < 200 or status in (204, 304)
+
+    @property
+    def content_type(self) -> str:
+        return self.text(b"content-type")
+
+    @property
+    def encoding(self) -> str:
+        coding = self.text(b"content-encoding")
+        return "" if coding == "identity" else coding
+
+    @property
+    def is_event_stream(self) -> bool:
+        return self.content_type.startswith("text/event-stream")
+
+    def to_client(self, added: bytes = b"", without: tuple[bytes, ...] = ()) -> bytes:
+        return b"HTTP/1.1 %d %b\r\n%b%b\r\n" % (self.status, self.phrase, self.lines(without), added)
+
+
+def own_response(status: int, body: bytes, *, to_head: bool = False) -> Response:
+    """The head of a JSON error that the relay itself gives."""
+    named = [(b"Content-Type", b"application/json"), (b"Content-Length", b"%d" % len(body))]
+    if status == HTTPStatus.SERVICE_UNAVAILABLE:
+        named.append((b"Retry-After", b"10"))
+    headers = [(name.lower(), name, value) for name, value in named]
+    return Response(status, HTTPStatus(status).phrase.encode(), headers, to_head=to_head)

@@ -1,0 +1,174 @@
+"""The relay's metrics. No label takes a value that a client chose."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from enum import StrEnum
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from ..inspection.verdicts import Cause, Verdict
+from ..judging.actions import PAIRS
+from ..judging.judgement import Judgement, Skip
+from ..wire.api import Api
+
+_PREFIX = "sglang_watchdog_"
+_FIRST_TOKEN_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320)
+_GAP_BUCKETS = (0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
+_CONCURRENCY_LIMITS = (1, 4, 16, 32, 64, 128, 256)
+_CONCURRENCY_BANDS = ("1", "2-4", "5-16", "17-32", "33-64", "65-128", "129-256", "257+")
+_REFUSALS = (
+    "bad_request", "body_too_large", "draining", "engine_unavailable", "head_too_large",
+    "hold_expired", "hold_full", "request_timeout", "too_many_connections",
+)  # fmt: skip
+OTHER_ROUTE = "other"
+
+
+class Outcome(StrEnum):
+    OK = "ok"
+    CLIENT_ERROR = "client_error"
+    ENGINE_ERROR = "engine_error"
+    FAILED = "failed"
+    REFUSED = "refused"
+    CANCELLED = "cancelled"
+
+
+class Unseen(StrEnum):
+    """The relay's own reasons for not inspecting a response."""
+
+    OVERLOAD = "overload"
+    REQUEST_NOT_KEPT = "request_not_kept"
+    ERROR = "inspection_error"
+
+
+class Gaps:
+    """A histogram that is cheap enough to observe on every event; the library's takes locks."""
+
+    __slots__ = ("counts", "total")
+
+    def __init__(self) -> None:
+        self.counts = [0] * (len(_GAP_BUCKETS) + 1)
+        self.total = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(_GAP_BUCKETS, seconds)] += 1
+        self.total += seconds
+
+
+class _GapCollector(Collector):
+    def __init__(self) -> None:
+        self.engines: dict[str, Gaps] = {}
+
+    def collect(self) -> Iterator[HistogramMetricFamily]:
+        family = HistogramMetricFamily(
+            _PREFIX + "token_gap_seconds",
+            "Time between two pieces of one streamed answer.",
+            labels=["engine"],
+        )
+        bounds = [*map(str, _GAP_BUCKETS), "+Inf"]
+        for engine, gaps in self.engines.items():
+            buckets = list(zip(bounds, accumulate(gaps.counts), strict=True))
+            family.add_metric([engine], buckets, gaps.total)
+        yield family
+
+
+class RelayMetrics:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(_PREFIX + name, text, ("engine", *labels), registry=registry)
+
+        def gauge(name: str, text: str) -> Gauge:
+            return Gauge(_PREFIX + name, text, ("engine",), registry=registry)
+
+        self.responses = counter(
+            "responses", "Inspected responses, by what the engine first produced.", "verdict"
+        )
+        self.tool_responses = counter(
+            "tool_responses", "The same, for requests that declare tools.", "verdict"
+        )
+        self.findings = counter(
+            "findings", "Responses with a finding of this verdict and cause.", "verdict", "cause"
+        )
+        self.by_concurrency = counter(
+            "responses_by_concurrency",
+            "Inspected responses, by how many requests the engine had open.",
+            "concurrency",
+            "quality",
+        )
+        self.not_inspected = counter(
+            "responses_not_inspected", "Generation responses that got no verdict.", "reason"
+        )
+        self.inspection_errors = counter(
+            "inspection_errors", "Faults in inspection or repair. Traffic passes regardless."
+        )
+        self.repairs = counter("repairs", "Repairs tried in repair mode.", "action", "outcome")
+        self.repairable = counter(
+            "repairable_responses", "Turns that repair mode would have saved, in observe mode."
+        )
+        self.requests = counter("requests", "Finished client requests.", "route", "outcome")
+        self.resent = counter("resent_requests", "Requests sent again after the engine lost them.")
+        self.refused = counter("refused_requests", "Requests that the relay turned away.", "reason")
+        self.cancellations = counter("cancellations", "Generation requests whose client hung up.")
+        self.storms = counter("cancel_storms", "Bursts of hang-ups of relay.storm_size or more.")
+        self.in_flight = gauge("requests_in_flight", "Generation requests open at the engine.")
+        self.held = gauge("held_requests", "Generation requests that wait in the relay.")
+        self.connections = gauge("client_connections", "Open client connections.")
+        self.first_token = Histogram(
+            _PREFIX + "time_to_first_token_seconds",
+            "Time from a streamed request's arrival to its first output, holding included.",
+            ("engine",),
+            buckets=_FIRST_TOKEN_BUCKETS,
+            registry=registry,
+        )
+        self.gaps = _GapCollector()
+        registry.register(self.gaps)
+
+
+class EngineMetrics:
+    """One engine's series, all made at once so that they exist from the start."""
+
+    def __init__(self, families: RelayMetrics, engine: str) -> None:
+        def each(family: Counter, values: Iterable[str]) -> dict[str, Counter]:
+            return {value: family.labels(engine, value) for value in values}
+
+        def pairs(
+            family: Counter, values: Iterable[tuple[str, str]]
+        ) -> dict[tuple[str, str], Counter]:
+            return {pair: family.labels(engine, *pair) for pair in values}
+
+        routes = (*Api, OTHER_ROUTE)
+        self._responses = each(families.responses, Verdict)
+        self._tool_responses = each(families.tool_responses, Verdict)
+        self._findings = pairs(families.findings, ((cause.verdict, cause) for cause in Cause))
+        self._by_concurrency = pairs(
+            families.by_concurrency, ((b, q) for b in _CONCURRENCY_BANDS for q in ("clean", "bad"))
+        )
+        self.not_inspected = each(families.not_inspected, (*Skip, *Unseen))
+        self.repairs = pairs(families.repairs, PAIRS)
+        self.requests = pairs(families.requests, ((r, o) for r in routes for o in Outcome))
+        self.refused = each(families.refused, _REFUSALS)
+        self.inspection_errors = families.inspection_errors.labels(engine)
+        self.repairable = families.repairable.labels(engine)
+        self.resent = families.resent.labels(engine)
+        self.cancellations = families.cancellations.labels(engine)
+        self.storms = families.storms.labels(engine)
+        self.in_flight = families.in_flight.labels(engine)
+        self.held = families.held.labels(engine)
+        self.connections = families.connections.labels(engine)
+        self.first_token = families.first_token.labels(engine)
+        self.gaps = families.gaps.engines[engine] = Gaps()
+
+    def count(self, judgement: Judgement, concurrency: int) -> None:
+        verdict = judgement.verdict
+        if verdict is None:
+            self.not_inspected[judgement.skipped or Unseen.ERROR].inc()
+            return
+        self._responses[verdict].inc()
+        if judgement.request.tools:
+            self._tool_responses[verdict].inc()
+        band = _CONCURRENCY_BANDS[bisect_left(_CONCURRENCY_LIMITS, concurrency)]
+        self._by_concurrency[band, "clean" if verdict is Verdict.CLEAN else "bad"].inc()
+        for pair in {(finding.verdict, finding.cause) for finding in judgement.findings}:
+            self._findings[pair].inc()

@@ -1,0 +1,212 @@
+"""One connection to the engine: sends a request, and tells a listener what comes back."""
+
+import asyncio
+import fcntl
+import sys
+import termios
+from contextlib import suppress
+from typing import NamedTuple, Protocol, cast
+
+import httptools
+
+from .flow import set_reading
+from .http import Headers, Response
+
+
+class Loss(NamedTuple):
+    """A request that the engine did not answer to its end."""
+
+    cause: str
+    """Completes the sentence "The engine ..."."""
+    delivered: bool = True
+    """The engine may have read the request."""
+    stale: bool = False
+    """A pooled connection closed with no byte of an answer, as an idle one does."""
+
+
+class Listener(Protocol):
+    def on_head(self, head: Response) -> None: ...
+    def on_body(self, data: bytes) -> None: ...
+    def on_end(self) -> None: ...
+    def on_lost(self, loss: Loss) -> None: ...
+    def on_writable(self) -> None: ...
+
+
+class Upstream(asyncio.Protocol):
+    def __init__(self, max_head: int) -> None:
+        self.open = False
+        self.writable = True
+        self.reusable = False
+        self.idle_since = 0.0
+        self._max_head = max_head
+        self._listener: Listener | None = None
+        self._abandoned = False
+        self._reading = True
+        self._parts: list[bytes] = []
+        self.on_body = self._parts.append  # The parser calls it for each event, with no Python frame.
+        self._parser = httptools.HttpResponseParser(self)
+        self._reset(to_head=False)
+
+    def _reset(self, *, to_head: bool) -> None:
+        self._to_head = to_head
+        self._new_heads: list[Response] = []
+        self._head: Response | None = None
+        self._headers: Headers = []
+        self._phrase = b""
+        self._head_bytes = 0
+        self._flowing = False
+        self._tunnel = False
+        self._done = False
+        self._unread = False
+
+    def begin(self, listener: Listener, head: bytes, *, to_head: bool) -> None:
+        self._reset(to_head=to_head)
+        self._listener = listener
+        self.reusable = False
+        self.write(head)
+
+    def write(self, data: bytes) -> None:
+        try:  # noqa: SIM105 (a context manager costs more than the write)
+            self._transport.write(data)
+        except RuntimeError:
+            pass  # The socket has failed, and `connection_lost` follows.
+
+    def set_reading(self, wanted: bool) -> None:
+        if wanted != self._reading:
+            self._reading = wanted
+            set_reading(self._transport, wanted)
+
+    def abandon(self) -> None:
+        """Nobody wants the answer. Discard it until `close`, so that the engine is not blocked."""
+        self._listener = None
+        self._abandoned = True
+        self.set_reading(True)
+
+    def close(self) -> None:
+        self._listener = None
+        self.open = self.reusable = False
+        self._transport.abort()
+
+    # The event loop's callbacks.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self.open = True
+
+    def data_received(self, data: bytes) -> None:
+        listener = self._listener
+        if listener is None:
+            if not self._abandoned:
+                self.close()  # Bytes that nobody asked for must never reach the next client.
+            return
+        if self._tunnel:
+            listener.on_body(data)
+            return
+        parts = self._parts
+        fault = None
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._tunnel, self._done = True, False
+            parts.append(data[upgrade.args[0] :])
+        except httptools.HttpParserError as error:
+            fault = f"sent an answer that is not valid HTTP ({error.__context__ or error})"
+        if self._flowing and len(parts) == 1 and not fault:
+            listener.on_body(parts.pop())
+        else:
+            self._report(listener, len(data), fault)
+
+    def _report(self, listener: Listener, received: int, fault: str | None) -> None:
+        """Everything but the common case of one more piece of a body."""
+        body = b"".join(self._parts)
+        self._parts.clear()
+        if self._head is None:
+            self._head_bytes += received
+            if self._head_bytes > self._max_head:
+                fault = "sent headers that exceed relay.max_head"
+        heads, self._new_heads = self._new_heads, []
+        for head in heads:
+            if self._listener is listener:
+                listener.on_head(head)
+        if body and not self._to_head and self._listener is listener:
+            listener.on_body(body)
+        if self._listener is not listener:
+            return
+        if self._done:
+            self._listener = None
+            self.reusable &= not fault
+            listener.on_end()
+        elif fault:
+            self.close()
+            listener.on_lost(Loss(fault))
+        else:
+            self._flowing = self._head is not None
+
+    def eof_received(self) -> None:
+        self.open = False
+        if self._listener and not self._head_bytes and self._head is None:
+            self._unread = self._has_unacknowledged_bytes()
+
+    def _has_unacknowledged_bytes(self) -> bool:
+        """True if the engine had closed the connection before the request reached it."""
+        with suppress(OSError, ValueError, AttributeError):
+            descriptor = self._transport.get_extra_info("socket").fileno()
+            queued = fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4))
+            return int.from_bytes(queued, sys.byteorder) > 0
+        return False
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.open = self.reusable = False
+        listener, self._listener = self._listener, None
+        head = self._head
+        if listener is None:
+            return
+        if head and exc is None and head.length is None and not head.chunked:
+            listener.on_end()  # Such a body ends where the connection does.
+        elif head or self._head_bytes:
+            listener.on_lost(Loss("closed the connection in the middle of its answer"))
+        else:
+            stale = self.idle_since > 0
+            unread = self._unread or isinstance(exc, ConnectionResetError | BrokenPipeError)
+            cause = "closed the connection without an answer"
+            listener.on_lost(Loss(cause, delivered=not (stale and unread), stale=stale))
+
+    def pause_writing(self) -> None:
+        self.writable = False
+
+    def resume_writing(self) -> None:
+        self.writable = True
+        if self._listener:
+            self._listener.on_writable()
+
+    # The parser's callbacks.
+
+    def on_message_begin(self) -> None:
+        if self._done:
+            raise ValueError("a second response to one request")
+        self._headers = []
+        self._phrase = b""
+
+    def on_status(self, piece: bytes) -> None:
+        self._phrase += piece
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._head is None:  # Otherwise it is a trailer, and those end at this hop.
+            self._headers.append((name.lower(), name, value))
+
+    def on_headers_complete(self) -> None:
+        status = self._parser.get_status_code()
+        head = Response(status, self._phrase, self._headers, to_head=self._to_head)
+        if head.has_unknown_coding():
+            raise ValueError("a transfer coding other than chunked")
+        self._new_heads.append(head)
+        if status >= 200 or status == 101:
+            self._head = head
+            # The parser cannot be told that an answer to HEAD has no body, so it is not used again.
+            self._done = self._to_head
+
+    def on_message_complete(self) -> None:
+        if self._head:
+            self._done = True
+            self._flowing = False
+            self.reusable = self._parser.should_keep_alive() and not self._to_head
