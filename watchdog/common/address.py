@@ -1,0 +1,50 @@
+"""Addresses to listen on, and their sockets."""
+
+import errno
+import os
+import socket
+from typing import Annotated, NamedTuple
+
+from pydantic import PlainValidator
+
+from .errors import UserError
+
+BACKLOG = 4096
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def parse_address(value: object) -> Address:
+    """Read `HOST:PORT`, `[IPV6]:PORT`, `:PORT` (every interface) or `PORT` (loopback)."""
+    if isinstance(value, Address):
+        return value
+    host, colon, port = str(value).strip().rpartition(":")
+    if not (port.isascii() and port.isdigit() and len(port) <= 5 and int(port) <= 65535) or any(
+        character in host for character in "/ "
+    ):
+        raise ValueError(f"{value!r} is not an address; write it like 127.0.0.1:30080")
+    return Address(host.strip("[]") or ("0.0.0.0" if colon else "127.0.0.1"), int(port))
+
+
+ListenAddress = Annotated[Address, PlainValidator(parse_address)]
+
+
+def listen_on(address: Address, purpose: str) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
+        # `localhost` has both families, and clients that try only one try IPv4.
+        family, _, _, _, where = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        both = address.host == "::" and socket.has_dualstack_ipv6()
+        return socket.create_server(where, family=family, backlog=BACKLOG, dualstack_ipv6=both)
+    except (socket.gaierror, UnicodeError):
+        cause = "the host name is unknown"
+    except OSError as error:
+        in_use = error.errno == errno.EADDRINUSE
+        cause = "the port is already in use" if in_use else os.strerror(error.errno or 0).lower()
+    raise UserError(f"cannot listen on {address} for {purpose}: {cause}")
