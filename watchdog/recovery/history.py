@@ -1,0 +1,108 @@
+"""The restart history and the pause, kept in the state directory."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import msgspec
+import structlog
+
+from ..common.errors import UserError
+from .record import Record
+from .settings import Remedy
+
+VERSION = 1
+_RESERVE = 256 * 1024
+_WRITE_TIMEOUT = 10.0
+
+log = structlog.get_logger()
+
+
+class _Header(msgspec.Struct):
+    version: int
+
+
+class _File(_Header):
+    engines: dict[str, Record]
+    """With times in seconds since the epoch."""
+
+
+class History:
+    """Each engine's record. Memory is the truth, and `save` brings the file up to date.
+
+    Times are monotonic in memory, so a clock that is set while the watchdog runs changes nothing.
+    """
+
+    def __init__(self, state_dir: Path, engines: Iterable[str]) -> None:
+        self._path = state_dir / "recovery.json"
+        self._reserve = state_dir / "recovery.reserve"
+        self._writer = ThreadPoolExecutor(1, "history")
+        self.records = self._load(list(engines))
+        self.problem: str | None = None
+        """Why the last `save` failed."""
+
+    async def save(self) -> None:
+        now = time.time()
+        ahead = now - time.monotonic()
+        engines = {name: record.shifted(ahead, now) for name, record in self.records.items()}
+        data = msgspec.json.format(msgspec.json.encode(_File(VERSION, engines)))
+        try:
+            async with asyncio.timeout(_WRITE_TIMEOUT):
+                await asyncio.wrap_future(self._writer.submit(self._write, data))
+        except OSError as error:
+            self.problem = f"cannot write {self._path}: {error.strerror or 'the disk is stuck'}"
+        else:
+            self.problem = None
+
+    def _load(self, names: list[str]) -> dict[str, Record]:
+        try:
+            data = self._path.read_bytes().removeprefix(b"\xef\xbb\xbf")
+            written_at = self._path.stat().st_mtime
+        except FileNotFoundError:
+            return dict.fromkeys(names, Record())
+        except OSError as error:
+            raise UserError(f"cannot read {self._path}: {error.strerror}") from None
+        try:
+            if (version := msgspec.json.decode(data, type=_Header).version) > VERSION:
+                raise UserError(
+                    f"{self._path} has format {version}, from a newer sglang-watchdog; "
+                    "upgrade, or delete the file to forget the restart history"
+                )
+            stored = msgspec.json.decode(data, type=_File).engines
+        except (ValueError, msgspec.MsgspecError, RecursionError) as error:
+            log.warning("the restart history is damaged", path=str(self._path), error=str(error))
+            with contextlib.suppress(OSError):
+                self._path.with_suffix(".damaged").write_bytes(data)
+            # The file is written for each restart, so there was none after its last change.
+            stored = dict.fromkeys(names, Record().attempted(Remedy.RESTART, written_at))
+        now = time.monotonic()
+        behind = now - time.time()
+        loaded = {name: record.shifted(behind, now) for name, record in stored.items()}
+        return dict.fromkeys(names, Record()) | loaded
+
+    def _write(self, data: bytes) -> None:
+        try:
+            self._replace(data)
+        except OSError:
+            # A disk that logs have filled: give up the space that was set aside for this.
+            self._reserve.unlink(missing_ok=True)
+            self._replace(data)
+        with contextlib.suppress(OSError), self._reserve.open("ab") as reserve:
+            os.posix_fallocate(reserve.fileno(), 0, _RESERVE)
+
+    def _replace(self, data: bytes) -> None:
+        draft = self._path.with_suffix(".draft")
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self._path)
+        directory = os.open(self._path.parent, os.O_RDONLY)
+        try:
+            os.fsync(directory)
+        finally:
+            os.close(directory)

@@ -1,0 +1,52 @@
+"""Recovery's metrics."""
+
+from enum import StrEnum
+
+from prometheus_client import CollectorRegistry, Counter, Gauge
+
+from .settings import Remedy
+
+
+class Outcome(StrEnum):
+    RECOVERED = "recovered"
+    FAILED = "failed"
+    NOT_CURED = "not_cured"
+
+
+class RecoveryMetrics:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        def gauge(name: str, text: str) -> Gauge:
+            return Gauge(f"sglang_watchdog_{name}", text, ["engine"], registry=registry)
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"sglang_watchdog_{name}", text, ["engine", *labels], registry=registry)
+
+        self.restarts = counter(
+            "restarts_total",
+            "Restarts, counted once their outcome is known: the engine recovered, the action "
+            "failed, or the action ended well and the engine was not cured.",
+            "outcome",
+        )
+        self.remedies = counter(
+            "spike_remedies_total", "Remedies that were begun for a leak spike.", "remedy"
+        )
+        self.last_restart = gauge(
+            "last_restart_timestamp_seconds", "When the last restart began, or 0 if none has."
+        )
+        self.restarts_in_window = gauge(
+            "restarts_in_window", "Automatic restarts that count against the budget now."
+        )
+        self.gave_up = gauge("recovery_gave_up", "1 while no more restarts are tried.")
+        self.paused = gauge("recovery_paused", "1 while an operator has paused recovery.")
+        self.drained = gauge("drained", "1 while an operator has drained the engine.")
+        self.history_saved = Gauge(
+            "sglang_watchdog_restart_history_saved",
+            "0 while the restart history cannot be written to the state directory.",
+            registry=registry,
+        )
+
+    def add_engine(self, engine: str) -> None:
+        for outcome in Outcome:
+            self.restarts.labels(engine, outcome)
+        for remedy in Remedy:
+            self.remedies.labels(engine, remedy)
