@@ -49,19 +49,21 @@ class Incident(Struct, kw_only=True):
     kind: Kind
     engine: str
     severity: Severity
-    reason: str
-    """A code: the health monitor's reason, or a spike's most frequent cause."""
     summary: str
+    """What happened to which engine, followed by `reason`."""
+    reason: str
+    reason_code: str
+    """The health monitor's code, or a spike's most frequent cause."""
     action: str
-    """What had been done, or was about to be, when the page went out."""
+    """The latest that was done about it, or is about to be."""
     figures: Figures = {}
     began_at: float
     """When the trouble began, which is before it was certain."""
     opened_at: float
     resolved_at: float | None = None
     resolution: str | None = None
-    receivers: list[str] = []
-    """Those that its page was addressed to, and so its resolve will be."""
+    receivers: list[str] | None = None
+    """Those that its page was addressed to, and so its resolve will be. None until it is paged."""
     timeline: list[Event] = []
 
 
@@ -108,6 +110,9 @@ class Finding(Struct, frozen=True, kw_only=True):
     offset: int
     """In characters from the start of that field."""
     excerpt: str
+    mark: int = 0
+    """Where in the excerpt the fault begins."""
+    detail: str = ""
     advice: str
 
 
@@ -153,6 +158,8 @@ class Capture(Struct, frozen=True, kw_only=True):
     outputs: list[Output]
     request: str | None
     """The request's body. None when it was too large, or when no text is kept."""
+    history_leaked: bool = False
+    """The request's own history holds leaked markup."""
     has_text: bool = True
     """False when no text is kept: the outputs and excerpts are empty, too."""
 
@@ -173,10 +180,10 @@ class Epoch(Struct, frozen=True, kw_only=True):
     began_at: float
     upstream: str
     """The engine's URL, without credentials or query."""
-    version: str | None
-    arguments: dict[str, Any]
-    changes: list[Change]
-    note: str | None
+    version: str | None = None
+    arguments: dict[str, Any] = {}
+    changes: list[Change] = []
+    note: str | None = None
     """The text of the `mark` that began it. None when a start of the engine did."""
 
 

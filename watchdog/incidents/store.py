@@ -125,7 +125,7 @@ class Store:
         """Its engine's captures from the time of the incident, those of its own cause first."""
         during = Selection(incident.engine, incident.began_at, incident.resolved_at)
         found = self.captures(during, limit=-1)
-        return sorted(found, key=lambda capture: capture.cause != incident.reason)[:limit]
+        return sorted(found, key=lambda capture: capture.cause != incident.reason_code)[:limit]
 
     def capture(self, capture_id: str) -> Capture | None:
         if not text_files.CAPTURE_ID.fullmatch(capture_id := _tidy(capture_id)):

@@ -1,0 +1,171 @@
+"""The recent incidents, in memory. Every change is stored, and each is paged and resolved once."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import msgspec
+import structlog
+
+from .masking import one_line
+from .metrics import IncidentMetrics
+from .page import Page, page_for
+from .pager import Pager
+from .records import Event, Figures, Incident, Kind, new_id
+from .settings import PagingSettings
+from .writer import Writer, statement
+
+MAX_RECENT = 200
+MAX_EVENTS = 100
+MAX_TEXT = 1000
+
+ACTION_WAIT = 1.0
+"""How long a page waits to learn what is being done about its incident."""
+
+_log = structlog.get_logger()
+
+
+class Ledger:
+    def __init__(
+        self,
+        state_dir: Path,
+        settings: PagingSettings,
+        writer: Writer,
+        metrics: IncidentMetrics,
+        mask: Callable[[str], str],
+    ) -> None:
+        self.pager = Pager(settings, writer, metrics, self._note_delivery)
+        self._state_dir = state_dir
+        self._writer = writer
+        self._metrics = metrics
+        self._mask = mask
+        self._recent: dict[str, Incident] = {}
+        self._open: dict[str, Incident] = {}
+
+    def recent(self) -> list[Incident]:
+        """Newest first."""
+        return list(reversed(self._recent.values()))
+
+    def get(self, incident_id: str) -> Incident | None:
+        return self._recent.get(incident_id)
+
+    def unresolved(self, engine: str | None = None, *kinds: Kind) -> list[Incident]:
+        return [
+            incident
+            for incident in self._open.values()
+            if engine in (None, incident.engine) and (not kinds or incident.kind in kinds)
+        ]
+
+    def resume(self, incidents: Iterable[Incident], outbox: list[tuple[str, Page]]) -> None:
+        """Take over from the process before. Only a page that never went out is sent."""
+        for incident in sorted(incidents, key=lambda incident: incident.opened_at):
+            self._recent[incident.id] = incident
+            if incident.resolved_at is None:
+                self._open[incident.id] = incident
+                self._metrics.open_incidents.labels(incident.engine, incident.kind).inc()
+                self.note(incident, "resumed", "The watchdog restarted, and took this over.")
+            waiting = {name for name, page in outbox if page.incident == incident.id}
+            self.pager.resume(self._page(incident), set(incident.receivers or ()) - waiting)
+        for name, page in outbox:
+            self.pager.send(page, [name])
+        self.announce_all()
+
+    def open(
+        self,
+        kind: Kind,
+        engine: str,
+        *,
+        headline: str,
+        reason: str,
+        reason_code: str,
+        action: str,
+        figures: Figures,
+        lasted: float = 0.0,
+    ) -> Incident:
+        """Its page goes out after `ACTION_WAIT`, or sooner by `announce`."""
+        now = time.time()
+        incident = Incident(
+            id=new_id("inc"),
+            kind=kind,
+            engine=engine,
+            severity=self.pager.settings.severities[kind],
+            summary=self._tidy(f"{headline}: {reason}"),
+            reason=self._tidy(reason),
+            reason_code=reason_code,
+            action=self._tidy(action),
+            figures=figures,
+            began_at=now - lasted,
+            opened_at=now,
+        )
+        self._recent[incident.id] = self._open[incident.id] = incident
+        ended = [known for known in self._recent if known not in self._open]
+        for known in ended[: max(0, len(self._recent) - MAX_RECENT)]:
+            del self._recent[known]
+        self._metrics.incidents.labels(engine, kind).inc()
+        self._metrics.open_incidents.labels(engine, kind).inc()
+        self.note(incident, "opened", incident.summary)
+        _log.error("incident opened", id=incident.id, kind=kind.value, summary=incident.summary)
+        asyncio.get_running_loop().call_later(ACTION_WAIT, self.announce, incident)
+        return incident
+
+    def announce(self, incident: Incident) -> None:
+        if incident.receivers is None:
+            incident.receivers = self.pager.route(incident)
+            self._store(incident)
+            self.pager.send(self._page(incident), incident.receivers)
+
+    def announce_all(self) -> None:
+        for incident in self.unresolved():
+            self.announce(incident)
+
+    def resolve(self, incident: Incident, resolution: str) -> None:
+        self.announce(incident)
+        del self._open[incident.id]
+        incident.resolved_at = max(time.time(), incident.opened_at)
+        incident.resolution = self._tidy(resolution)
+        self._metrics.open_incidents.labels(incident.engine, incident.kind).dec()
+        self.note(incident, "resolved", resolution)
+        _log.info("incident resolved", id=incident.id, summary=incident.resolution)
+        self.pager.send(self._page(incident), incident.receivers or ())
+
+    def set_action(self, incident: Incident, action: str) -> None:
+        incident.action = self._tidy(action)
+        self._store(incident)
+
+    def note(self, incident: Incident, kind: str, text: str) -> None:
+        incident.timeline.append(Event(time.time(), kind, self._tidy(text)))
+        if len(incident.timeline) > MAX_EVENTS:
+            # How it began and where it stands say more than the middle.
+            del incident.timeline[MAX_EVENTS // 2]
+        self._store(incident)
+
+    def store_again(self) -> None:
+        for incident in self._recent.values():
+            self._store(incident)
+        self.pager.store_again()
+
+    def _note_delivery(self, incident_id: str, text: str) -> None:
+        if incident := self.get(incident_id):
+            self.note(incident, "page", text)
+
+    def _page(self, incident: Incident) -> Page:
+        return page_for(incident, self.pager.settings, self._state_dir)
+
+    def _tidy(self, text: str) -> str:
+        line = one_line(self._mask(text), MAX_TEXT)
+        return line if line.endswith((".", "…", "!", "?")) else f"{line}."
+
+    def _store(self, incident: Incident) -> None:
+        record = msgspec.json.encode(incident).decode()
+        values = (incident.id, incident.opened_at, incident.resolved_at, record)
+        sql = "INSERT OR REPLACE INTO incidents VALUES (?, ?, ?, ?)"
+        self._writer.keep(incident.id, statement(sql, *values))
+
+
+def describe_duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours}h{minutes:02}m"
+    return f"{minutes}m{seconds:02}s" if minutes else f"{seconds}s"

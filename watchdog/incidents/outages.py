@@ -1,0 +1,143 @@
+"""Turns one engine's states, and what recovery does about them, into incidents."""
+
+import time
+
+from ..health.assessment import Assessment, Reason, State
+from ..recovery.events import EventKind, RecoveryEvent
+from .ledger import Ledger, describe_duration
+from .records import Figures, Incident, Kind
+
+_OUTAGES = {State.WEDGED: Kind.WEDGE, State.DOWN: Kind.DOWN}
+_NO_ACTION = "Nothing has been done so far."
+
+# These say what is being done. A restart that has only begun may still fail within the moment
+# that a page waits; after the others there is nothing to wait for.
+_SETTLED = (EventKind.WITHHELD, EventKind.RESTART_FAILED, EventKind.GAVE_UP)
+_ACTIONS = (
+    *_SETTLED,
+    EventKind.RESTART_STARTED,
+    EventKind.RESTART_DONE,
+    EventKind.RECOVERED,
+    EventKind.REMEDY_APPLIED,
+    EventKind.REMEDY_FAILED,
+)
+
+
+class OutageTracker:
+    """An outage is one incident from its first sign until the engine is healthy.
+
+    It may pass through `down`, `starting` and `wedged` again on the way.
+    """
+
+    def __init__(self, engine: str, ledger: Ledger) -> None:
+        self._engine = engine
+        self._ledger = ledger
+        self._latest: Assessment | None = None
+        self._is_planned = False
+        self._failed_action: str | None = None
+
+    @property
+    def incident(self) -> Incident | None:
+        return next(iter(self._ledger.unresolved(self._engine, *_OUTAGES.values())), None)
+
+    def on_assessment(self, assessment: Assessment) -> Incident | None:
+        """Returns the incident that this opens, if it does."""
+        self._latest = assessment
+        if assessment.state is State.HEALTHY:
+            self._failed_action = None
+            self._resolve(Kind.WEDGE, Kind.DOWN, Kind.GAVE_UP)
+            return None
+        if incident := self.incident:
+            self._ledger.note(incident, "state", f"Now {assessment.state}: {assessment.summary}")
+            return None
+        if assessment.state in _OUTAGES and not self._is_planned:
+            return self._open(assessment)
+        return None
+
+    def on_recovery(self, event: RecoveryEvent) -> None:
+        if self.incident is None:
+            self._follow_restart(event)
+        if event.kind is EventKind.GAVE_UP:
+            self._give_up(event)
+        line = f"{event.summary} {event.details.get('output', '')}"
+        for incident in self._concerned():
+            self._ledger.note(incident, "recovery", line)
+            if event.kind in _ACTIONS and incident.kind is not Kind.GAVE_UP:
+                self._ledger.set_action(incident, event.summary)
+                if event.kind in _SETTLED:
+                    self._ledger.announce(incident)
+        if event.kind is EventKind.GAVE_UP_ENDED:
+            self._resolve(Kind.GAVE_UP)
+
+    def _concerned(self) -> list[Incident]:
+        """During an outage recovery speaks of that, and not of a spike that is open as well."""
+        found = self._ledger.unresolved(self._engine)
+        outages = [incident for incident in found if incident.kind is not Kind.LEAK_SPIKE]
+        return outages or found
+
+    def _follow_restart(self, event: RecoveryEvent) -> None:
+        """An engine that goes down because someone asked for a restart is no incident, yet."""
+        if event.kind is EventKind.RESTART_STARTED:
+            self._is_planned = event.details.get("reason") != State.DOWN
+            if not self._is_planned:
+                # Recovery sees its own child exit before any probe does.
+                gone = Assessment(State.DOWN, Reason.PROCESS_GONE, "its process has exited", True)
+                self._open(gone)
+        elif event.kind is EventKind.RECOVERED:
+            self._is_planned = False
+        elif event.kind is EventKind.RESTART_FAILED:
+            self._is_planned = False
+            self._failed_action = event.summary
+            if self._latest and self._latest.state in _OUTAGES:
+                self._open(self._latest)
+
+    def _open(self, assessment: Assessment) -> Incident:
+        partly = "partly " if assessment.partial else ""
+        return self._ledger.open(
+            _OUTAGES[assessment.state],
+            self._engine,
+            headline=f"Engine {self._engine} is {partly}{assessment.state}",
+            reason=assessment.summary,
+            reason_code=assessment.reason.value,
+            action=self._failed_action or _NO_ACTION,
+            figures=_figures(assessment),
+            lasted=assessment.stalled_for,
+        )
+
+    def _give_up(self, event: RecoveryEvent) -> None:
+        is_healthy = self._latest is not None and self._latest.state is State.HEALTHY
+        if is_healthy or self._ledger.unresolved(self._engine, Kind.GAVE_UP):
+            return
+        outage = self.incident
+        incident = self._ledger.open(
+            Kind.GAVE_UP,
+            self._engine,
+            headline=f"Engine {self._engine} needs a person",
+            reason=f"{event.summary} {outage.summary if outage else ''}",
+            reason_code=Kind.GAVE_UP.value,
+            action="No more restarts are tried until the engine serves again.",
+            figures={"outage": outage.id, **outage.figures} if outage else {},
+        )
+        if outage:
+            self._ledger.set_action(outage, event.summary)
+            self._ledger.announce(outage)
+        self._ledger.announce(incident)
+
+    def _resolve(self, *kinds: Kind) -> None:
+        for incident in self._ledger.unresolved(self._engine, *kinds):
+            lasted = describe_duration(max(0.0, time.time() - incident.began_at))
+            self._ledger.resolve(incident, f"Engine {self._engine} serves again after {lasted}.")
+
+
+def _figures(assessment: Assessment) -> Figures:
+    figures: Figures = {
+        "seconds_without_progress": round(assessment.stalled_for, 1),
+        "proven": assessment.proven,
+    }
+    if len(assessment.ranks) > 1 and assessment.wedged_ranks:
+        figures["wedged_dp_ranks"] = ",".join(map(str, assessment.wedged_ranks[:64]))
+        figures["dp_ranks"] = len(assessment.ranks)
+    for name in ("open_requests", "cancels_last_minute"):
+        if isinstance(count := assessment.evidence.get(name), int):
+            figures[name] = count
+    return figures

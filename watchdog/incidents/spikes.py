@@ -1,0 +1,172 @@
+"""Decides when the share of bad responses deserves a page. The caller passes the time in."""
+
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+from .confidence import exceeds
+from .settings import SpikeSettings
+
+_BUCKETS = 300
+
+# A burst is the latest few bad responses with the clean ones among them. It shows a sudden rise
+# long before a window full of clean traffic would. It is looked for again at every bad response,
+# so it must meet a far stricter bound than the window.
+_BURST_SIZES = (2, 4, 8)  # times `min_bad`
+_BURST_STRICTNESS = 1000
+
+Fault = tuple[str, str]
+"""A verdict and its cause."""
+
+
+@dataclass(frozen=True, slots=True)
+class Spike:
+    tools_only: bool
+    is_burst: bool
+    bad: int
+    total: int
+    lasted: float
+    """Seconds since the first bad response that it counts."""
+    faults: Counter[Fault]
+
+
+@dataclass(slots=True)
+class _Bucket:
+    began_at: float
+    total: int = 0
+    faults: Counter[Fault] = field(default_factory=Counter)
+
+
+class _Window:
+    """The recent responses to all requests, or to those with tools."""
+
+    def __init__(self, settings: SpikeSettings, *, tools_only: bool) -> None:
+        self.settings = settings
+        self.total = 0
+        self.bad = 0
+        self._tools_only = tools_only
+        self._buckets: deque[_Bucket] = deque()
+        self._bucket_ends = -1.0
+        self._seen = 0
+        self._latest_bad: deque[tuple[int, float, Fault]] = deque()
+        self._has_new_bad = False
+
+    @property
+    def share(self) -> float:
+        return self.bad / self.total if self.total else 0.0
+
+    def add(self, now: float, fault: Fault | None) -> None:
+        if now >= self._bucket_ends or not self._buckets:
+            self.expire(now)
+            self._buckets.append(_Bucket(now))
+            self._bucket_ends = now + self.settings.window / _BUCKETS
+        bucket = self._buckets[-1]
+        bucket.total += 1
+        self.total += 1
+        self._seen += 1
+        if fault is not None:
+            bucket.faults[fault] += 1
+            self.bad += 1
+            self._has_new_bad = True
+            self._latest_bad.append((self._seen, now, fault))
+            while len(self._latest_bad) > _BURST_SIZES[-1] * self.settings.min_bad:
+                self._latest_bad.popleft()
+
+    def expire(self, now: float) -> None:
+        while self._buckets and self._buckets[0].began_at <= now - self.settings.window:
+            bucket = self._buckets.popleft()
+            self.total -= bucket.total
+            self.bad -= bucket.faults.total()
+        while len(self._latest_bad) > self.bad:
+            self._latest_bad.popleft()
+
+    def forget_bursts(self) -> None:
+        self._latest_bad.clear()
+
+    def spike(self, now: float) -> Spike | None:
+        """Only a new bad response can raise an alarm; clean ones leaving the window cannot."""
+        if not self._has_new_bad:
+            return None
+        self._has_new_bad = False
+        return self._sustained(now) or self._burst(now)
+
+    def _sustained(self, now: float) -> Spike | None:
+        settings = self.settings
+        if self.bad < settings.min_bad:
+            return None
+        if not exceeds(self.bad, self.total, settings.threshold, settings.confidence):
+            return None
+        with_faults = [bucket for bucket in self._buckets if bucket.faults]
+        faults: Counter[Fault] = Counter()
+        for bucket in with_faults:
+            faults.update(bucket.faults)
+        lasted = now - with_faults[0].began_at
+        return Spike(self._tools_only, False, self.bad, self.total, lasted, faults)
+
+    def _burst(self, now: float) -> Spike | None:
+        confidence = 1 - (1 - self.settings.confidence) / _BURST_STRICTNESS
+        for size in _BURST_SIZES:
+            bad = size * self.settings.min_bad
+            if bad > len(self._latest_bad):
+                break
+            first, began_at, _ = self._latest_bad[-bad]
+            total = self._latest_bad[-1][0] - first + 1
+            if exceeds(bad, total, self.settings.threshold, confidence):
+                faults = Counter(fault for _, _, fault in list(self._latest_bad)[-bad:])
+                return Spike(self._tools_only, True, bad, total, now - began_at, faults)
+        return None
+
+
+class SpikeDetector:
+    """One engine's. `add` every inspected response, and `judge` a few times a second."""
+
+    def __init__(self, settings: SpikeSettings) -> None:
+        self.all = _Window(settings, tools_only=False)
+        self.tools = _Window(settings, tools_only=True)
+        self.firing = False
+        self._settings = settings
+        self._hold_until = 0.0
+
+    def reconfigure(self, settings: SpikeSettings) -> None:
+        self._settings = self.all.settings = self.tools.settings = settings
+
+    def resume(self, now: float) -> None:
+        """Take over a spike from before a restart. It takes a full window to show that it ended."""
+        self.firing = True
+        self._hold_until = now + self._settings.window
+
+    def add(self, now: float, has_tools: bool, fault: Fault | None) -> None:
+        self.all.add(now, fault)
+        if has_tools:
+            self.tools.add(now, fault)
+
+    def judge(self, now: float) -> Spike | None:
+        """Bring `firing` up to date. The result is the evidence, at the moment that it turns on."""
+        settings, windows = self._settings, (self.tools, self.all)
+        for window in windows:
+            window.expire(now)
+        if not settings.enabled:
+            self.firing = False
+            return None
+        spikes = [spike for window in windows if (spike := window.spike(now))]
+        calm = settings.resolve_below or 0.75 * settings.threshold
+        if spikes:
+            # A burst may be too small to lift the window's share. Without the longer hold, bursts
+            # a minute apart would page once each.
+            only_bursts = all(spike.is_burst for spike in spikes)
+            self._hold_until = now + (settings.window if only_bursts else settings.resolve_after)
+            began, self.firing = not self.firing, True
+            return self._widest(spikes) if began else None
+        if not self.firing:
+            return None
+        if any(window.share >= calm for window in windows):
+            self._hold_until = max(self._hold_until, now + settings.resolve_after)
+        elif now >= self._hold_until:
+            self.firing = False
+            for window in windows:
+                window.forget_bursts()
+        return None
+
+    @staticmethod
+    def _widest(spikes: list[Spike]) -> Spike:
+        """The one that explains the most bad responses; requests with tools, if they explain all."""
+        return max(spikes, key=lambda spike: spike.bad)
