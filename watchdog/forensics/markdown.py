@@ -1,0 +1,70 @@
+"""Markdown in which other people's text stays text, on a tracker and in a terminal."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+_UNUSUAL = re.compile(r"[^\n\t -~]")
+_SYNTAX = re.compile(r"[\\`*\[\]<>|&~$]|(?<!\w)_|_(?!\w)")
+# No backslash keeps a tracker from linking these or notifying somebody; only code does.
+_LINKED = re.compile(r"(\S*[@#]\w\S*|\S*(?:://|www\.)\S*)")
+
+
+def visible(text: str) -> str:
+    """Spell out what would move a terminal's cursor, reorder a line or fail to encode."""
+
+    def spelled(match: re.Match[str]) -> str:
+        hidden = unicodedata.category(match[0]) in ("Cc", "Cf", "Cs", "Zl", "Zp")
+        return ascii(match[0])[1:-1] if hidden else match[0]
+
+    return _UNUSUAL.sub(spelled, text)
+
+
+def one_line(text: str) -> str:
+    return visible(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def _more_backticks_than(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def fence(text: str, language: str = "text") -> str:
+    ticks = _more_backticks_than(text, 3)
+    return f"{ticks}{language}\n{visible(text)}\n{ticks}"
+
+
+def code(value: object) -> str:
+    text = one_line(str(value)) or " "
+    ticks = _more_backticks_than(text, 1)
+    padding = " " if len(ticks) > 1 else ""
+    return f"{ticks}{padding}{text}{padding}{ticks}"
+
+
+def plain(text: str) -> str:
+    """A sentence that may hold anything."""
+    parts = _LINKED.split(one_line(text))
+    return "".join(
+        code(part) if number % 2 else _SYNTAX.sub(r"\\\g<0>", part)
+        for number, part in enumerate(parts)
+    )
+
+
+def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """The cells are Markdown already. A bar ends a cell even inside code, so it is escaped."""
+    lines = [head, ["---"] * len(head), *rows]
+    return "\n".join(
+        "| " + " | ".join(re.sub(r"\\?\|", r"\\|", cell) for cell in line) + " |" for line in lines
+    )
+
+
+def bullets(items: Iterable[str]) -> str:
+    return "\n".join(f"- {item}" for item in items)
+
+
+def folded(summary: str, body: str) -> str:
+    return f"<details><summary>{summary}</summary>\n\n{body}\n\n</details>"
+
+
+def section(title: str, *blocks: str) -> str:
+    """Nothing, if every block is empty."""
+    return "\n\n".join([f"## {title}", *filter(None, blocks)]) if any(blocks) else ""
