@@ -1,0 +1,363 @@
+"""Writes the three Grafana dashboards: `python dashboards/generate.py [DIRECTORY]`."""
+
+import sys
+from pathlib import Path
+
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+from grafana_foundation_sdk.models.dashboard import Dashboard
+
+from panels import bars, board, current, graph, number, timeline
+from queries import BAD, PREFIX, level, of, of_watchdogs, quantiles, rate, series, total
+from sglang_watchdog.relay.metrics import CONCURRENCY_BANDS
+
+ANY_IS_RED = [(0.5, "red")]
+ANY_IS_ORANGE = [(0.5, "orange")]
+BAD_SHARE = [(0.01, "orange"), (0.02, "red")]
+VERDICT_COLOURS = {
+    "clean": "green",
+    "leak": "orange",
+    "degenerate": "red",
+    "broken_call": "purple",
+    "swallowed": "yellow",
+}
+
+
+def bad_share(metric: str, by: str = "") -> str:
+    return f"{rate(metric, BAD, by=by)} / {rate(metric, by=by)}"
+
+
+def bad_share_in_range(metric: str) -> str:
+    return f"{total(metric, BAD)} / {total(metric)}"
+
+
+def fleet() -> Dashboard:
+    now = [
+        number(
+            "Engines serving",
+            "Engines that are healthy, busy or suspect now.",
+            level("engine_state", 'state=~"healthy|busy|suspect"'),
+        ),
+        number(
+            "Engines out",
+            "Engines that are wedged, down or starting now.",
+            level("engine_state", 'state=~"wedged|down|starting"'),
+            steps=ANY_IS_RED,
+        ),
+        number(
+            "Open incidents",
+            "Incidents that have not resolved yet.",
+            level("open_incidents"),
+            steps=ANY_IS_RED,
+        ),
+        number(
+            "Bad responses",
+            "The share of inspected responses that were not clean, over the time range.",
+            bad_share_in_range("responses_total"),
+            "percentunit",
+            BAD_SHARE,
+        ),
+        number(
+            "Recovery paused",
+            "Engines that will not be restarted, because an operator paused recovery.",
+            level("recovery_paused"),
+            steps=ANY_IS_ORANGE,
+        ),
+        number(
+            "Watchdogs unreachable",
+            "Scrape targets of the job sglang-watchdog that are down. Their engines are missing "
+            "from every other panel.",
+            'sum(1 - up{job="sglang-watchdog"})',
+            steps=ANY_IS_RED,
+        ),
+        timeline(
+            "Engine state",
+            "The worst state of each engine in each step. A gap means that its watchdog was not "
+            "scraped.",
+            "engine_state",
+            by="engine",
+            legend="{{engine}}",
+        ),
+    ]
+    traffic = [
+        graph(
+            "Bad-response rate",
+            "The share of inspected responses that were not clean.",
+            {"{{engine}}": bad_share("responses_total", by="engine")},
+            "percentunit",
+        ),
+        graph(
+            "Requests",
+            "Finished client requests.",
+            {"{{engine}}": rate("requests_total", by="engine")},
+            "reqps",
+            stacked=True,
+        ),
+    ]
+    incidents = [
+        graph(
+            "Open incidents by kind",
+            "`sglang-watchdog incidents` lists them, and the runbook has a section for each kind.",
+            {"{{kind}}": level("open_incidents", by="kind")},
+            "short",
+            stacked=True,
+        ),
+        bars(
+            "Restarts",
+            "Restarts that the watchdog made in the time range, whatever their outcome.",
+            {"{{engine}}": total("restarts_total", by="engine")},
+            "short",
+            [(0.5, "orange"), (2.5, "red")],
+        ),
+    ]
+    description = "Which engines serve, which give bad responses, and which were restarted."
+    return board("Fleet", description, {"Now": now, "Traffic": traffic, "Incidents": incidents})
+
+
+def engine() -> Dashboard:
+    now = [
+        current(
+            "State",
+            "The watchdog's judgement now.",
+            "{{state}}",
+            level("engine_state", by="state", how="max") + " == 1",
+        ),
+        current(
+            "Reason",
+            "Why it is in that state. `sglang-watchdog status` gives the whole sentence.",
+            "{{reason}}",
+            level("engine_reason", by="reason", how="max") + " == 1",
+        ),
+        number(
+            "Without progress",
+            "How long progress has been due and has not come.",
+            level("seconds_without_progress", how="max"),
+            "s",
+            [(3, "orange"), (20, "red")],
+        ),
+        number("In flight", "Generation requests open at the engine.", level("requests_in_flight")),
+        number(
+            "Held",
+            "Generation requests that wait in the relay.",
+            level("held_requests"),
+            steps=ANY_IS_ORANGE,
+        ),
+        number(
+            "Restarts in the window",
+            "Automatic restarts that count against the budget, by default 3 an hour.",
+            level("restarts_in_window", how="max"),
+            steps=[(1, "orange"), (3, "red")],
+        ),
+    ]
+    rank = "DP{{dp_rank}}"
+    progress = [
+        timeline(
+            "State of each rank",
+            "The worst state of each data-parallel rank in each step.",
+            "rank_state",
+            by="dp_rank",
+            legend=rank,
+        ),
+        graph(
+            "Time without progress",
+            "How long each rank's progress has been due. One line that climbs alone is a partial "
+            "wedge.",
+            {rank: level("rank_seconds_without_progress", by="dp_rank", how="max")},
+            "s",
+        ),
+        graph(
+            "Heartbeat age",
+            "Time since each rank's scheduler last wrote its load. It also ages in a long, healthy "
+            "step. Empty for an engine without /v1/loads.",
+            {rank: level("rank_heartbeat_age_seconds", by="dp_rank", how="max")},
+            "s",
+        ),
+        graph(
+            "Canaries",
+            "The watchdog's own one-token requests. It sends them only after silence.",
+            {"{{outcome}}": "60 * " + rate("canaries_total", by="outcome")},
+            "opm",
+            stacked=True,
+            colours={"ok": "green", "failed": "red", "lost": "orange"},
+        ),
+        graph(
+            "Canary duration",
+            "How long canaries took, queueing included.",
+            quantiles("canary_duration_seconds"),
+            "s",
+        ),
+    ]
+    clients = [
+        graph(
+            "Time to first token",
+            "For streamed requests, as the client sees it: holding is included.",
+            quantiles("time_to_first_token_seconds"),
+            "s",
+        ),
+        graph(
+            "Gap between tokens",
+            "Time between two pieces of one streamed answer.",
+            quantiles("token_gap_seconds"),
+            "s",
+        ),
+        graph(
+            "Requests by outcome",
+            "Finished client requests.",
+            {"{{outcome}}": rate("requests_total", by="outcome")},
+            "reqps",
+            width=8,
+            stacked=True,
+            colours={"ok": "green", "failed": "red", "engine_error": "dark-orange"},
+        ),
+        graph(
+            "Open and held requests",
+            "Requests at the engine, and those that the relay holds until it is back.",
+            {"at the engine": level("requests_in_flight"), "held": level("held_requests")},
+            "short",
+            width=8,
+            stacked=True,
+            colours={"at the engine": "blue", "held": "orange"},
+        ),
+        graph(
+            "Cancellations",
+            "Clients that hung up. Many at once, a storm, can trigger a wedge.",
+            {
+                "cancellations": "60 * " + rate("cancellations_total"),
+                "storms": "60 * " + rate("cancel_storms_total"),
+            },
+            "opm",
+            width=8,
+            colours={"storms": "red"},
+        ),
+    ]
+    lag = f"rate({PREFIX}event_loop_lag_seconds_bucket[$__rate_interval])"
+    cpu = f"rate({PREFIX}process_cpu_seconds_total[$__rate_interval])"
+    watchdog = [
+        graph(
+            "Event loop lag",
+            "The 99th percentile of the delay in the loop that carries every token.",
+            {"{{instance}}": of_watchdogs(f"histogram_quantile(0.99, {lag})")},
+            "s",
+            width=8,
+        ),
+        graph(
+            "CPU",
+            "The share of one core. The relay cannot use more than one.",
+            {"{{instance}}": of_watchdogs(cpu)},
+            "percentunit",
+            width=8,
+        ),
+        graph(
+            "Memory",
+            "Resident memory. It grows with the request bodies that are kept or held.",
+            {"{{instance}}": of_watchdogs(f"{PREFIX}process_resident_memory_bytes")},
+            "bytes",
+            width=8,
+        ),
+    ]
+    rows = {"Now": now, "Progress": progress, "Clients": clients, "The watchdog itself": watchdog}
+    description = "One engine's progress, rank by rank, and what its clients see."
+    return board("Engine", description, rows, one_engine=True)
+
+
+def quality() -> Dashboard:
+    in_range = [
+        number("Inspected", "Responses that got a verdict.", total("responses_total")),
+        number(
+            "Bad",
+            "The share that was not clean, by what the engine first produced.",
+            bad_share_in_range("responses_total"),
+            "percentunit",
+            BAD_SHARE,
+        ),
+        number(
+            "Bad, with tools",
+            "The same for requests that declare tools, which plain chat cannot dilute.",
+            bad_share_in_range("tool_responses_total"),
+            "percentunit",
+            BAD_SHARE,
+        ),
+        number(
+            "Spikes",
+            "Leak spikes that opened.",
+            total("incidents_total", of(kind="leak_spike")),
+            steps=ANY_IS_RED,
+        ),
+        number(
+            "Repair would save",
+            "In observe mode, bad turns that repair mode would have saved.",
+            total("repairable_responses_total"),
+        ),
+        number(
+            "Not inspected",
+            "Generation responses that got no verdict.",
+            total("responses_not_inspected_total"),
+        ),
+    ]
+    banded = "responses_by_concurrency_total"
+    by_band = {
+        band: f"{total(banded, of(concurrency=band, quality='bad'))}"
+        f" / {total(banded, of(concurrency=band))}"
+        for band in CONCURRENCY_BANDS
+    }
+    verdicts = [
+        graph(
+            "Responses by verdict",
+            "Each inspected response, once, by what the engine first produced.",
+            {"{{verdict}}": rate("responses_total", by="verdict")},
+            "reqps",
+            stacked=True,
+            colours=VERDICT_COLOURS,
+        ),
+        bars(
+            "Causes",
+            "Responses with each finding in the time range. One response can have several.",
+            {"{{verdict}}: {{cause}}": f"sort_desc({total('findings_total', by='verdict, cause')} > 0)"},
+            "short",
+        ).no_value("none"),
+        graph(
+            "Bad-response rate",
+            "The share of inspected responses that were not clean.",
+            {
+                "all requests": bad_share("responses_total"),
+                "with tools": bad_share("tool_responses_total"),
+            },
+            "percentunit",
+        ),
+        bars(
+            "Bad rate against concurrency",
+            "The bad share by how many requests the engine had open. A rate that rises with load "
+            "points to a race in the engine, not to the model or the parser.",
+            by_band,
+            "percentunit",
+            BAD_SHARE,
+        ),
+    ]
+    repairs = [
+        graph(
+            "Repairs",
+            "What repair mode tried, and how it ended. Zero in observe mode.",
+            {"{{action}}: {{outcome}}": "60 * " + rate("repairs_total", by="action, outcome")},
+            "opm",
+            stacked=True,
+        ),
+        graph(
+            "Responses not inspected",
+            "Responses that passed without a verdict. The runbook explains each reason.",
+            {"{{reason}}": rate("responses_not_inspected_total", by="reason")},
+            "reqps",
+            stacked=True,
+        ),
+    ]
+    rows = {"In the time range": in_range, "Verdicts": verdicts, "Repair and coverage": repairs}
+    return board("Output quality", "How responses go bad, under what load, and what is saved.", rows)
+
+
+def main() -> None:
+    directory = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parent
+    for build in (fleet, engine, quality):
+        text = JSONEncoder(sort_keys=True, indent=2).encode(build())
+        (directory / f"{build.__name__}.json").write_text(text + "\n")
+
+
+if __name__ == "__main__":
+    main()

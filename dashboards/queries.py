@@ -1,0 +1,40 @@
+"""Pieces of PromQL. Metric names are given without their prefix."""
+
+PREFIX = "sglang_watchdog_"
+BAD = 'verdict!="clean"'
+
+
+def of(**labels: str) -> str:
+    return ", ".join(f'{name}="{value}"' for name, value in labels.items())
+
+
+def series(metric: str, *matchers: str) -> str:
+    """The metric for the chosen engines."""
+    return PREFIX + metric + "{" + ", ".join(('engine=~"$engine"', *matchers)) + "}"
+
+
+def level(metric: str, *matchers: str, by: str = "", how: str = "sum") -> str:
+    return _grouped(how, by, series(metric, *matchers))
+
+
+def rate(metric: str, *matchers: str, by: str = "") -> str:
+    return _grouped("sum", by, f"rate({series(metric, *matchers)}[$__rate_interval])")
+
+
+def total(metric: str, *matchers: str, by: str = "") -> str:
+    """How much a counter grew in the dashboard's time range."""
+    return _grouped("sum", by, f"increase({series(metric, *matchers)}[$__range])")
+
+
+def quantiles(histogram: str) -> dict[str, str]:
+    buckets = rate(f"{histogram}_bucket", by="le")
+    return {f"p{rank}": f"histogram_quantile({rank / 100}, {buckets})" for rank in (50, 90, 99)}
+
+
+def of_watchdogs(query: str) -> str:
+    """Narrow a query without the label `engine` to the watchdogs of the chosen engines."""
+    return f"{query} and on (job, instance) {series('engine_state')}"
+
+
+def _grouped(how: str, by: str, query: str) -> str:
+    return f"{how} by ({by}) ({query})" if by else f"{how}({query})"

@@ -1,0 +1,42 @@
+# From the root of the checkout:
+#
+#     docker build --file deploy/docker/Dockerfile --tag sglang-watchdog:0.1.0 .
+
+ARG PYTHON_IMAGE=python:3.11-slim-bookworm
+
+FROM ${PYTHON_IMAGE} AS build
+RUN pip install --no-cache-dir uv==0.13.15
+ENV UV_PROJECT_ENVIRONMENT=/opt/sglang-watchdog \
+    UV_COMPILE_BYTECODE=1 \
+    UV_NO_CACHE=1 \
+    UV_PYTHON_DOWNLOADS=never
+WORKDIR /src
+COPY pyproject.toml uv.lock README.md ./
+RUN uv sync --frozen --no-dev --no-install-project
+COPY watchdog watchdog
+RUN uv sync --frozen --no-dev --no-editable
+
+FROM ${PYTHON_IMAGE}
+# A process that is not root loses the container's added capabilities as it starts, unless its file
+# carries them. `with-capabilities` is such a file, and hands them on to the command that it runs.
+# It can never gain more than the container was given. docs/deployment.md shows its use.
+# Debian drops old package versions, so pinning them would break the build.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends libcap2-bin procps \
+    && rm -rf /var/lib/apt/lists/* \
+    && cp /usr/bin/setpriv /usr/local/bin/with-capabilities \
+    && setcap cap_sys_ptrace,cap_dac_read_search=p /usr/local/bin/with-capabilities \
+    && groupadd --gid 10001 sglang-watchdog \
+    && useradd --no-log-init --uid 10001 --gid 10001 --home-dir /var/lib/sglang-watchdog \
+        --shell /usr/sbin/nologin sglang-watchdog \
+    && install --directory --owner 10001 --group 10001 --mode 700 /var/lib/sglang-watchdog
+COPY --from=build /opt/sglang-watchdog /opt/sglang-watchdog
+ENV PATH=/opt/sglang-watchdog/bin:$PATH \
+    SGLANG_WATCHDOG_STATE_DIR=/var/lib/sglang-watchdog
+USER 10001:10001
+EXPOSE 30080 30081
+HEALTHCHECK --interval=30s --timeout=10s --start-period=30s \
+    CMD ["python", "-S", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1', 30081); c.request('GET', '/livez'); assert c.getresponse().status == 200"]
+ENTRYPOINT ["sglang-watchdog"]
+CMD ["--help"]
