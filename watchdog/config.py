@@ -101,5 +101,8 @@ class Config(Section):
     @property
     def secrets(self) -> list[str]:
         """The keys that must be masked wherever text is kept."""
-        keys = [self.admin_token, *(key for e in self.engines for key in (e.api_key, e.worker_token))]
+        keys = [
+            self.admin_token,
+            *(key for e in self.engines for key in (e.api_key, e.worker_token)),
+        ]
         return [key.get_secret_value() for key in keys if key]

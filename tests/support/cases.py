@@ -4,6 +4,11 @@ import json
 
 import pytest
 
+from sglang_watchdog.inspection.output import Call, Finish, Output, Usage
+from sglang_watchdog.judging.contexts import context_for
+from sglang_watchdog.wire.api import Api
+from sglang_watchdog.wire.request import Request
+
 from .shared import SHARED
 
 FILES = ("responses.jsonl", "unmarked.jsonl")
@@ -26,3 +31,19 @@ def each_case(*files):
     absent = pytest.param(None, marks=pytest.mark.skip(reason="../shared/cases is absent"))
     cases = [pytest.param(case, id=case["id"]) for case in load_cases(*files)]
     return pytest.mark.parametrize("case", cases or [absent])
+
+
+def context_of(request):
+    """The inspection context of a chat request."""
+    return context_for(Request(Api.CHAT, json.dumps(request).encode()), Api.CHAT)
+
+
+def output_of(case):
+    upstream = case["upstream"]
+    return Output(
+        upstream.get("content") or "",
+        upstream.get("reasoning_content") or "",
+        tuple(Call(call["name"], call["arguments"]) for call in upstream.get("tool_calls") or ()),
+        Finish(upstream["finish_reason"]),
+        Usage(upstream.get("completion_tokens"), upstream.get("reasoning_tokens")),
+    )

@@ -142,7 +142,9 @@ def _engine(epoch: Epoch | None) -> str:
         return section(title, "The engine reported neither.")
     flags = epoch.arguments
     rows = [("version", code(epoch.version or "unknown"))]
-    rows += [(code(name), report_response.value(flags[name])) for name in _NOTABLE_FLAGS if name in flags]
+    rows += [
+        (code(name), report_response.value(flags[name])) for name in _NOTABLE_FLAGS if name in flags
+    ]
     changed = f"Last change, at {_time(epoch.began_at)}: {plain(describe(epoch))}"
     everything = json.dumps(flags, ensure_ascii=False)[:_MAX_FLAGS_TEXT]
     return section(
@@ -154,6 +156,4 @@ def _engine(epoch: Epoch | None) -> str:
 
 
 def _advice(checks: Iterable[Check]) -> list[str]:
-    return [
-        " ".join([plain(f"{check.summary} {check.fix}"), *check.sources]) for check in checks
-    ]
+    return [" ".join([plain(f"{check.summary} {check.fix}"), *check.sources]) for check in checks]

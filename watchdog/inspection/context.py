@@ -16,6 +16,8 @@ class Offer:
     parallel: bool = True
     structured: bool = False
     """The client asked for a JSON answer, so bare JSON is never a call."""
+    known: bool = True
+    """False when the request is not at hand, so that no name can be called undeclared."""
 
     def permits(self, name: str) -> bool:
         """Whether a call to this tool may be delivered."""
@@ -35,7 +37,8 @@ class Prompt:
 class Context:
     """One request, shared by its choices. Each reader is called at most once, most often never.
 
-    `raw` marks a route on which no parser runs, where markup is the expected output.
+    `raw` marks a route on which no parser runs, where markup is the expected output. `model` is
+    any text that names the model; it tells which version's markup is due.
     """
 
     def __init__(
@@ -44,10 +47,17 @@ class Context:
         prompt: Callable[[], Prompt] = Prompt,
         *,
         raw: bool = False,
+        model: str = "",
     ) -> None:
         self._read_offer = offer
         self._read_prompt = prompt
         self.raw = raw
+        self.model = model
+
+    @classmethod
+    def unknown(cls, *, raw: bool = False) -> "Context":
+        """For a response whose request was not saved."""
+        return cls(lambda: Offer(known=False), raw=raw)
 
     @cached_property
     def offer(self) -> Offer:

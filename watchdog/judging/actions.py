@@ -25,7 +25,7 @@ class Outcome(StrEnum):
     TOO_LATE = "too_late"
     """The client already had content."""
     NOT_ALLOWED = "not_allowed"
-    """The request is one half of a prefill/decode pair, or keeps its history at the engine."""
+    """The request is half of a prefill/decode pair, has several choices, or cannot be rewritten."""
 
 
 PAIRS = (

@@ -28,7 +28,9 @@ class Client(Protocol):
     def exchange_done(self, keep_alive: bool) -> None: ...
 
 
-def answer(reply: Reply, refusal: Refusal, api: Api | None = None, *, to_head: bool = False) -> None:
+def answer(
+    reply: Reply, refusal: Refusal, api: Api | None = None, *, to_head: bool = False
+) -> None:
     body = error_body(api, refusal.status, refusal.code, str(refusal))
     reply.start(own_response(refusal.status, body, to_head=to_head))
     reply.send(body)

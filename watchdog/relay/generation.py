@@ -31,7 +31,9 @@ _STREAM_ENDS = (b"data: [DONE]", b'data: {"type":"message_stop"}')
 class Generation(Exchange):
     api: Api
 
-    def __init__(self, link: Link, client: Client, request: Request, reply: Reply, api: Api) -> None:
+    def __init__(
+        self, link: Link, client: Client, request: Request, reply: Reply, api: Api
+    ) -> None:
         super().__init__(link, client, request, reply)
         self.api = api
         self.hold_until: float | None = None

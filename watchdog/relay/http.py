@@ -58,7 +58,11 @@ class Head:
         if b"connection" in self.fields:
             dropped = dropped | self._named_by_connection()
         return b"".join(
-            [b"%b: %b\r\n" % (name, value) for low, name, value in self.headers if low not in dropped]
+            [
+                b"%b: %b\r\n" % (name, value)
+                for low, name, value in self.headers
+                if low not in dropped
+            ]
         )
 
     def _named_by_connection(self) -> set[bytes]:
@@ -103,7 +107,12 @@ class Request(Head):
         elif self.chunked or len(body) != (self.length or 0):
             without += (b"content-length",)
             added += b"Content-Length: %d\r\n" % len(body)
-        return b"%b %b HTTP/1.1\r\n%b%b\r\n" % (self.method, self.target, self.lines(without), added)
+        return b"%b %b HTTP/1.1\r\n%b%b\r\n" % (
+            self.method,
+            self.target,
+            self.lines(without),
+            added,
+        )
 
 
 class Response(Head):
@@ -129,7 +138,12 @@ class Response(Head):
         return self.content_type.startswith("text/event-stream")
 
     def to_client(self, added: bytes = b"", without: tuple[bytes, ...] = ()) -> bytes:
-        return b"HTTP/1.1 %d %b\r\n%b%b\r\n" % (self.status, self.phrase, self.lines(without), added)
+        return b"HTTP/1.1 %d %b\r\n%b%b\r\n" % (
+            self.status,
+            self.phrase,
+            self.lines(without),
+            added,
+        )
 
 
 def own_response(status: int, body: bytes, *, to_head: bool = False) -> Response:

@@ -43,7 +43,9 @@ class Upstream(asyncio.Protocol):
         self._abandoned = False
         self._reading = True
         self._parts: list[bytes] = []
-        self.on_body = self._parts.append  # The parser calls it for each event, with no Python frame.
+        self.on_body = (
+            self._parts.append
+        )  # The parser calls it for each event, with no Python frame.
         self._parser = httptools.HttpResponseParser(self)
         self._reset(to_head=False)
 

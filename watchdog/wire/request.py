@@ -77,6 +77,7 @@ class _Message(Struct, gc=False):
 
 
 class _Body(_Routing, gc=False):
+    model: Any = None
     messages: list[_Message] | None = None
     input: list[_Message] | str | None = None
     system: Raw = _ABSENT
@@ -142,6 +143,7 @@ class Request:
             seen.input = [_Message(role="user", content=Raw(encode(seen.input)))]
         self._messages = seen.messages or seen.input or []
         self.dp_rank = seen.dp_rank
+        self.model = seen.model[:256] if isinstance(seen.model, str) else ""
         self.paired = seen.bootstrap_room is not None
         """It is one half of a prefill/decode pair."""
         self.hides_reasoning = seen.include_reasoning is False
@@ -149,6 +151,9 @@ class Request:
         """Earlier turns are kept at the engine."""
         self.sampling = self._read_sampling()
         """The numeric parameters that the client set."""
+        self.has_builtin_tools = api is Api.RESPONSES and any(
+            tool.type not in (None, "function") for tool in seen.tools or ()
+        )
         self._functions = self._read_functions()
         self.tool_count = len(self._functions)
 

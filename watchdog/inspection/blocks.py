@@ -1,0 +1,210 @@
+"""Reads a run of tool-call markup to its end, and cuts it into calls, tags and what lies between."""
+
+import re
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cache
+
+from .dialects import BARE_JSON, DIALECTS, REACH, STRAY, THINK_CLOSE, THINK_OPEN, Dialect, Tagged
+
+MAX_BLOCK = 1 << 20
+"""Characters. Longer markup is still a leak, but nothing in it or after it becomes a call."""
+PROSE = 120
+"""This many characters without markup end a block."""
+
+_OPENERS = [(dialect, re.compile(dialect.opener)) for dialect in DIALECTS]
+_SALAD = r'\b(?:name|string|index)="|">'
+_NAMED_GROUP = re.compile(r"\(\?P<\w+>")
+_NEXT = re.compile(
+    "(?P<call>{})|(?P<tag>{})|(?P<end>`|~~~|{})|(?P<salad>(?:{})[^\n<`]{{0,80}})".format(
+        _NAMED_GROUP.sub("(?:", "|".join(dialect.opener for dialect in DIALECTS)),
+        "|".join(dialect.tag for dialect in DIALECTS),
+        "|".join((THINK_OPEN, THINK_CLOSE, STRAY)),
+        _SALAD,
+    )
+)
+_JSON_MARK = re.compile(r'[\[\]{}"<\\]')
+_CLOSER = re.compile(r"</|<[|｜](?:tool.calls?.end|call|end)")
+_SENTENCE = re.compile(r"(?:[^\W\d_]+,? ){4}")
+_DEBRIS = re.compile(_SALAD)
+
+
+class Kind(Enum):
+    CALL = auto()
+    TAG = auto()
+    GAP = auto()
+
+
+@dataclass(slots=True)
+class Part:
+    kind: Kind
+    text: str
+    dialect: Dialect | None = None
+    name: str | None = None
+    body: str | None = None
+    """What stands between a call's opener and closer; None unless the call is complete."""
+
+
+@dataclass(slots=True)
+class Block:
+    offset: int
+    dialect: Dialect
+    parts: list[Part] = field(default_factory=list)
+    lead: str = ""
+    """The text just before it."""
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.parts)
+
+    @property
+    def calls(self) -> list[Part]:
+        return [part for part in self.parts if part.kind is Kind.CALL]
+
+    def prose(self) -> str:
+        """What remains when the markup and its debris are taken out."""
+        kept = []
+        following = [*self.parts[2:], Part(Kind.GAP, "")]
+        for before, part, after in zip(self.parts, self.parts[1:], following, strict=False):
+            enclosed = before.kind is after.kind is Kind.TAG and "/" in after.text[:3]
+            if part.kind is Kind.GAP and not (enclosed and "/" not in before.text[:3]):
+                lines = [line for line in part.text.split("\n") if _is_prose(line)]
+                kept += ["\n".join(lines) + "\n"] if lines else []
+        return "".join(kept)
+
+
+def _is_prose(line: str) -> bool:
+    if _DEBRIS.search(line):
+        return _SENTENCE.search(line) is not None
+    return any(character.isalpha() for character in line)
+
+
+@cache
+def _ends(dialect: Dialect, body: Tagged) -> re.Pattern[str]:
+    opener = _NAMED_GROUP.sub("(?:", dialect.opener)
+    return re.compile(f"(?P<closer>{body.closer})|(?P<opener>{opener})|{body.breaks}")
+
+
+class BlockReader:
+    """It decides only with enough text in sight that no later piece could change the decision."""
+
+    def __init__(self, block: Block, tainted: bool) -> None:
+        self.block = block
+        self.tainted = tainted
+        """Markup has appeared inside a value, so what looks like a call may be only its text."""
+        self._text = ""
+        self._size = 0
+        self._call: Part | None = None
+        self._body: list[str] = []
+        self._depth = 0
+        self._in_string = False
+        if block.dialect is BARE_JSON:
+            self._call = Part(Kind.CALL, "", BARE_JSON)
+
+    def feed(self, text: str, final: bool) -> str | None:
+        """Returns None until the block has ended, and then the text that follows it."""
+        text = self._text + text
+        position = 0
+        while final or len(text) - position >= PROSE + REACH:
+            if self._call:
+                reached, ended = self._read_call(self._call, text, position, final), False
+            else:
+                reached, ended = self._read_next(text, position)
+            self._size += reached - position
+            position = reached
+            if self._size > MAX_BLOCK:
+                self.tainted = ended = True
+                self._end_call("", complete=False)
+            if ended:
+                return text[position:]
+        self._text = text[position:]
+        return None
+
+    def _read_next(self, text: str, position: int) -> tuple[int, bool]:
+        parts = self.block.parts
+        found = _NEXT.search(text, position, position + PROSE + REACH)
+        if not parts and (found is None or found.start() > position or found.lastgroup == "end"):
+            parts.append(Part(Kind.TAG, text[position]))  # A sign that begins no known tag.
+            return position + 1, False
+        if found is None or found.start() >= position + PROSE or found.lastgroup == "end":
+            return position, True
+        self._add_gap(text[position : found.end() if found.lastgroup == "salad" else found.start()])
+        if found.lastgroup == "tag":
+            parts.append(Part(Kind.TAG, found[0]))
+        elif found.lastgroup == "call":
+            self._begin_call(text, found.start())
+        return found.end(), False
+
+    def _add_gap(self, text: str) -> None:
+        parts = self.block.parts
+        if parts and parts[-1].kind is Kind.GAP and len(parts[-1].text) < 4096:
+            parts[-1].text += text
+        elif text:
+            parts.append(Part(Kind.GAP, text))
+
+    def _begin_call(self, text: str, position: int) -> None:
+        for dialect, pattern in _OPENERS:
+            if opener := pattern.match(text, position):
+                groups = opener.groupdict()
+                self._call = Part(Kind.CALL, opener[0], dialect, groups.get("name"))
+                self._depth, self._in_string = 0, False
+                if groups.get("empty"):
+                    self._end_call("", complete=True)
+                return
+
+    def _end_call(self, closer: str, *, complete: bool) -> None:
+        call, self._call = self._call, None
+        if call:
+            body, self._body = "".join(self._body), []
+            call.text += body + closer
+            call.body = body if complete and not self.tainted else None
+            self.block.parts.append(call)
+
+    def _read_call(self, call: Part, text: str, position: int, final: bool) -> int:
+        limit = len(text) if final else len(text) - REACH
+        limit = min(limit, position + MAX_BLOCK + 1 - self._size)
+        if call.dialect and call.dialect.body:
+            reached = self._read_tagged(call.dialect, call.dialect.body, text, position, limit)
+        else:
+            reached = self._read_json(text, position, limit)
+        if final and reached >= len(text):
+            self._end_call("", complete=False)
+        return reached
+
+    def _read_tagged(
+        self, dialect: Dialect, body: Tagged, text: str, start: int, limit: int
+    ) -> int:
+        end = _ends(dialect, body).search(text, start)
+        if end is None or end.start() >= limit:
+            self._body.append(text[start:limit])
+            return limit
+        self._body.append(text[start : end.start()])
+        if end.lastgroup == "opener":
+            so_far = "".join(self._body)
+            opened = len(re.findall(body.key, so_far)) > len(re.findall(body.key_closer, so_far))
+            self.tainted |= opened or so_far.lstrip().startswith("{")
+            self._end_call("", complete=False)
+            return end.start()
+        self._end_call(end[0], complete=end.lastgroup == "closer")
+        return end.end()
+
+    def _read_json(self, text: str, start: int, limit: int) -> int:
+        position = start
+        while mark := _JSON_MARK.search(text, position, limit):
+            position = mark.end()
+            if mark[0] == "\\":
+                position = min(position + 1, len(text))
+            elif mark[0] == '"':
+                self._in_string = not self._in_string
+            elif not self._in_string:
+                broken = mark[0] == "<"
+                self._depth += 1 if mark[0] in "[{" else -1
+                if broken or self._depth <= 0:
+                    position -= broken
+                    self._body.append(text[start:position])
+                    self.tainted |= broken and not _CLOSER.match(text, position)
+                    self._end_call("", complete=not broken)
+                    return position
+        position = max(position, limit)
+        self._body.append(text[start:position])
+        return position

@@ -1,0 +1,107 @@
+"""Judges the calls that the engine's own parser delivered."""
+
+import re
+from collections.abc import Iterator
+
+from .context import Offer
+from .decay import Decay
+from .excuses import Excuses
+from .output import Call, Finish
+from .salvage import load_json
+from .schemas import Uncheckable, complaint
+from .verdicts import Cause, Excerpt, Finding, Place, Verdict
+
+MAX_ARGUMENTS = 8 << 20
+"""Characters of arguments kept for one choice. Past it, calls are watched but not validated."""
+_PATIENCE = 16
+"""A call that is stopped is lost whole, so arguments may decay this many times longer than text."""
+
+_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|([^u]))", re.S)
+_UNFINISHED_ESCAPE = re.compile(r"(?<!\\)(?:\\\\)*(\\(?:u[0-9a-fA-F]{0,3})?)\Z")
+_ESCAPED = {"n": "\n", "t": "\t", "r": "\r"}
+_MARK = r"(?:[|｜‖]{1,2}DSML[|｜‖]{1,2} ?)"
+_ANY_OPENER = re.compile(rf"<{_MARK}?(?:invoke|parameter)\b")
+_RUN_ON = re.compile(
+    rf"(?<![\"'`])(?:</{_MARK}?par\w*>?\s*)?<{_MARK}parameter name=\"[\w.-]+\" string="
+    rf"|(?<![\"'`])</{_MARK}?param\w*>\s*(?:</{_MARK}?invoke>|\Z)"
+)
+
+
+def _unescaped(escape: re.Match[str]) -> str:
+    if escape[1]:
+        code = int(escape[1], 16)
+        return "·" if 0xD800 <= code <= 0xDFFF else chr(code)
+    return _ESCAPED.get(escape[2], escape[2])
+
+
+class OpenCall:
+    """A call that may still be arriving. Offsets in its arguments count an escape as one."""
+
+    def __init__(self, index: int, excuses: Excuses, runaway_chars: int) -> None:
+        self.name = ""
+        self.pieces: list[str] = []
+        self.kept_whole = True
+        self.decay = Decay(Place.ARGUMENTS, excuses, runaway_chars * _PATIENCE, index)
+        self._index = index
+        self._excuses = excuses
+        self._escape = ""
+
+    @property
+    def call(self) -> Call:
+        return Call(self.name, "".join(self.pieces))
+
+    def feed(self, text: str, *, keep: bool) -> None:
+        self.kept_whole &= keep
+        if self.kept_whole:
+            self.pieces.append(text)
+        text, self._escape = self._escape + text, ""
+        if "\\" in text:
+            if "\\" in text[-6:] and (unfinished := _UNFINISHED_ESCAPE.search(text)):
+                text, self._escape = text[: unfinished.start(1)], unfinished[1]
+            text = _ESCAPE.sub(_unescaped, text)
+        self.decay.feed(text)
+
+    def findings(self, offer: Offer, finish: Finish, *, last: bool) -> list[Finding]:
+        self.decay.finish(at_limit=last and finish is Finish.LENGTH)
+        found = [self.decay.finding] if self.decay.finding else []
+        if self.kept_whole and not (last and finish is Finish.INTERRUPTED):
+            found += self._faults(offer, cut=last and finish is Finish.LENGTH)
+        return found
+
+    def _faults(self, offer: Offer, *, cut: bool) -> Iterator[Finding]:
+        name, text = self.call
+        if offer.known and name not in offer.tools:
+            yield self._finding(Cause.UNDECLARED_TOOL, name, 0, name[:96])
+            return
+        try:
+            arguments = load_json(text if cut else text.strip() or "{}")
+        except ValueError as error:
+            cause = Cause.ARGUMENTS_CUT_OFF if cut else Cause.INVALID_JSON
+            yield self._finding(cause, text, min(getattr(error, "pos", 0), len(text)), name[:96])
+            return
+        try:
+            wrong = complaint(offer.tools.get(name, b""), arguments)
+        except Uncheckable:
+            wrong = None
+        if wrong or not isinstance(arguments, dict):
+            yield self._finding(Cause.SCHEMA_MISMATCH, text, 0, wrong or "not an object")
+        elif "param" in text:
+            yield from self._run_on(arguments)
+
+    def _run_on(self, arguments: dict[str, object]) -> Iterator[Finding]:
+        """A value that writes about markup opens its tags. One that ran on begins with a closer."""
+        for value in arguments.values():
+            if isinstance(value, str) and (found := _RUN_ON.search(value)):
+                opened = _ANY_OPENER.search(value, 0, found.start())
+                if found.start() and not opened and not self._excuses.echoed(found[0]):
+                    yield self._finding(Cause.MARKUP_IN_ARGUMENTS, value, found.start(), self.name)
+                    return
+
+    def _finding(self, cause: Cause, text: str, at: int, detail: str) -> Finding:
+        return Finding(cause, Place.ARGUMENTS, at, Excerpt.around(text, at), detail, self._index)
+
+
+def unusable(findings: list[Finding]) -> frozenset[int]:
+    return frozenset(
+        f.call for f in findings if f.call is not None and f.verdict is Verdict.BROKEN_CALL
+    )

@@ -1,0 +1,198 @@
+"""The markup of each model family, as SGLang's parsers read it. One entry for each dialect.
+
+Every repeat in these patterns is bounded, so that a match never needs more than `REACH`
+characters and the work stays linear.
+"""
+
+from dataclasses import dataclass
+
+REACH = 256
+
+_S = r"\s{0,16}"
+_NAME = r"[\w.:/-]{1,96}"
+_BARS = r"(?:[|｜‖│] ?){1,3}"
+_MARK = rf"(?: ?{_BARS}\n?DSML(?: ?{_BARS})?| ?DSML ?{_BARS}|dsml:)\s{{0,2}}"
+"""DSML's marker, with any kind and number of bars."""
+_WORD = r"(?:tool|func|call|inv|param)"
+_WRAPPER = r"(?:tool_?calls|function_?calls| calls)"
+_REST = r"""[\w-]{0,24}(?:\s{1,4}\w{1,16}=["'][^"'<>\n]{0,64}["']){0,2}(?: ?/?>)?"""
+_ATTRIBUTE = rf"""\s{{1,4}}name=["'](?P<name>{_NAME})["']\s{{0,4}}(?P<empty>/)?>"""
+_PARAMETER = (
+    r"""parameter\s{1,4}name=["'](?P<key>[^"'<>\n]{1,96})["']"""
+    r"""(?:\s{1,4}string=["'](?P<string>true|false)["'])?\s{0,4}>"""
+)
+_DEEPSEEK = r"<[|｜]tool[▁_ ]{}[|｜]>"
+_JSON_NEXT = _S + r"(?=[{\[])"
+
+
+@dataclass(frozen=True, slots=True)
+class Tagged:
+    """A call whose arguments are tags. A JSON object is accepted in their place."""
+
+    closer: str
+    key: str
+    """Opens an argument. Group `key` names it; group `string` may say whether it is text."""
+    key_closer: str
+    breaks: str = "(?!)"
+    """Ends a call that never got its closer."""
+    padded: bool = False
+    """Each value has a line of its own, and those line breaks are not part of it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Dialect:
+    name: str
+    sign: str
+    """Proves that text is this markup. It ends on a definite character, never on a repeat."""
+    tag: str
+    """Wrappers, closers and their fragments. Among other markup, these need no proof."""
+    opener: str
+    """Begins a call. Without group `name`, the name is in the JSON that follows."""
+    body: Tagged | None = None
+    """None for a body of JSON, which ends by itself."""
+    promoted: bool = True
+
+
+DSML = Dialect(
+    "dsml",
+    sign=rf"< ?/?(?: ?{_BARS}\n?DSML| ?DSML ?[|｜‖]|dsml:{_WORD})|[|｜‖]{{1,2}}DSML[|｜‖]{{1,2}} ?{_WORD}",
+    tag=rf"(?:< ?)?/?{_MARK}/?{_REST}",
+    opener=rf"<{_MARK}invoke{_ATTRIBUTE}",
+    body=Tagged(
+        closer=rf"< ?/{_MARK}invoke\s{{0,4}}>",
+        key=rf"<{_MARK}{_PARAMETER}",
+        key_closer=rf"< ?/{_MARK}parameter\s{{0,4}}>",
+        breaks=rf"< ?/{_MARK}(?:inv|tool|func|call)\w{{0,16}}>",
+    ),
+)
+INVOKE = Dialect(
+    "invoke",  # MiniMax, and DSML whose marker was dropped in decoding.
+    sign=rf"</?(?:{_WRAPPER}|minimax:tool_call)>|\]<\]minimax\[>\["
+    rf'|< ?invoke name="{_NAME}">{_S}<(?: ?parameter name=|/ ?(?:{_MARK})?invoke>)'
+    rf'|< ?parameter name="{_NAME}" string="[tf]|</ ?parameter>{_S}</ ?invoke>',
+    tag=rf"</? ?(?:{_WRAPPER}|minimax:tool_call|inv(?:oke)?\b|param(?:eter)?\b){_REST}"
+    r"|\]<\]minimax\[>\[",
+    opener=rf"< ?invoke{_ATTRIBUTE}",
+    body=Tagged(
+        closer=rf"</ ?(?:{_MARK})?invoke>",
+        key=rf"< ?(?:{_MARK})?{_PARAMETER}",
+        key_closer=rf"</ ?(?:{_MARK})?parameter>",
+        breaks=rf"</(?:{_MARK})?(?:{_WRAPPER}|minimax:tool_call)>",
+    ),
+)
+BARE_JSON = Dialect(
+    "json",
+    sign=rf'(?<![^\n])(?:\[{_S})?\{{{_S}(?:"type": ?"function",{_S})?(?:"function": ?\{{{_S})?'
+    rf'"name": ?"(?P<tool>{_NAME})",{_S}"(?:arguments|parameters)" ?:',
+    tag="(?!)",
+    opener="(?!)",  # Its sign opens it.
+)
+DIALECTS = (
+    DSML,
+    INVOKE,
+    Dialect(
+        "deepseek_v3",  # R1 and V3.1 too; Step 3 spells the same tokens with underscores.
+        sign=_DEEPSEEK.format("(?:(?:calls?|outputs?)▁(?:begin|end)|sep)")
+        + r"|<｜tool_(?:calls?_(?:begin|end)|sep)｜>",
+        tag=rf"(?:```{_S})?<[|｜]tool▁[a-z▁]{{3,16}}[|｜]>|<｜tool_[a-z_]{{3,16}}｜>",
+        opener=_DEEPSEEK.format("call▁begin")
+        + rf"(?:function{_DEEPSEEK.format('sep')})?(?P<name>{_NAME})"
+        + rf"(?:{_DEEPSEEK.format('sep')}|{_S}```json){_JSON_NEXT}",
+    ),
+    Dialect(
+        "hermes",  # Qwen 2.5 and 3 too.
+        sign=r"</?tool_call>",
+        tag=r"</?tool_call>",
+        opener=rf"<tool_call>{_JSON_NEXT}",
+    ),
+    Dialect(
+        "qwen3_coder",
+        sign=rf"<(?:function|parameter)={_NAME}>|</parameter>{_S}</function>",
+        tag=rf"<(?:function|parameter)={_NAME}>|</function>",
+        opener=rf"<function=(?P<name>{_NAME})>",
+        body=Tagged(
+            closer="</function>",
+            key=r"<parameter=(?P<key>[^<>\n]{1,96})>",
+            key_closer="</parameter>",
+            breaks="</tool_call>",
+            padded=True,
+        ),
+    ),
+    Dialect(
+        "glm",
+        sign=r"</?arg_(?:key|value)>",
+        tag=r"</?arg_(?:key|value)>",
+        opener=rf"<tool_call>{_S}(?P<name>{_NAME}){_S}(?=<arg_key>|</tool_call>)",
+        body=Tagged(
+            closer="</tool_call>",
+            key=rf"<arg_key>(?P<key>[^<>\n]{{1,96}})</arg_key>{_S}<arg_value>",
+            key_closer="</arg_value>",
+        ),
+    ),
+    Dialect(
+        "kimi",
+        sign=r"<\|tool_call(?:s_section|_argument)?_(?:begin|end)\|>|<\|(?:open|close)\|>(?:tools|call)",
+        tag=r"<\|tool_call(?:s_section|_argument)?_(?:begin|end)\|>|<\|(?:open|close|sep)\|>\w{0,8}",
+        opener=rf"<\|tool_call_begin\|>{_S}(?:functions\.)?(?P<name>[\w./-]{{1,96}}):\d{{1,6}}{_S}"
+        rf"<\|tool_call_argument_begin\|>{_JSON_NEXT}",
+    ),
+    Dialect(
+        "mistral",
+        sign=r"\[TOOL_CALLS\]",
+        tag=r"\[(?:TOOL_CALLS|ARGS)\]",
+        opener=rf"\[TOOL_CALLS\](?:{_S}(?P<name>{_NAME})(?:\[CALL_ID\]\w{{1,32}})?(?:\[ARGS\])?)?"
+        + _JSON_NEXT,
+    ),
+    Dialect(
+        "llama3",
+        sign=r"<\|python_tag\|>",
+        tag=r"<\|python_tag\|>",
+        opener=rf'<\|python_tag\|>{_JSON_NEXT}|(?<=\}});{_S}(?=\{{"name")',
+    ),
+    Dialect(
+        "gpt_oss",
+        sign=r"(?:<\|start\|>assistant)?<\|channel\|>(?:commentary|analysis) to="
+        r"|<\|start\|>assistant to=|<\|(?:call|constrain)\|>",
+        tag=r"<\|(?:call|constrain)\|>|(?:<\|start\|>assistant)?<\|channel\|>\w{1,12} to=[\w.]{0,96}"
+        r"|<\|start\|>assistant to=",
+        opener=r"(?:<\|start\|>assistant)?(?:<\|channel\|>(?:commentary|analysis))? "
+        rf"to=functions\.(?P<name>{_NAME})(?:<\|channel\|>commentary)? ?(?:<\|constrain\|>)?(?:json)?"
+        rf"<\|message\|>{_JSON_NEXT}",
+    ),
+    Dialect(
+        "gpt_oss_stripped",  # With its special tokens gone, nothing shows where a name ends.
+        sign=r"=(?<=(?:commentary|analysis|assistant) to=)functions\.",
+        tag=r"=functions\.",
+        opener=rf"=functions\.(?P<name>{_NAME}) ?(?:json|code)?{_JSON_NEXT}",
+        promoted=False,
+    ),
+    Dialect(
+        "other",  # Gemma 4, LFM2 and InternLM are recognised, and not read.
+        sign=r"<\|tool_call>|<tool_call\|>|<\|(?:tool_call_start|action_start|action_end)\|>",
+        tag=r"<\|tool_call>|<tool_call\|>|<\|(?:tool_call_start|action_start|action_end)\|>",
+        opener="(?!)",
+    ),
+    BARE_JSON,
+)
+
+THINK_OPEN = (
+    r"<think>|◁think▷|\[THINK\]|(?:<\|start\|>assistant)?<\|channel\|>analysis<\|message\|>"
+)
+THINK_CLOSE = r"</think>|◁/think▷|\[/THINK\]"
+CHANNEL_END = "<|end|>"
+"""It closes thinking in gpt-oss, and is a stray token anywhere else."""
+STRAY = (
+    r"<[|｜](?:(?:begin|end)▁of▁sentence|▁pad▁|User|Assistant|System|end_of_query|latest_reminder"
+    r"|place▁holder▁no▁\d{1,4}|EOT|im_(?:start|end|middle|assistant|user)|endoftext|eo[tm]_id"
+    r"|(?:begin|end)_of_text|(?:start|end)_header_id|user|assistant|observation|end|return)[|｜]>"
+    r"|(?:<\|start\|>assistant)?<\|channel\|>(?:final|commentary)<\|message\|>"
+    r"|<(?:start|end)_of_turn>|\[/?INST\]|\[e~\["
+)
+
+VERSIONS = (
+    ("DSML of V4.1", r"｜DSML｜ (?:calls|invoke)", r"deepseek.?v4[._]?1(?!\d)"),
+    ("DSML of V4", r"｜DSML｜tool_calls", r"deepseek.?v4"),
+    ("DSML of V3.2", r"｜DSML｜function_calls", r"deepseek.?v3[._]?2"),
+    ("tokens of DeepSeek V3", r"｜tool▁call", r"deepseek.?(?:v3|r1)"),
+)
+"""DeepSeek's versions: a name, what only it writes, and the model names that mean it."""

@@ -1,0 +1,84 @@
+"""Follows Markdown's code fences and inline code, since markup in them is only being shown."""
+
+import re
+
+_MARKS = re.compile(r"`+|~{3,}|\n")
+_LINE_LEAD = re.compile(r"[ \t>]*(?:(?:[-*+]|\d+[.)]) +)?")
+_LEAD_KEPT = 64
+_BATCH = 4096
+MAX_DEPTH = 8
+
+
+class Quotes:
+    """Text is read only when a question is asked, or when a batch of it has gathered."""
+
+    __slots__ = ("_fence_line", "_fences", "_inline", "_line", "_shows_markup", "unread")
+
+    def __init__(self) -> None:
+        self.unread = ""
+        self._fences: list[str] = []
+        self._inline = ""
+        self._shows_markup = False
+        self._line = ""
+        self._fence_line: tuple[str, bool] | None = None
+        """A run inside a fence that may open or close one, and whether it began its line."""
+
+    def add(self, text: str) -> None:
+        self.unread += text
+        if len(self.unread) > _BATCH:
+            unread = self.unread
+            whole = unread.rstrip("`~") or unread  # A run may go on in the next piece.
+            self.unread = unread[len(whole) :]
+            self._read(whole)
+
+    def covers_markup(self) -> bool:
+        """Whether markup that begins here is quoted."""
+        unread, self.unread = self.unread, ""
+        self._read(unread)
+        self._shows_markup = bool(self._inline)
+        return bool(self._fences or self._inline)
+
+    def _read(self, text: str) -> None:
+        position = 0
+        if not (self._inline or self._fence_line or "`" in text or "~~~" in text):
+            position = max(text.rfind("\n"), 0)
+        for mark in _MARKS.finditer(text, position):
+            self._extend_line(text[position : mark.start()])
+            position = mark.end()
+            if mark[0] == "\n":
+                self._end_line()
+            else:
+                self._run(mark[0])
+        self._extend_line(text[position:])
+
+    def _extend_line(self, text: str) -> None:
+        self._line = (self._line + text[:_LEAD_KEPT])[:_LEAD_KEPT]
+
+    def _run(self, run: str) -> None:
+        leads = _LINE_LEAD.fullmatch(self._line) is not None
+        if self._fences:
+            if run.startswith(self._fences[-1]):
+                self._fence_line = (run, leads)
+                self._line = ""
+                return
+        elif not self._inline:
+            self._inline = run if leads or run[0] == "`" else ""
+        elif run == self._inline:
+            self._inline, self._shows_markup = "", False
+        self._extend_line(run)
+
+    def _end_line(self) -> None:
+        blank = not self._line.strip()
+        if self._fence_line:
+            run, leads = self._fence_line
+            if blank:
+                self._fences.pop()
+            elif leads and len(self._fences) < MAX_DEPTH and len(self._line.split()) == 1:
+                self._fences.append(run)  # Models nest fences of one length, against the rules.
+        elif len(self._inline) >= 3:
+            self._fences.append(self._inline)
+            self._inline = ""
+        elif blank or not self._shows_markup:
+            self._inline = ""  # One stray backtick must not hide the rest of the answer.
+        self._fence_line = None
+        self._line = ""

@@ -1,0 +1,67 @@
+"""Judges a response from a copy of its bytes."""
+
+from ..wire import sse
+from ..wire.compression import Inflater, is_plain
+from ..wire.decoding import MAX_DOCUMENT, TooLarge, Unreadable
+from ..wire.formats import READERS
+from .judgement import Judgement, Skip
+from .transcript import Subject, Transcript
+
+
+class Observer:
+    def __init__(self, subject: Subject, content_type: str, encoding: str = "") -> None:
+        streamed = sse.is_stream(content_type)
+        self.transcript = Transcript(subject, streamed=streamed)
+        self.reader = READERS[subject.api]()
+        self.last_frames = b""
+        self._inflater = None if is_plain(encoding) else Inflater(encoding)
+        self._splitter = sse.Splitter() if streamed else None
+        self._body = bytearray()
+        self._reading = True
+
+    @property
+    def between_frames(self) -> bool:
+        return self._splitter is not None and not self._splitter.rest
+
+    def stop(self, error: Unreadable) -> None:
+        self.transcript.give_up(error)
+        self._reading = False
+        self._body = bytearray()
+
+    def feed(self, data: bytes) -> None:
+        if not self._reading:
+            return
+        try:
+            for piece in self._inflater.feed(data) if self._inflater else (data,):
+                self._take(piece)
+        except Unreadable as error:
+            self.stop(error)
+
+    def finish(self, complete: bool) -> Judgement:
+        """`complete`: the HTTP body came to its end."""
+        transcript = self.transcript
+        try:
+            if self._reading and not complete and not self._splitter:
+                transcript.skipped = Skip.CUT_SHORT
+            elif self._reading and complete and self._splitter:
+                self._read_frames(self._splitter.flush())
+            elif self._reading and complete:
+                for delta in self.reader.whole(bytes(self._body)):
+                    transcript.add(delta)
+        except Unreadable as error:
+            self.stop(error)
+        return transcript.judge()
+
+    def _take(self, data: bytes) -> None:
+        if self._splitter:
+            self._read_frames(self._splitter.feed(data))
+        elif len(self._body) + len(data) > MAX_DOCUMENT:
+            raise TooLarge(f"the response is longer than {MAX_DOCUMENT >> 20} MiB")
+        else:
+            self._body += data
+
+    def _read_frames(self, frames: bytes) -> None:
+        if frames:
+            self.last_frames = frames if self.transcript.subject.api.raw else b""
+            for delta in self.reader.frames(frames):
+                self.transcript.add(delta)

@@ -1,0 +1,194 @@
+"""Anthropic's messages."""
+
+from msgspec import Struct
+from msgspec.json import Decoder
+
+from . import sse
+from .decoding import OBJECT, Json, Unreadable, decode, encode
+from .deltas import (
+    LENGTH,
+    STOP,
+    TOOL_CALLS,
+    CallPiece,
+    Delta,
+    Done,
+    Failure,
+    Opaque,
+    Stop,
+    Text,
+    Usage,
+)
+from .reading import Reader, count
+from .writing import Turn, WholeCall, Writer, fresh_id
+
+_REASONS = {"end_turn": STOP, "stop_sequence": STOP, "max_tokens": LENGTH, "tool_use": TOOL_CALLS}
+_OWN_REASONS = {STOP: "end_turn", LENGTH: "max_tokens", TOOL_CALLS: "tool_use"}
+
+
+class _Block(Struct, gc=False):
+    """A content block, or a delta to one or to the message."""
+
+    type: str = ""
+    text: str | None = None
+    thinking: str | None = None
+    partial_json: str | None = None
+    id: str = ""
+    name: str = ""
+    input: object = None
+    stop_reason: str | None = None
+
+
+class _Event(Struct, gc=False):
+    """An event, or a whole message."""
+
+    type: str = ""
+    content: list[_Block] | None = None
+    content_block: _Block | None = None
+    delta: _Block | None = None
+    message: Json | None = None
+    stop_reason: str | None = None
+    usage: Json | None = None
+
+
+_EVENT = Decoder(_Event)
+
+
+class MessagesReader(Reader):
+    def __init__(self) -> None:
+        self._calls = 0
+        self._in_call = False
+
+    def whole(self, body: bytes) -> list[Delta]:
+        message = decode(_EVENT, body)
+        if message.type == "error":
+            return [Failure()]
+        if message.content is None:
+            raise Unreadable("the response has no content")
+        deltas = [delta for block in message.content for delta in self._block(block, whole=True)]
+        return [*deltas, *_stop(message.stop_reason), _usage(message.usage), Done()]
+
+    def event(self, payload: bytes) -> list[Delta]:
+        event = decode(_EVENT, payload)
+        delta = event.delta
+        if event.type == "content_block_delta" and delta:
+            if delta.partial_json is not None and self._in_call:
+                return [CallPiece(0, self._calls - 1, arguments=delta.partial_json)]
+            return _texts(delta)
+        if event.content_block:
+            return self._block(event.content_block, whole=False)
+        if event.type == "message_start" and event.message:
+            return [_usage(event.message.get("usage"))]
+        if event.type == "message_delta" and delta:
+            return [*_stop(delta.stop_reason), _usage(event.usage)]
+        ends: dict[str, list[Delta]] = {"message_stop": [Done()], "error": [Failure()]}
+        return ends.get(event.type, [])
+
+    def _block(self, block: _Block, *, whole: bool) -> list[Delta]:
+        self._in_call = block.type == "tool_use"
+        if self._in_call:
+            self._calls += 1
+            arguments = encode(block.input).decode() if whole or block.input else ""
+            return [CallPiece(0, self._calls - 1, block.id, block.name, arguments)]
+        return _texts(block) if block.type in ("text", "thinking") else [Opaque(0)]
+
+
+def _texts(block: _Block) -> list[Delta]:
+    if block.thinking:
+        return [Text(0, block.thinking, reasoning=True)]
+    return [Text(0, block.text)] if block.text else []
+
+
+def _stop(reason: str | None) -> list[Delta]:
+    return [Stop(0, _REASONS.get(reason, reason))] if reason else []
+
+
+def _usage(usage: object) -> Usage:
+    fresh, cached = count(usage, "input_tokens"), count(usage, "cache_read_input_tokens")
+    prompt = None if fresh is None else fresh + (cached or 0)
+    return Usage(prompt, cached, count(usage, "output_tokens") or None)
+
+
+class MessagesWriter(Writer):
+    def __init__(self) -> None:
+        self._index = -1
+        self._open: str | None = None
+        self._usage: Json = {}
+
+    def learn(self, frame: bytes, *, sent: bool) -> None:
+        payload = sse.payload(frame)
+        event = decode(OBJECT, payload) if payload[:1] == b"{" else {}
+        if event.get("type") == "message_delta":
+            self._usage = event.get("usage") or {}
+        elif sent and event.get("type") == "content_block_start":
+            self._index += 1
+            self._open = event["content_block"].get("type")
+        elif sent and event.get("type") == "content_block_stop":
+            self._open = None
+
+    def fits(self, text: Text) -> bool:
+        return self._open == _kind(text)
+
+    def text(self, text: Text) -> bytes:
+        kind = _kind(text)
+        start = b"" if self.fits(text) else self._start(_text_block(kind, ""))
+        return start + self._delta({"type": f"{kind}_delta", kind: text.text})
+
+    def ending(self, turns: list[Turn], usage: Usage) -> bytes:
+        (turn,) = turns
+        frames = [self.text(text) for text in turn.texts]
+        for call in turn.calls:
+            frames.append(self._start(_call_block(call, {})))
+            frames.append(self._delta({"type": "input_json_delta", "partial_json": call.arguments}))
+        stop = {"stop_reason": _OWN_REASONS.get(turn.reason, turn.reason), "stop_sequence": None}
+        counts = self._usage or {"output_tokens": usage.completion_tokens or 0}
+        frames.append(self._close())
+        frames.append(sse.named_frame({"type": "message_delta", "delta": stop, "usage": counts}))
+        return b"".join(frames) + sse.named_frame({"type": "message_stop"})
+
+    def whole(self, body: bytes, turns: list[Turn]) -> bytes:
+        (turn,) = turns
+        message = decode(OBJECT, body)
+        texts = {"thinking": turn.joined(reasoning=True), "text": turn.joined(reasoning=False)}
+        given = {block.get("type"): block for block in message["content"]}
+        blocks = [
+            _text_block(kind, "") | given.get(kind, {}) | {kind: text}
+            for kind, text in texts.items()
+            if text.strip()
+        ]
+        for call in turn.calls:
+            blocks.append(_call_block(call, decode(OBJECT, call.arguments.encode() or b"{}")))
+        reason = _OWN_REASONS.get(turn.reason, turn.reason)
+        return encode(message | {"content": blocks, "stop_reason": reason})
+
+    def _start(self, block: Json) -> bytes:
+        closed = self._close()
+        self._index += 1
+        self._open = block["type"]
+        event = {"type": "content_block_start", "index": self._index, "content_block": block}
+        return closed + sse.named_frame(event)
+
+    def _delta(self, delta: Json) -> bytes:
+        return sse.named_frame(
+            {"type": "content_block_delta", "index": self._index, "delta": delta}
+        )
+
+    def _close(self) -> bytes:
+        was_open, self._open = self._open, None
+        return (
+            sse.named_frame({"type": "content_block_stop", "index": self._index})
+            if was_open
+            else b""
+        )
+
+
+def _kind(text: Text) -> str:
+    return "thinking" if text.reasoning else "text"
+
+
+def _text_block(kind: str, text: str) -> Json:
+    return {"type": kind, kind: text} | ({"signature": ""} if kind == "thinking" else {})
+
+
+def _call_block(call: WholeCall, arguments: Json) -> Json:
+    identifier = call.id or fresh_id("toolu")
+    return {"type": "tool_use", "id": identifier, "name": call.name, "input": arguments}

@@ -1,0 +1,38 @@
+"""What the readers of all formats share."""
+
+from abc import ABC, abstractmethod
+
+from . import sse
+from .deltas import Delta, Done, Usage
+
+
+class Reader(ABC):
+    """Turns one response into deltas. Raises `Unreadable`."""
+
+    @abstractmethod
+    def whole(self, body: bytes) -> list[Delta]: ...
+
+    @abstractmethod
+    def event(self, payload: bytes) -> list[Delta]: ...
+
+    def frame(self, frame: bytes) -> list[Delta]:
+        plain = frame[:7] == b"data: {" and frame.count(b"\n") == 2
+        payload = frame[6:] if plain else sse.payload(frame)
+        if not payload:
+            return []
+        return [Done()] if payload == sse.DONE else self.event(payload)
+
+    def frames(self, frames: bytes) -> list[Delta]:
+        return [delta for frame in sse.split(frames) for delta in self.frame(frame)]
+
+
+def count(fields: object, *path: str) -> int | None:
+    for name in path:
+        fields = fields.get(name) if isinstance(fields, dict) else None
+    return fields if type(fields) is int else None
+
+
+def merged(old: Usage, new: Usage) -> Usage:
+    """Counts arrive in parts, and a later one replaces an earlier one."""
+    pairs = ((getattr(old, name), getattr(new, name)) for name in Usage.__struct_fields__)
+    return Usage(*(before if after is None else after for before, after in pairs))
