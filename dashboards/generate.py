@@ -5,9 +5,9 @@ from pathlib import Path
 
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models.dashboard import Dashboard
-
 from panels import bars, board, current, graph, number, timeline
-from queries import BAD, PREFIX, level, of, of_watchdogs, quantiles, rate, series, total
+from queries import BAD, PREFIX, level, of, of_watchdogs, quantiles, rate, total
+
 from sglang_watchdog.relay.metrics import CONCURRENCY_BANDS
 
 ANY_IS_RED = [(0.5, "red")]
@@ -311,7 +311,9 @@ def quality() -> Dashboard:
         bars(
             "Causes",
             "Responses with each finding in the time range. One response can have several.",
-            {"{{verdict}}: {{cause}}": f"sort_desc({total('findings_total', by='verdict, cause')} > 0)"},
+            {
+                "{{verdict}}: {{cause}}": f"sort_desc({total('findings_total', by='verdict, cause')} > 0)"
+            },
             "short",
         ).no_value("none"),
         graph(
@@ -349,7 +351,9 @@ def quality() -> Dashboard:
         ),
     ]
     rows = {"In the time range": in_range, "Verdicts": verdicts, "Repair and coverage": repairs}
-    return board("Output quality", "How responses go bad, under what load, and what is saved.", rows)
+    return board(
+        "Output quality", "How responses go bad, under what load, and what is saved.", rows
+    )
 
 
 def main() -> None:

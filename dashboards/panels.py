@@ -14,7 +14,6 @@ from grafana_foundation_sdk.builders import (
 )
 from grafana_foundation_sdk.models import common as style
 from grafana_foundation_sdk.models import dashboard as model
-
 from queries import of, series
 
 Queries = Mapping[str, str]
@@ -173,7 +172,9 @@ def bars(
     )
 
 
-def timeline(title: str, description: str, metric: str, by: str, legend: str) -> statetimeline.Panel:
+def timeline(
+    title: str, description: str, metric: str, by: str, legend: str
+) -> statetimeline.Panel:
     """A coloured band of states for each value of the label `by`."""
     codes = {state: code for code, state in enumerate(_STATES, 1)}
     # The plain series fills the steps that are shorter than the scrape interval.

@@ -4,6 +4,7 @@ import difflib
 import os
 import typing
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from pydantic_core import ErrorDetails
 from .common.errors import UserError
 from .common.layers import Key, Layer, from_environment, from_file
 from .config import DEFAULT_LISTEN, Config, EngineConfig
+from .engine.command import option, url_of
 
 ENV_PREFIX = "SGLANG_WATCHDOG_"
 SHORTHANDS = {
@@ -21,6 +23,43 @@ SHORTHANDS = {
     "restart_after": ("recovery", "restart_after"),
 }
 _TOP_LEVEL = {*Config.model_fields, *EngineConfig.model_fields, *SHORTHANDS}
+
+
+@dataclass(frozen=True, slots=True)
+class Sources:
+    """Where a running watchdog's settings come from, at its start and at each reload."""
+
+    path: Path | None
+    flags: Mapping[str, object]
+    command: tuple[str, ...] = ()
+    """The engine's, under `run`."""
+
+    def load(self) -> Config:
+        config = load_config(self.path, self.flags)
+        if self.command:
+            if len(config.engines) > 1:
+                raise UserError("run starts one engine; watch several with serve")
+            config = self._with_command(config)
+        for engine in config.engines:
+            if engine.upstream is None:
+                raise UserError(f"the engine {engine.name} has no URL: give --upstream")
+        return config
+
+    def _with_command(self, config: Config) -> Config:
+        (engine,) = config.engines
+        key = engine.api_key.get_secret_value() if engine.api_key else None
+        try:
+            found = {
+                "upstream": engine.upstream or url_of(self.command),
+                "api_key": key or option(self.command, "--api-key"),
+            }
+            checked = EngineConfig.model_validate(found | {"listen": engine.listen})
+        except ValidationError as failure:
+            raise UserError(failure.errors()[0]["msg"].removeprefix("Value error, ")) from None
+        except ValueError as error:
+            raise UserError(f"{error}; give --upstream") from None
+        update = {"upstream": checked.upstream, "api_key": checked.api_key}
+        return config.model_copy(update={"engines": (engine.model_copy(update=update),)})
 
 
 def load_config(path: Path | None, flags: Mapping[str, object] | None = None) -> Config:
@@ -36,6 +75,23 @@ def load_config(path: Path | None, flags: Mapping[str, object] | None = None) ->
     layer = _expanded(given).over(_expanded(environment)).over(_expanded(file))
     single = _gather_engines(layer)
     return _validate(layer, single)
+
+
+def load_admin(path: Path | None, flag: str | None) -> tuple[str, str | None]:
+    """A running watchdog's admin URL and token. Its other secrets need not be readable."""
+    flags = Layer()
+    if flag is not None:
+        flags.put(("admin",), flag.removeprefix("http://").rstrip("/"), "--admin")
+    layer = flags.over(from_environment(os.environ, ENV_PREFIX)).over(
+        from_file(path) if path else Layer()
+    )
+    layer.values = {
+        key: layer.values[key] for key in ("admin", "admin_token") if key in layer.values
+    }
+    config = _validate(layer, _gather_engines(layer))
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.admin.host, config.admin.host)
+    token = config.admin_token.get_secret_value() if config.admin_token else None
+    return f"http://{config.admin._replace(host=host)}", token
 
 
 def ignored_variables() -> list[str]:

@@ -5,6 +5,9 @@ from typing import Annotated
 
 import typer
 
+from ..common.errors import UserError
+from ..common.state_dir import find_state_dir
+
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 StateDir = Annotated[
     Path | None,
@@ -19,3 +22,24 @@ ConfigFile = Annotated[
     Path | None,
     typer.Option("--config", envvar="SGLANG_WATCHDOG_CONFIG", metavar="FILE", help="A YAML file."),
 ]
+Engine = Annotated[
+    str | None, typer.Option("--engine", metavar="NAME", help="Which engine, if there are several.")
+]
+
+
+def state_dir_of(given: Path | None, config: Path | None) -> Path:
+    """From the flag, else from the settings, else the only default one."""
+    if given is None and config is not None:
+        from ..config_sources import load_config
+
+        given = load_config(config).state_dir
+    return find_state_dir(given)
+
+
+def seconds(text: str, flag: str) -> float:
+    from ..common.settings import parse_duration
+
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise UserError(f"{flag}: {error}") from None

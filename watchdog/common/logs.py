@@ -13,6 +13,7 @@ import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
 
 MAX_WAITING_LINES = 10_000
+_OWN = logging.getLogger("sglang_watchdog")
 
 
 def describe_fault(error: BaseException) -> str:
@@ -73,10 +74,12 @@ def configure_logging(level: str) -> None:
         formatting(foreign_pre_chain=stamps, processors=[formatting.remove_processors_meta, render])
     )
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
-    own = logging.getLogger("sglang_watchdog")
-    own.setLevel(level.upper())
     structlog.configure(
-        processors=[*stamps, formatting.wrap_for_formatter],
-        logger_factory=lambda *_: own,
-        wrapper_class=structlog.make_filtering_bound_logger(own.level),
+        processors=[*stamps, formatting.wrap_for_formatter], logger_factory=lambda *_: _OWN
     )
+    set_log_level(level)
+
+
+def set_log_level(level: str) -> None:
+    _OWN.setLevel(level.upper())
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(_OWN.level))

@@ -115,7 +115,7 @@ def _cancellations(details: Mapping[str, Any]) -> str:
 
 def likely_cause(incident: Incident, evidence: Sequence[Evidence]) -> str:
     last = evidence[-1].details if evidence else {}
-    reason = last.get("reason") if last.get("proven") else incident.reason
+    reason = last.get("reason_code") if last.get("proven") else incident.reason
     cause = _CAUSES.get(str(reason), "The evidence does not single one out.")
     trigger = next(filter(None, (item.details.get("trigger") for item in evidence)), None)
     return f"{cause} Likely trigger: {plain(trigger)}." if trigger else cause

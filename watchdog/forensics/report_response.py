@@ -45,8 +45,8 @@ def texts(capture: Capture) -> Iterator[Text]:
             ("reasoning", "reasoning", None, output.reasoning),
             ("content", "content", None, output.content),
         ]
-        for index, call in enumerate(output.calls):
-            parts.append((f"arguments of {call.name[:80]}", "arguments", index, call.arguments))
+        for number, call in enumerate(output.calls):
+            parts.append((f"arguments of {call.name[:80]}", "arguments", number, call.arguments))
         for label, field, index, text in parts:
             here = (output.choice, field, index)
             found = [f for f in capture.findings if (f.choice, f.field, f.call) == here]

@@ -107,4 +107,9 @@ class Assessment:
         return self.state in (State.HEALTHY, State.BUSY, State.SUSPECT)
 
     def as_json(self) -> dict[str, Any]:
-        return {**asdict(self), "partial": self.partial, "ready": self.ready}
+        """`reason` is the sentence there, and `reason_code` the code."""
+        fields = asdict(self)
+        for entry in (fields, *fields["ranks"]):
+            entry["reason_code"], entry["reason"] = entry["reason"], entry.pop("summary")
+            entry["stalled_for"] = round(entry["stalled_for"], 1)
+        return fields | {"partial": self.partial, "ready": self.ready}

@@ -50,6 +50,13 @@ class HealthSettings(Section):
     busy_limits: BusyLimits = BusyLimits()
     """How long each known cause may explain an engine's silence."""
 
+    @property
+    def suspect_time(self) -> float:
+        return min(self.suspect_after, self.wedged_after / 2)
+
+    def limit(self, given: float | None) -> float:
+        return 3 * self.wedged_after if given is None else given
+
 
 class EngineHealthSettings(Section):
     """What differs from one engine to the next."""

@@ -98,7 +98,8 @@ def _scripts(text: str) -> Salad | None:
     count = len(set(scripts) - {" ", "."})
     if count < 4:
         return None
-    glued, spaced = [], []
+    glued: list[tuple[int, frozenset[str]]] = []
+    spaced: list[tuple[int, frozenset[str]]] = []
     for left, right in pairwise(_RUNS.finditer(scripts)):
         between = scripts[left.end() : right.start()]
         if left[1] != right[1] and between in ("", " "):

@@ -140,7 +140,8 @@ def _counted(keyword: Keyword) -> Keyword:
     return run
 
 
-_KEYWORDS: dict[str, Any] = dict(Draft202012Validator.VALIDATORS) | {
+_KEYWORDS: dict[str, Any] = {
+    **Draft202012Validator.VALIDATORS,
     "pattern": _pattern,
     "patternProperties": _pattern_properties,
     "additionalProperties": _additional,

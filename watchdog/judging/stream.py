@@ -147,7 +147,7 @@ class StreamRepairer(Repairer):
 
     def _take_mixed(self, attempt: Attempt, frame: bytes, deltas: list[Delta]) -> None:
         texts = [delta for delta in deltas if isinstance(delta, Text)]
-        others = [delta for delta in deltas if not isinstance(delta, Text)]
+        others: list[Delta] = [delta for delta in deltas if not isinstance(delta, Text)]
         released = [(text, self._mend(attempt, text)) for text in texts]
         for delta in others:
             attempt.transcript.add(delta)

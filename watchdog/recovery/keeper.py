@@ -55,7 +55,7 @@ def _has_ended(engine: int) -> bool:
 
 def _keep(engine: int, control: socket.socket, wake: int) -> None:
     while not _has_ended(engine):
-        if wake in select.select([control, wake], [], [])[0]:
+        if wake in select.select([control.fileno(), wake], [], [])[0]:
             os.read(wake, 512)
         elif numbers := control.recv(64):
             for number in numbers:

@@ -32,6 +32,7 @@ class Check:
     ok: bool
     summary: str
     fix: str = ""
+    configured: bool = True
 
 
 async def check(settings: RestartSettings) -> Check:
@@ -41,6 +42,7 @@ async def check(settings: RestartSettings) -> Check:
             False,
             "no way to restart is configured, so a wedge is only reported",
             "Use `run`, give --restart-command, or fill in the `restart` section.",
+            configured=False,
         )
     try:
         return Check(True, await way.check())

@@ -46,11 +46,11 @@ class Head:
         return self.fields.get(name, b"").strip().lower().decode("latin-1")
 
     def has_unknown_coding(self) -> bool:
-        return self.chunked and ["chunked"] != [
+        return self.chunked and [
             value.strip().lower().decode("latin-1")
             for lower, _, value in self.headers
             if lower == b"transfer-encoding"
-        ]
+        ] != ["chunked"]
 
     def lines(self, without: tuple[bytes, ...] = ()) -> bytes:
         """The end-to-end headers, in their order and spelling."""

@@ -246,7 +246,7 @@ class Request:
         else:
             given = [getattr(self._body, name) for name in _SAMPLING]
         pairs = zip(_SAMPLING, given, strict=True)
-        return {name: value for name, value in pairs if type(value) in _NUMBERS}
+        return {name: value for name, value in pairs if isinstance(value, int | float)}
 
     def _read_functions(self) -> dict[str, _Function]:
         # SGLang also lets a system or developer message declare tools.
@@ -259,7 +259,6 @@ class Request:
         return {function.name: function for function in functions if function.name}
 
 
-_NUMBERS = frozenset({int, float, bool})
 _MODEL_ITEMS = frozenset({"function_call", "custom_tool_call", "reasoning"})
 _ROLES: dict[str | None, str] = {
     "system": "system",

@@ -36,4 +36,4 @@ def check_config(
 
 
 def register(app: typer.Typer) -> None:
-    app.command("check-config")(check_config)
+    app.command("check-config", rich_help_panel="Check the set-up")(check_config)

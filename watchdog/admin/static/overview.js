@@ -1,0 +1,101 @@
+// Each engine and rank, its bad rate, the controls, and the incidents.
+
+import { get, post } from "./api.js";
+import { chart } from "./chart.js";
+import { h } from "./dom.js";
+import { count, fullTime, moment, percent, second, span, words } from "./format.js";
+import { badge, choices, facts, recent, table } from "./parts.js";
+
+const SPANS = { "5 min": 300, "1 h": 3600, "24 h": 86400 };
+let chosenSpan = 300;
+let refusal = "";
+
+export async function overview({ status, refresh }) {
+  const rates = (engine) =>
+    recent("api/rates", { engine: engine.name, span: chosenSpan }, chosenSpan / 150).catch(() => null);
+  const [{ incidents }, ...series] = await Promise.all([
+    get("api/incidents", { limit: 30 }),
+    ...status.engines.map(rates),
+  ]);
+  const problems = [
+    refusal,
+    status.store.problem && `The store cannot be written: ${status.store.problem}.`,
+    ...status.receivers.map(({ name, problem }) => problem && `Paging ${name} fails: ${problem}.`),
+  ];
+  return [
+    h("h1", { class: "unseen" }, "Overview"),
+    h("div", { role: "alert" }, problems.filter(Boolean).map((text) => h("p", { class: "warning" }, text))),
+    status.engines.map((engine, index) => engineCard(engine, series[index], refresh)),
+    h("h2", {}, "Incidents"),
+    incidents.length ? incidents.map(incidentCard) : h("p", { class: "muted" }, "There has been none."),
+  ];
+}
+
+function engineCard(engine, series, refresh) {
+  const { relay, quality, recovery, evidence } = engine;
+  const choose = (value) => ((chosenSpan = value), refresh());
+  return h(
+    "section",
+    { class: `card engine ${engine.state}`, "data-key": `engine ${engine.name}`, "aria-label": engine.name },
+    h("div", { class: "row" }, h("h2", {}, engine.name), badge(engine.state), control(engine, refresh)),
+    h("p", { class: "reason" }, engine.reason, !engine.ready && ` ${recovery.decision}`),
+    facts({
+      Mode: relay.mode,
+      "Open requests": count(relay.in_flight),
+      Held: count(relay.held),
+      [`Bad in ${span(quality.window)}`]: percent(quality.responses ? quality.bad / quality.responses : null),
+      "Restart by": words(recovery.way ?? "nothing"),
+      "Recent restarts": recovery.restarts_in_window,
+      "Paused for": recovery.paused ? span(recovery.paused_for) : null,
+      Drained: recovery.drained ? "yes" : null,
+    }),
+    h("div", {}, engine.notes.map((note) => h("p", { class: "note" }, note))),
+    h("div", {}, engine.ranks.length > 0 && rankTable(engine), stacks(evidence.stacks)),
+    h("div", { class: "row" }, h("h3", {}, "Bad responses"), choices("Time span", SPANS, chosenSpan, choose)),
+    series ? chart(series) : h("p", { class: "muted" }, "The store cannot be read."),
+  );
+}
+
+function control({ name, recovery }, refresh) {
+  const onclick = async () => {
+    const order = recovery.paused ? ["api/resume", {}] : ["api/pause", { for: "30m" }];
+    refusal = await post(order[0], { engine: name, ...order[1] }).then(() => "", (error) => error.message);
+    refresh();
+  };
+  return h("button", { onclick }, recovery.paused ? "Resume restarts" : "Pause restarts for 30 min");
+}
+
+function rankTable({ name, ranks, evidence }) {
+  const rows = ranks.map((rank) => {
+    const seen = evidence.ranks.find((each) => each.dp_rank === rank.dp_rank) ?? {};
+    const heartbeat = seen.heartbeat_age == null ? "–" : `${span(seen.heartbeat_age)} ago`;
+    const state = [badge(rank.state), " ", words(rank.reason_code)];
+    return [String(rank.dp_rank), state, heartbeat, String(seen.running ?? "–"), String(seen.waiting ?? "–")];
+  });
+  return table(`Ranks of ${name}`, ["DP rank", "State", "Heartbeat", "Running", "Waiting"], rows);
+}
+
+const stacks = (groups) =>
+  groups.map(({ ranks, site, frames }) =>
+    h("details", {}, h("summary", {}, `${ranks.join(", ")} in ${site}`), h("pre", {}, frames.join("\n"))),
+  );
+
+function incidentCard(incident) {
+  const ended = incident.resolved_at != null;
+  const lasted = span((incident.resolved_at ?? Date.now() / 1000) - incident.began_at);
+  const event = ({ at, text }) => h("li", {}, h("time", { title: fullTime(at) }, second(at)), h("span", {}, text));
+  return h(
+    "details",
+    { class: "card incident", "data-key": incident.id, open: !ended },
+    h(
+      "summary",
+      {},
+      badge(ended ? "resolved" : "open"),
+      h("strong", {}, ` ${words(incident.kind)} on ${incident.engine} `),
+      h("span", { class: "muted" }, `${moment(incident.opened_at)}, for ${lasted}`),
+    ),
+    h("ol", { class: "timeline" }, incident.timeline.map(event)),
+    h("p", {}, incident.action),
+    h("p", { class: "muted" }, "For a bug report: ", h("code", {}, `sglang-watchdog report ${incident.id}`)),
+  );
+}

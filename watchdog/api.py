@@ -1,0 +1,64 @@
+"""Judge a response from Python. docs/verdicts.md has examples."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from .common.errors import UserError
+from .forensics.saved import Saved, as_chat, read_saved
+from .inspection.settings import InspectionSettings
+from .inspection.verdicts import Cause, Finding, Verdict
+from .judging.judge import Judge
+from .judging.judgement import Judgement
+from .wire.api import Api
+
+__all__ = ["Cause", "Finding", "Judgement", "Verdict", "inspect_response", "inspect_text"]
+
+Document = Mapping[str, Any] | str | bytes
+
+
+def inspect_text(
+    text: str,
+    request: Document | None = None,
+    *,
+    finish_reason: str = "stop",
+    markers: Iterable[str] = (),
+) -> Judgement:
+    """Judge the `content` of one chat answer."""
+    saved = Saved(1, Api.CHAT, as_chat({"content": text, "finish_reason": finish_reason}))
+    return judge_saved(saved, _bytes(request), InspectionSettings(markers=tuple(markers)))
+
+
+def inspect_response(
+    response: Document, request: Document | None = None, *, markers: Iterable[str] = ()
+) -> Judgement:
+    """Judge one response in any of the five formats, whole or as the text of its stream.
+
+    Without the request, calls are not checked against tools and echoes are not recognised.
+    Raises ValueError if it is not exactly one response.
+    """
+    try:
+        found = list(read_saved(_bytes(response) or b"", "response"))
+    except UserError as error:
+        found = [error]
+    for each in found:
+        if isinstance(each, UserError):
+            raise ValueError(str(each))
+    if len(found) != 1 or not isinstance(found[0], Saved):
+        raise ValueError(f"expected one response, and found {len(found)}")
+    return judge_saved(found[0], _bytes(request), InspectionSettings(markers=tuple(markers)))
+
+
+def judge_saved(saved: Saved, request: bytes | None, settings: InspectionSettings) -> Judgement:
+    kind = "text/event-stream" if saved.streamed else "application/json"
+    observer = Judge(settings).observer(saved.api, saved.request or request or b"", kind)
+    observer.feed(saved.body)
+    return observer.finish(complete=True)
+
+
+def _bytes(document: Document | None) -> bytes | None:
+    if document is None or isinstance(document, bytes):
+        return document
+    return (document if isinstance(document, str) else json.dumps(document)).encode(
+        errors="replace"
+    )

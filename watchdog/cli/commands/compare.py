@@ -1,0 +1,85 @@
+"""`compare`: did a change help, and what do the bad responses have in common?"""
+
+import time
+from typing import Annotated
+
+import typer
+
+from ...common.errors import UserError
+from ..options import AsJson, ConfigFile, Engine, StateDir, seconds, state_dir_of
+
+
+def compare(
+    by: Annotated[
+        str,
+        typer.Option(
+            help="epoch, concurrency, rounds, tools, temperature, cached, rank, or all but epoch."
+        ),
+    ] = "epoch",
+    before: Annotated[
+        int | None, typer.Option(metavar="EPOCH", help="By default, the one before.")
+    ] = None,
+    after: Annotated[
+        int | None, typer.Option(metavar="EPOCH", help="By default, the latest.")
+    ] = None,
+    epoch: Annotated[
+        int | None, typer.Option(metavar="EPOCH", help="Split only this epoch's responses.")
+    ] = None,
+    since: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Only this far back.")
+    ] = None,
+    engine: Engine = None,
+    state_dir: StateDir = None,
+    config: ConfigFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say from live traffic whether a change helped, or split the bad rate to find a pattern."""
+    from ...forensics import compare as questions
+    from ...forensics.splits import Dimension
+    from ...incidents.store import Store
+    from ..output import RATE_HEAD, local_time, print_json, print_table, rate_cells, say
+
+    by = by.strip().lower().replace("-", "_").removesuffix("_share").removeprefix("dp_")
+    if by not in ("epoch", "all", *Dimension):
+        raise UserError(f"--by is one of epoch, all, {', '.join(Dimension)}")
+    if (by == "epoch" and epoch is not None) or (by != "epoch" and (before, after) != (None, None)):
+        raise UserError("--before and --after go with --by epoch, and --epoch with any other")
+    start = None if since is None else time.time() - seconds(since, "--since")
+    with Store.open(state_dir_of(state_dir, config)) as store:
+        name = questions.choose_engine(store, engine)
+        found = (
+            questions.compare_epochs(store, name, before=before, after=after, since=start)
+            if by == "epoch"
+            else questions.break_down(
+                store,
+                name,
+                list(Dimension) if by == "all" else [Dimension(by)],
+                epoch=epoch,
+                since=start,
+            )
+        )
+    answer = found.to_json()
+    if as_json:
+        print_json(answer)
+        return
+    if isinstance(found, questions.EpochComparison):
+        rows = [
+            (str(e.id), local_time(e.began_at), *rate_cells(rate), questions.describe(e))
+            for e, rate in found.epochs
+        ]
+        print_table(("epoch", "began", *RATE_HEAD, "change"), rows)
+        say("")
+    else:
+        for split in found.splits:
+            print_table(
+                (split.title, *RATE_HEAD),
+                [(label, *rate_cells(rate)) for label, rate in split.groups],
+            )
+            say("")
+    for warning in answer["warnings"]:
+        say(f"Warning: {warning}")
+    say(answer["sentence"])
+
+
+def register(app: typer.Typer) -> None:
+    app.command(rich_help_panel="Find the cause")(compare)

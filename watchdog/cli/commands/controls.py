@@ -1,0 +1,156 @@
+"""`status`, `pause`, `resume`, `restart` and `drain`: talk to a running watchdog."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ...common.errors import UserError
+from ..options import AsJson, ConfigFile, Engine, seconds
+
+Admin = Annotated[
+    str | None,
+    typer.Option(
+        "--admin", metavar="HOST:PORT", help="The watchdog's admin listener (127.0.0.1:30081)."
+    ),
+]
+
+
+def _call(
+    admin: str | None, config: Path | None, path: str, order: dict[str, Any] | None = None
+) -> dict[str, Any]:
+    import asyncio
+    import json
+
+    from ...config_sources import load_admin
+    from ...engine.client import Answer, EngineClient
+
+    url, token = load_admin(config, admin)
+
+    async def ask() -> Answer:
+        client = EngineClient(url, token)
+        try:
+            return await client.call(path, order, timeout=30)
+        finally:
+            await client.close()
+
+    answer = asyncio.run(ask())
+    if answer.trouble:
+        raise UserError(f"no watchdog answers at {url}; give --admin or --config")
+    if "engines" in answer.document:
+        return answer.document
+    try:
+        detail = str(json.loads(answer.body)["detail"])
+    except (ValueError, LookupError, TypeError):
+        detail = f"{url} is no watchdog's admin listener (HTTP {answer.status})"
+    raise UserError(detail + ("; set SGLANG_WATCHDOG_ADMIN_TOKEN" if answer.status == 401 else ""))
+
+
+def status(admin: Admin = None, config: ConfigFile = None, as_json: AsJson = False) -> None:
+    """Show each engine's state and the reason. Exits with 1 if one cannot serve."""
+    from ..output import print_json, say
+
+    found = _call(admin, config, "/api/status")
+    if as_json:
+        print_json(found)
+    else:
+        for engine in found["engines"]:
+            _show_engine(engine)
+        for receiver in found["receivers"]:
+            if receiver["problem"]:
+                say(f"Paging {receiver['name']} fails: {receiver['problem']}.")
+        if problem := found["store"]["problem"]:
+            say(f"The store cannot be written: {problem}.")
+        if count := found["open_incidents"]:
+            say(f"Open incidents: {count}. `sglang-watchdog incidents` lists them.")
+    raise typer.Exit(0 if all(engine["ready"] for engine in found["engines"]) else 1)
+
+
+def _show_engine(engine: dict[str, Any]) -> None:
+    from ...incidents.ledger import describe_duration
+    from ..output import say, word
+
+    relay, quality, recovery = engine["relay"], engine["quality"], engine["recovery"]
+    say(f"{engine['name']}: ", word(engine["state"]), f". {engine['reason']}")
+    for rank in engine["ranks"] if len(engine["ranks"]) > 1 else ():
+        say(f"  DP rank {rank['dp_rank']}: ", word(rank["state"]), f". {rank['reason']}")
+    window = describe_duration(quality["window"])
+    say(
+        f"  Traffic: {relay['in_flight']} open, {relay['held']} held; {quality['bad']} bad of {quality['responses']} in {window}, in {relay['mode']} mode."
+    )
+    way = f"by {recovery['way'].replace('_', ' ')}" if recovery["way"] else "none configured"
+    say(f"  Restart: {way}; {recovery['restarts_in_window']} lately. {recovery['decision']}")
+    if recovery["paused"]:
+        say(
+            f"  Recovery is paused for another {describe_duration(recovery['paused_for'])}. {recovery['pause_reason']}"
+        )
+    if recovery["drained"]:
+        say("  It is drained; `sglang-watchdog drain --undo` ends that.")
+    for note in engine["notes"]:
+        say(f"  Note: {note}")
+
+
+def _done(answer: dict[str, Any], as_json: bool, sentence: str) -> None:
+    from ..output import print_json, say
+
+    if as_json:
+        print_json(answer)
+    else:
+        say(sentence.format(", ".join(engine["name"] for engine in answer["engines"])))
+
+
+def pause(
+    duration: Annotated[str, typer.Option("--for", metavar="DURATION", help="At most 7d.")] = "30m",
+    reason: Annotated[str, typer.Option(metavar="TEXT", help="Shown in the status.")] = "",
+    engine: Engine = None,
+    admin: Admin = None,
+    config: ConfigFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Stop automatic restarts for a while. Watching and paging go on."""
+    order = {"engine": engine, "for": seconds(duration, "--for"), "reason": reason}
+    _done(
+        _call(admin, config, "/api/pause", order),
+        as_json,
+        f"Recovery of {{}} is paused for {duration}.",
+    )
+
+
+def resume(
+    engine: Engine = None, admin: Admin = None, config: ConfigFile = None, as_json: AsJson = False
+) -> None:
+    """End a pause."""
+    _done(
+        _call(admin, config, "/api/resume", {"engine": engine}),
+        as_json,
+        "Recovery of {} is on again.",
+    )
+
+
+def restart(
+    engine: Engine = None, admin: Admin = None, config: ConfigFile = None, as_json: AsJson = False
+) -> None:
+    """Restart an engine now, even while paused. Open requests get time to finish."""
+    sentence = "Restarting {}; `sglang-watchdog status` shows how it goes."
+    _done(_call(admin, config, "/api/restart", {"engine": engine}), as_json, sentence)
+
+
+def drain(
+    undo: Annotated[bool, typer.Option("--undo", help="Accept requests again.")] = False,
+    engine: Engine = None,
+    admin: Admin = None,
+    config: ConfigFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Refuse new requests and report not ready, while open requests finish."""
+    answer = _call(admin, config, "/api/undrain" if undo else "/api/drain", {"engine": engine})
+    _done(
+        answer,
+        as_json,
+        "{} accepts requests again." if undo else "{} refuses new requests until `drain --undo`.",
+    )
+
+
+def register(app: typer.Typer) -> None:
+    for command in (status, pause, resume, restart, drain):
+        app.command(rich_help_panel="Steer a running watchdog")(command)

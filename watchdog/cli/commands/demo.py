@@ -1,0 +1,22 @@
+"""`demo`: the real product in front of a simulated engine that goes wrong."""
+
+from typing import Annotated
+
+import typer
+
+
+def demo(
+    once: Annotated[
+        bool, typer.Option("--once", help="Play it once and exit; with 0 only if all was caught.")
+    ] = False,
+) -> None:
+    """Watch it catch a leak spike and a wedge, in front of a simulated engine."""
+    import asyncio
+
+    from ..story import tell
+
+    raise typer.Exit(asyncio.run(tell(once=once)))
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(demo)

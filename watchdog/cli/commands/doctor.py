@@ -1,0 +1,80 @@
+"""`doctor`: check a live engine and this set-up."""
+
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ...common.errors import UserError
+from ..options import AsJson, ConfigFile, seconds
+
+if TYPE_CHECKING:
+    from ...config import Config
+    from ...forensics.flag_checks import Check
+
+
+def doctor(
+    upstream: Annotated[str | None, typer.Option(metavar="URL", help="The engine.")] = None,
+    restart_command: Annotated[
+        str | None, typer.Option(metavar="CMD", help="As for serve; it is not run.")
+    ] = None,
+    webhook: Annotated[
+        str | None, typer.Option(metavar="URL", help="As for serve; it is not called.")
+    ] = None,
+    timeout: Annotated[
+        str, typer.Option(metavar="DURATION", help="For each real tool call.")
+    ] = "2m",
+    config: ConfigFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check a live engine and this set-up, with a fix for each finding. Exits with 1 on an error."""
+    import asyncio
+    from dataclasses import asdict
+
+    from ...config_sources import load_config
+    from ..output import print_json, say, word
+
+    settings = load_config(
+        config, {"upstream": upstream, "restart_command": restart_command, "webhook": webhook}
+    )
+    found = asyncio.run(_examine(settings, seconds(timeout, "--timeout")))
+    if as_json:
+        print_json({"checks": [{"engine": engine, **asdict(check)} for engine, check in found]})
+    for engine, check in () if as_json else found:
+        whose = f"{engine}: " if engine and len(settings.engines) > 1 else ""
+        say(word(check.level), " " * (9 - len(check.level)), whose, check.summary)
+        for line in filter(None, (check.fix and f"Fix: {check.fix}", *check.sources)):
+            say(" " * 9, line)
+    raise typer.Exit(int(any(check.level == "error" for _, check in found)))
+
+
+async def _examine(config: "Config", timeout: float) -> list[tuple[str | None, "Check"]]:
+    from ...forensics.doctor import examine
+    from ...forensics.flag_checks import Check, Level
+    from ...recovery import ways
+
+    found: list[tuple[str | None, Check]] = []
+    for engine in config.engines:
+        if engine.upstream is None:
+            raise UserError("give --upstream, or a --config that names the engine's URL")
+        key = engine.api_key.get_secret_value() if engine.api_key else None
+        found += [
+            (engine.name, check)
+            for check in await examine(engine.upstream, key, engine.role, timeout)
+        ]
+        way = await ways.check(engine.restart)
+        level = Level.OK if way.ok else Level.ERROR if way.configured else Level.WARNING
+        found.append((engine.name, Check("restart", level, f"Restart: {way.summary}.", way.fix)))
+    if names := list(config.all_paging.named_receivers()):
+        paging = Check(
+            "receivers", Level.OK, f"Pages go to {', '.join(names)}; `test-page` tries them."
+        )
+    else:
+        fix = "Give --webhook or paging.receivers, unless Prometheus pages by the shipped rules."
+        paging = Check(
+            "receivers", Level.WARNING, "No receiver is configured, so nobody is paged.", fix
+        )
+    return [*found, (None, paging)]
+
+
+def register(app: typer.Typer) -> None:
+    app.command(rich_help_panel="Check the set-up")(doctor)

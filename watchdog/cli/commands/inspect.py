@@ -1,0 +1,142 @@
+"""`inspect`: judge saved traffic."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ...common.errors import UserError
+from ..options import AsJson, ConfigFile
+
+if TYPE_CHECKING:
+    from ...judging.judgement import Judgement
+
+
+def inspect(
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            metavar="[FILE]...",
+            help="JSON, JSONL, a dump of events, or plain text; without any, stdin.",
+        ),
+    ] = None,
+    request: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The request's JSON, for its tools and messages."),
+    ] = None,
+    text: Annotated[
+        bool, typer.Option("--text", help="Read each file as one answer's plain text.")
+    ] = False,
+    config: ConfigFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Judge saved responses. Exits with 1 on a finding, and with 2 if something cannot be read."""
+    from ...api import judge_saved
+    from ...config_sources import load_config
+    from ...forensics.saved import read_saved
+    from ..output import print_json
+
+    settings, asked = load_config(config).inspection, request and _read_request(request)
+    results: list[dict[str, Any]] = []
+    problems: list[str] = []
+    for path in files or [Path("-")]:
+        name = "stdin" if str(path) == "-" else str(path)
+        try:
+            for saved in read_saved(_read(path), name, as_text=text):
+                if isinstance(saved, UserError):
+                    problems.append(str(saved))
+                    continue
+                judgement = judge_saved(saved, asked, settings)
+                results.append(_result(name, saved.line, judgement))
+                if judgement.verdict is None:
+                    problems.append(
+                        f"{name}:{saved.line}: not inspected: {str(judgement.skipped).replace('_', ' ')}"
+                    )
+                elif not as_json:
+                    _show(f"{name}:{saved.line}", judgement)
+        except UserError as error:
+            problems.append(str(error))
+    if as_json:
+        print_json({"responses": results, "errors": problems})
+    for problem in problems:
+        typer.echo(f"sglang-watchdog: {problem}", err=True)
+    raise typer.Exit(2 if problems else int(any(result["findings"] for result in results)))
+
+
+def _read(path: Path) -> bytes:
+    from ...forensics.saved import MAX_SAVED
+
+    try:
+        with open(
+            sys.stdin.fileno() if str(path) == "-" else path, "rb", closefd=str(path) != "-"
+        ) as file:
+            data = file.read(MAX_SAVED + 1)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_SAVED:
+        raise UserError(f"{path} is larger than {MAX_SAVED >> 20} MiB; split it")
+    return data
+
+
+def _read_request(path: Path) -> bytes:
+    from ...forensics.saved import decoded
+    from ...wire.api import Api
+    from ...wire.decoding import Unreadable
+    from ...wire.request import Request
+
+    body = decoded(_read(path), str(path)).encode()
+    try:
+        Request(Api.CHAT, body)
+    except Unreadable as error:
+        raise UserError(f"{path}: not a request: {error}") from None
+    return body
+
+
+def _result(name: str, line: int, judgement: "Judgement") -> dict[str, Any]:
+    findings = [
+        {
+            "verdict": finding.verdict,
+            "cause": finding.cause,
+            "choice": choice.index,
+            "field": finding.place,
+            "offset": finding.offset,
+            "excerpt": finding.excerpt.text,
+            "mark": finding.excerpt.mark,
+            "detail": finding.detail,
+            "advice": finding.advice,
+        }
+        for choice in judgement.choices
+        for finding in choice.report.findings
+    ]
+    return {
+        "file": name,
+        "line": line,
+        "verdict": judgement.verdict,
+        "not_inspected": judgement.skipped,
+        "findings": findings,
+        "history_leaked": any(choice.report.history_leaked for choice in judgement.choices),
+        "repairable": judgement.repairable,
+    }
+
+
+def _show(where: str, judgement: "Judgement") -> None:
+    from rich.text import Text
+
+    from ...forensics.markdown import one_line
+    from ..output import say, word
+
+    say(f"{where}: ", word(str(judgement.verdict)))
+    for finding in judgement.findings:
+        detail = f" ({finding.detail})" if finding.detail else ""
+        say(f"  {finding.cause} in {finding.place} at {finding.offset}{detail}")
+        excerpt, mark = finding.excerpt
+        if excerpt:
+            say("    ", excerpt[:mark], Text("▶" + one_line(excerpt[mark:]), "red"))
+        say(f"    {finding.advice}")
+    if any(choice.report.history_leaked for choice in judgement.choices):
+        say("  The request's own history holds leaked markup, which breeds more.")
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(inspect)

@@ -1,0 +1,260 @@
+"""`replay`: send a captured request, or a built-in workload, under chosen conditions."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+
+from ...common.errors import UserError
+from ..options import AsJson, ConfigFile, StateDir, seconds, state_dir_of
+
+if TYPE_CHECKING:
+    from ...forensics.conditions import Condition
+    from ...forensics.replay import Source, Tally
+
+T = TypeVar("T")
+_CACHE = {"on": [True], "bypass": [False], "off": [False], "both": [True, False]}
+
+
+def _list(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text)
+
+
+def replay(
+    identifier: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[ID]",
+            help="A capture or a leak spike; without one, a built-in agent workload.",
+        ),
+    ] = None,
+    upstream: Annotated[
+        str | None, _list("URL,...", "By default, the engine that gave the capture.")
+    ] = None,
+    concurrency: Annotated[str, _list("N,...", "Requests at once.")] = "1,80",
+    cache: Annotated[str, _list("on|bypass|both", "A fresh cache_salt bypasses it.")] = "both",
+    temperature: Annotated[str | None, _list("T,...", "By default, the request's own.")] = None,
+    rank: Annotated[str | None, _list("N,...", "DP ranks to pin the requests to.")] = None,
+    times: Annotated[
+        int | None,
+        typer.Option(
+            "--times",
+            "-n",
+            min=1,
+            max=100_000,
+            help="Requests for each condition; by default 100, or 3 times the concurrency.",
+        ),
+    ] = None,
+    max_tokens: Annotated[int, typer.Option(min=1, help="For the built-in workload.")] = 512,
+    mass_cancel: Annotated[
+        bool,
+        typer.Option(
+            "--mass-cancel",
+            help="At the end, drop many streams at once and see if it still answers.",
+        ),
+    ] = False,
+    max_bad: Annotated[
+        float,
+        typer.Option(
+            min=0,
+            max=100,
+            metavar="PERCENT",
+            help="Exit with 1 if a condition's bad rate is higher.",
+        ),
+    ] = 1.0,
+    timeout: Annotated[str, _list("DURATION", "For each request.")] = "5m",
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before sending.")] = False,
+    state_dir: StateDir = None,
+    config: ConfigFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Send requests again under chosen conditions, and say what the bad ones depend on."""
+    import asyncio
+
+    from ...config_sources import load_config
+    from ...forensics import replay as replays
+    from ...forensics.conditions import MAX_CONCURRENCY, Condition, Factor, every_combination
+    from ...forensics.sender import Sender
+    from ...forensics.workload import ROUNDS
+
+    settings, limit = load_config(config), seconds(timeout, "--timeout")
+    own = settings.engines[0]
+    key = own.api_key.get_secret_value() if own.api_key else None
+    source, origin = _captured(identifier, state_dir, config) if identifier else (None, None)
+    urls = _levels(upstream or origin or own.upstream, "--upstream", _origin)
+    if not urls:
+        raise UserError("give --upstream, or the id of a capture")
+    if cache.lower() not in _CACHE:
+        raise UserError("--cache is on, bypass or both")
+    if source and source.path == "/v1/messages" and (cache.lower() != "on" or rank):
+        raise UserError("/v1/messages takes neither cache_salt nor a rank; give --cache on")
+    levels: dict[Factor, list[Any]] = {
+        Factor.UPSTREAM: urls,
+        Factor.CONCURRENCY: _levels(concurrency, "--concurrency", _within(int, 1, MAX_CONCURRENCY)),
+        Factor.CACHE: _CACHE[cache.lower()],
+        Factor.TEMPERATURE: _levels(temperature, "--temperature", _within(float, 0, 100)),
+        Factor.RANK: _levels(rank, "--rank", _within(int, 0, 1023)),
+    }
+    conditions = every_combination(
+        Condition(urls[0]), {f: values for f, values in levels.items() if values}
+    )
+    model = asyncio.run(_model(urls[0], key)) if mass_cancel or not source else ""
+    chosen = source or replays.from_workload(model, ROUNDS, max_tokens)
+    most = max(condition.concurrency for condition in conditions)
+    total = sum(condition.requests(times) for condition in conditions)
+    storm = (
+        f" Then {most} streams are dropped at once, which can wedge an engine."
+        if mass_cancel
+        else ""
+    )
+    typer.echo(
+        f"This sends {total:,} requests to {', '.join(urls)}, up to {most} at once: {chosen.description}.{storm}",
+        err=True,
+    )
+    if not yes and sys.stdin.isatty():
+        typer.confirm("Go on?", abort=True, err=True)
+
+    async def send() -> tuple[dict["Condition", "Tally"], dict[str, str]]:
+        from rich.progress import Progress
+
+        from ..output import console
+
+        async with Sender(key, limit, settings.inspection) as sender:
+            with Progress(console=console(stderr=True), transient=True) as progress:
+                bar = progress.add_task("Replaying", total=total)
+                tallies = {
+                    c: await replays.try_condition(
+                        sender, chosen, c, c.requests(times), lambda: progress.advance(bar)
+                    )
+                    for c in conditions
+                }
+            after = {
+                url: await replays.survives_mass_cancel(sender, url, model, most)
+                for url in urls
+                if mass_cancel
+            }
+        return tallies, after
+
+    raise typer.Exit(_conclude(*asyncio.run(send()), max_bad / 100, as_json))
+
+
+def _conclude(
+    tallies: dict["Condition", "Tally"], after_storm: dict[str, str], max_bad: float, as_json: bool
+) -> int:
+    from ...forensics.conclusion import conclude
+    from ...forensics.conditions import Factor
+    from ..output import RATE_HEAD, print_json, print_table, rate_cells, say
+
+    conclusion = conclude({condition: tally.rate for condition, tally in tallies.items()})
+    failed = any(after_storm.values()) or any(
+        t.problems or t.rate.share > max_bad for t in tallies.values()
+    )
+    if as_json:
+        rows = [
+            {
+                **{f.value: c.level(f) for f in Factor},
+                **t.rate.to_json(),
+                "causes": dict(t.causes),
+                "errors": dict(t.problems),
+            }
+            for c, t in tallies.items()
+        ]
+        factors = [effect.factor for effect in conclusion.effects]
+        storms = {url: problem or "answers" for url, problem in after_storm.items()}
+        print_json(
+            {
+                "conditions": rows,
+                "result": conclusion.result,
+                "sentence": conclusion.sentence,
+                "factors": factors,
+                "mass_cancel": storms,
+                "passed": not failed,
+            }
+        )
+        return int(failed)
+    varied = [f for f in Factor if len({c.level(f) for c in tallies}) > 1] or [Factor.CONCURRENCY]
+    print_table(
+        (*varied, *RATE_HEAD, "causes and errors"),
+        [
+            (
+                *map(c.label, varied),
+                *rate_cells(t.rate),
+                ", ".join(f"{n} {what}" for what, n in (t.causes + t.problems).most_common(3)),
+            )
+            for c, t in tallies.items()
+        ],
+    )
+    say("")
+    say(conclusion.sentence)
+    for url, problem in after_storm.items():
+        say(f"After the mass cancel, {url} {f'fails: {problem}' if problem else 'still answers'}.")
+    return int(failed)
+
+
+def _captured(
+    identifier: str, state_dir: Path | None, config: Path | None
+) -> tuple["Source", str | None]:
+    from ...forensics.replay import from_capture
+    from ...forensics.report import find
+    from ...incidents.store import Store
+
+    with Store.open(state_dir_of(state_dir, config)) as store:
+        _, capture = find(store, identifier)
+        if capture is None:
+            raise UserError(
+                f"{identifier} has no captured request; without an id, a built-in workload is sent"
+            )
+        epoch = store.epoch_at(capture.response.engine)
+    return from_capture(capture), epoch.upstream if epoch else None
+
+
+async def _model(url: str, key: str | None) -> str:
+    from ...engine.client import Answer, EngineClient
+    from ...engine.roles import Role
+
+    client = EngineClient(url, key)
+    try:
+        identity = await client.identify(Role.REGULAR)
+    finally:
+        await client.close()
+    if isinstance(identity, Answer):
+        why = (
+            "refuses the key; set SGLANG_WATCHDOG_API_KEY"
+            if identity.key_refused
+            else "does not answer"
+        )
+        raise UserError(f"{url} {why}")
+    if identity.role.is_half:
+        raise UserError(f"{url} is one half of a prefill/decode pair; give the router's URL")
+    return identity.model or "default"
+
+
+def _levels(given: str | None, flag: str, read: Callable[[str], T]) -> list[T]:
+    try:
+        return [read(part.strip()) for part in (given or "").split(",") if part.strip()]
+    except ValueError as error:
+        raise UserError(f"{flag}: {error}") from None
+
+
+def _origin(url: str) -> str:
+    from ...common.settings import check_url
+
+    return check_url(url).rstrip("/").removesuffix("/v1")
+
+
+def _within(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
+    def read(text: str) -> float:
+        try:
+            if low <= (number := kind(text)) <= high:
+                return number
+        except ValueError:
+            pass
+        raise ValueError(f"{text!r} is not a number from {low} to {high}")
+
+    return read
+
+
+def register(app: typer.Typer) -> None:
+    app.command(rich_help_panel="Find the cause")(replay)

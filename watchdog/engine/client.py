@@ -1,0 +1,166 @@
+"""The calls that the watchdog makes to an engine."""
+
+import errno
+import json
+import ssl
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import aiohttp
+
+from .roles import Role
+
+MAX_REPLY = 16 << 20
+PROBE_HEADER = "X-Watchdog-Probe"
+_OWN_FAULTS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EADDRNOTAVAIL)
+_FAKE_TRANSFER = "2.2.2.2"
+"""SGLang's sentinel for a probe of one half of a pair. Nothing connects to it."""
+_NOT_SETTINGS = ("internal_states", "launch_command", "api_key", "admin_api_key", "status")
+
+
+class Trouble(Enum):
+    REFUSED = auto()
+    UNREACHABLE = auto()
+    SILENT = auto()
+    """It accepts connections and gives no answer in time."""
+    DROPPED = auto()
+    OWN = auto()
+    """The fault is on the watchdog's side, and says nothing about the engine."""
+
+
+class Answer(NamedTuple):
+    status: int = 0
+    body: bytes = b""
+    trouble: Trouble | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.status == 200
+
+    @property
+    def key_refused(self) -> bool:
+        return self.status in (401, 403)
+
+    @property
+    def document(self) -> dict[str, Any]:
+        try:
+            document = json.loads(self.body) if self.ok else None
+        except (ValueError, RecursionError):
+            return {}
+        return document if isinstance(document, dict) else {}
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    role: Role
+    model: str | None = None
+    """The name that requests use."""
+    model_path: str = ""
+    native: bool = False
+    """It is an SGLang server, and has `/generate`."""
+    generates: bool = True
+
+
+class EngineClient:
+    """Make it on the event loop, and `close` it."""
+
+    def __init__(self, url: str, api_key: str | None) -> None:
+        self.url = url
+        self.api_key = api_key
+        # SGLang closes an idle connection after 5 s.
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=3)
+        self._session = aiohttp.ClientSession(connector=connector)
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    async def call(
+        self, path: str, body: object = None, *, timeout: float | None = 5.0, method: str = ""
+    ) -> Answer:
+        headers = {PROBE_HEADER: "1"}
+        if self.api_key:
+            headers["Authorization"] = f"Bearer {self.api_key}"
+        try:
+            async with self._session.request(
+                method or ("GET" if body is None else "POST"),
+                self.url + path,
+                json=body,
+                headers=headers,
+                timeout=aiohttp.ClientTimeout(total=timeout, ceil_threshold=3600),
+                allow_redirects=False,
+            ) as response:
+                data = bytearray()
+                while len(data) < MAX_REPLY and (piece := await response.content.readany()):
+                    data += piece
+                return Answer(response.status, bytes(data))
+        except TimeoutError:
+            return Answer(trouble=Trouble.SILENT)
+        except (aiohttp.ClientSSLError, ssl.SSLError, aiohttp.ClientConnectorDNSError):
+            return Answer(trouble=Trouble.OWN)
+        except aiohttp.ClientConnectorError as error:
+            if error.errno in _OWN_FAULTS:
+                return Answer(trouble=Trouble.OWN)
+            refused = error.errno == errno.ECONNREFUSED or "Errno 111" in str(error.os_error)
+            return Answer(trouble=Trouble.REFUSED if refused else Trouble.UNREACHABLE)
+        except (aiohttp.ClientError, OSError):
+            return Answer(trouble=Trouble.DROPPED)
+
+    async def renamed(self, name: str, timeout: float = 5.0) -> Answer:
+        """A route that older releases have under `get_`."""
+        answer = await self.call(f"/{name}", timeout=timeout)
+        return await self.call(f"/get_{name}", timeout=timeout) if answer.status == 404 else answer
+
+    async def identify(self, role: Role) -> Identity | Answer:
+        """What the engine is, or the answer that kept that from being known."""
+        info = await self.renamed("model_info")
+        if info.trouble or info.key_refused:
+            return info
+        models = await self.call("/v1/models")
+        if models.trouble or models.key_refused:
+            return models
+        facts = info.document
+        native = "model_path" in facts and role is not Role.ROUTER
+        mode = facts.get("disaggregation_mode")
+        if native and mode is None:
+            # A request of the wrong form can take down one half of a pair.
+            mode = (await self.renamed("server_info", 2.0)).document.get("disaggregation_mode")
+        match models.document:
+            case {"data": [{"id": str(model)}, *_]}:
+                pass
+            case _:
+                model = ""
+        return Identity(
+            Role(mode) if native and mode in ("prefill", "decode") else role,
+            model or None,
+            str(facts.get("model_path") or model)[-200:],
+            native,
+            facts.get("is_generation") is not False,
+        )
+
+    async def settings(self) -> tuple[str | None, dict[str, Any]] | None:
+        """The version and the arguments, without keys. In a hang SGLang does not answer this."""
+        answer = await self.renamed("server_info")
+        if answer.trouble:
+            return None
+        info = answer.document or (await self.call("/version")).document
+        version = info.pop("version", None)
+        arguments = {name: value for name, value in info.items() if name not in _NOT_SETTINGS}
+        return (version if isinstance(version, str) else None), arguments
+
+    async def canary(self, identity: Identity, dp_rank: int | None, *, native: bool) -> Answer:
+        """One token, with no time limit: a request that is cancelled can stay behind and run on."""
+        body: dict[str, Any]
+        if native:
+            path = "/generate"
+            sampling = {"max_new_tokens": 1, "temperature": 0}
+            body = {"text": "ping", "sampling_params": sampling, "log_metrics": False}
+        else:
+            path = "/v1/chat/completions"
+            body = {"model": identity.model or "default", "max_tokens": 1, "temperature": 0}
+            body["messages"] = [{"role": "user", "content": "ping"}]
+        if dp_rank is not None:
+            body |= {"routed_dp_rank": dp_rank, "data_parallel_rank": dp_rank}
+        if identity.role.is_half:
+            body |= {"bootstrap_host": _FAKE_TRANSFER, "bootstrap_room": dp_rank or 0}
+        return await self.call(path, body, timeout=None)

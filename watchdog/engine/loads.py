@@ -1,0 +1,85 @@
+"""What the schedulers publish about themselves, from `/v1/loads` or from `/metrics`."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+MAX_RANKS = 256
+_TRANSFER_QUEUES = (
+    "prefill_bootstrap_queue_reqs",
+    "prefill_inflight_queue_reqs",
+    "decode_prealloc_queue_reqs",
+    "decode_transfer_queue_reqs",
+)
+_FIELDS = {
+    "sglang:scheduler_process_cpu_seconds_total": "heartbeat",
+    "sglang:realtime_tokens_total": "decoded",
+    "sglang:generation_tokens_total": "decoded",
+    "sglang:num_running_reqs": "running",
+    "sglang:num_queue_reqs": "waiting",
+    "vllm:generation_tokens_total": "decoded",
+    "vllm:prompt_tokens_total": "prefilled",
+    "vllm:num_requests_running": "running",
+    "vllm:num_requests_waiting": "waiting",
+}
+_SAMPLE = re.compile(rf"^({'|'.join(_FIELDS)})(\{{.*\}})? ([0-9.e+]+)", re.MULTILINE)
+_DP_RANK = re.compile(r'\bdp_rank="(\d{1,3})"')
+
+
+@dataclass(slots=True)
+class Load:
+    """One DP rank. The first three only matter when they change."""
+
+    heartbeat: float | None = None
+    prefilled: float | None = None
+    decoded: float | None = None
+    running: int | None = None
+    waiting: int | None = None
+    transferring: int = 0
+
+
+def parse_loads(document: object) -> dict[int, Load]:
+    entries = document.get("loads") if isinstance(document, dict) else None
+    loads = {}
+    for position, entry in enumerate(entries[:MAX_RANKS] if isinstance(entries, list) else ()):
+        if not isinstance(entry, dict):
+            continue
+        rank, moments, queues = map(entry.get, ("dp_rank", "decode_moments", "disaggregation"))
+        queues = queues if isinstance(queues, dict) else {}
+        decoded = _number(moments[-1]) if isinstance(moments, list) and moments else None
+        loads[rank if type(rank) is int and 0 <= rank < MAX_RANKS else position] = Load(
+            _number(entry.get("timestamp")),
+            _number(entry.get("total_prefill_uncached_tokens")),
+            decoded or (0.0 if "decode_moments" in entry else None),
+            _count(entry.get("num_running_reqs")),
+            _count(entry.get("num_waiting_reqs")),
+            sum(_count(queues.get(name)) or 0 for name in _TRANSFER_QUEUES),
+        )
+    return loads
+
+
+def parse_metrics(text: str) -> dict[int, Load]:
+    loads: dict[int, Load] = {}
+    per_step = "sglang:realtime_tokens_total{" in text
+    for name, labels, value in _SAMPLE.findall(text):
+        if per_step and name == "sglang:generation_tokens_total":
+            continue  # It moves only when a request ends, and belongs to no rank.
+        field = "prefilled" if 'mode="prefill' in labels else _FIELDS[name]
+        rank = int(found[1]) if (found := _DP_RANK.search(labels)) else 0
+        try:
+            amount = float(value) if field not in ("running", "waiting") else int(float(value))
+        except (ValueError, OverflowError):
+            continue
+        if rank < MAX_RANKS:
+            load = loads.setdefault(rank, Load())
+            setattr(load, field, (getattr(load, field) or 0) + amount)
+    return loads
+
+
+def _number(value: Any) -> float | None:
+    return float(value) if type(value) in (int, float) and abs(value) < 1e30 else None
+
+
+def _count(value: Any) -> int | None:
+    number = _number(value)
+    return None if number is None else int(number)

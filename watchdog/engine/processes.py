@@ -1,0 +1,161 @@
+"""The engine's processes on this host. Every call blocks."""
+
+import contextlib
+import os
+import re
+import socket
+from dataclasses import dataclass
+from enum import StrEnum
+from urllib.parse import urlsplit
+
+import psutil
+
+SERVER = "server"
+_TITLE = re.compile(r"(?:sglang|VLLM)::(\S+)")
+_LAUNCHER = re.compile(
+    r"sglang[._](?:launch_server|router|watchdog\.simulator)|\b(?:sglang|vllm) serve|vllm\.entry"
+)
+_RANK = re.compile(r"scheduler|Worker|EngineCore")
+_DP = re.compile(r"_DP(\d+)")
+_COMPILERS = frozenset({"nvcc", "cicc", "ptxas", "cc1plus", "ninja", "hipcc", "nvlink"})
+
+
+class Status(StrEnum):
+    RUNNING = "running"
+    STOPPED = "stopped"
+    DEAD = "dead"
+
+
+@dataclass(frozen=True, slots=True)
+class EngineProcess:
+    name: str
+    """Its title without the prefix, such as `scheduler_TP1`; or `server`."""
+    pid: int
+    started: int
+    """In clock ticks since boot, so that neither a reused id nor a step of the clock misleads."""
+
+    @property
+    def is_rank(self) -> bool:
+        return is_rank(self.name)
+
+    def status(self) -> Status:
+        state, started = _stat(self.pid)
+        if started != self.started or state in "XZ":
+            return Status.DEAD
+        return Status.STOPPED if state == "T" else Status.RUNNING  # A debugger's stop is `t`.
+
+    def send_signal(self, number: int) -> None:
+        if self.status() is not Status.DEAD:
+            os.kill(self.pid, number)
+
+
+@dataclass(frozen=True, slots=True)
+class Tree:
+    processes: tuple[EngineProcess, ...] = ()
+    """The server first."""
+    sure: bool = False
+    """They are known to be an engine's, and not a proxy's that holds its port."""
+    command: tuple[str, ...] = ()
+
+
+def is_rank(name: str) -> bool:
+    return _RANK.match(name) is not None
+
+
+def dp_rank_of(name: str) -> int | None:
+    found = _DP.search(name)
+    return int(found[1]) if found else None
+
+
+def _stat(pid: int) -> tuple[str, int]:
+    """A process's state and start. Raises OSError if that cannot be told, as with no descriptors."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as stat:
+            fields = stat.read().rpartition(b")")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return "X", 0
+    return (fields[0].decode(), int(fields[19])) if len(fields) > 19 else ("X", 0)
+
+
+def _titled(processes: list[psutil.Process]) -> list[EngineProcess]:
+    found = []
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            title = _TITLE.match(" ".join(process.cmdline()[:1]))
+            # The HTTP server replaces its own workers, so the end of one proves nothing.
+            if title and not title[1].startswith(("tokenizer_worker", "APIServer")):
+                found.append(EngineProcess(title[1][:80], process.pid, _stat(process.pid)[1]))
+    return sorted(found, key=lambda process: (len(process.name), process.name))
+
+
+def process_tree(pid: int, *, own: bool = False) -> Tree:
+    """`own`: the watchdog started this process as the engine."""
+    try:
+        server = psutil.Process(pid)
+        command, below = tuple(server.cmdline()), server.children(recursive=True)
+    except psutil.Error:
+        return Tree()
+    if os.getpid() in (pid, *(process.pid for process in below)):
+        return Tree()
+    titled = _titled(below)
+    sure = own or bool(titled) or _LAUNCHER.search(" ".join(command)) is not None
+    return Tree((EngineProcess(SERVER, pid, _stat(pid)[1]), *titled), sure, command)
+
+
+def find_engine(url: str) -> Tree:
+    """The processes behind a URL, if it is on this host and they are visible."""
+    parts = urlsplit(url)
+    port = parts.port or (443 if parts.scheme == "https" else 80)
+    try:
+        addresses = {str(info[4][0]) for info in socket.getaddrinfo(parts.hostname, port)}
+        if not any(map(_is_local, addresses)):
+            return Tree()
+        wanted = addresses | {"0.0.0.0", "::"}
+        owners = [
+            connection.pid
+            for connection in psutil.net_connections("tcp")
+            if connection.status == psutil.CONN_LISTEN and connection.pid and connection.laddr
+            if connection.laddr.port == port and connection.laddr.ip in wanted
+        ]
+        if not owners:
+            return Tree()
+        server = psutil.Process(owners[0])
+        if "tokenizer_worker" in " ".join(server.cmdline()[:1]):
+            server = server.parent() or server
+        return process_tree(server.pid)
+    except (OSError, psutil.Error):
+        return Tree()
+
+
+def find_successor(old: Tree) -> Tree:
+    """A newer process with the old server's command line: something else is restarting it."""
+    for process in psutil.process_iter() if old.command else ():
+        with contextlib.suppress(psutil.Error):
+            if tuple(process.cmdline()) == old.command:
+                _, started = _stat(process.pid)
+                if started > max(known.started for known in old.processes):
+                    return process_tree(process.pid)
+    return Tree()
+
+
+def local_processes() -> list[EngineProcess]:
+    """Every titled engine process on this host, for a worker node, which has no port to go by."""
+    return _titled(list(psutil.process_iter()))
+
+
+def is_compiling(server: EngineProcess) -> bool:
+    with contextlib.suppress(psutil.Error):
+        for child in psutil.Process(server.pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if child.name() in _COMPILERS and child.status() != psutil.STATUS_ZOMBIE:
+                    return True
+    return False
+
+
+def _is_local(address: str) -> bool:
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
+            probe.bind((address, 0))
+    except OSError:
+        return False
+    return True

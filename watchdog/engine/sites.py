@@ -1,0 +1,62 @@
+"""Where a rank is, told from its main thread's stack."""
+
+import re
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Activity(StrEnum):
+    WAITING = "waiting"
+    """For other ranks."""
+    ON_GPU = "on_gpu"
+    """For its own GPU: normal in a long step, and also where a stuck kernel shows."""
+    COMPILING = "compiling"
+    WORKING = "working"
+
+
+class Site(NamedTuple):
+    activity: Activity
+    name: str
+
+    @property
+    def spans_dp_ranks(self) -> bool:
+        return "prepare_mlp_sync" in self.name or "_dispatch_core" in self.name
+
+
+_COLLECTIVES = re.compile(
+    r"broadcast|all_reduce\w*|all_gather\w*|reduce_scatter\w*|all_to_all\w*|(?:monitored_)?barrier"
+    r"|gather|recv|send|\w*(?:broadcast|point_to_point)_pyobj|exchange_sync_rows"
+)
+_COLLECTIVE_FILES = re.compile(
+    r"distributed|c10d|parallel_state|utils/common|dp_attn|disaggregation"
+)
+_CALLERS = re.compile(
+    r"recv_requests|_pp_recv_\w+|prepare_mlp_sync_batch\w*|get_ready_grammar_requests"
+    r"|writing_check|loading_check|drain_storage_control_queues|_?can_terminate_prefetch"
+    r"|check_hicache_events|check_prefetch_progress|pop_(?:bootstrapped|preallocated|transferred)"
+    r"|process_(?:decode_queue|disagg_prefill_inflight_queue)|_sync_token_ids_across_tp"
+    r"|_dispatch_core|run_batch|process_batch_result\w*|get_next_batch_to_run|on_idle"
+    r"|execute_model|worker_busy_loop|run_busy_loop"
+)
+"""The scheduler's stages. One collective under two of them is two sites."""
+_COMPILING = re.compile(
+    r"_inductor/(?:compile_fx|codecache|async_compile|graph|scheduler)|_dynamo/(?:convert_frame|symbolic_convert)"
+    r"|(?:compiler/compiler|cpp_extension|jit/core|compile_utils)\.py|^(?:_do_compile|_bench|do_bench) "
+)
+_FRAME = re.compile(r"(?:\S*\.)?(\S+) \((.*?)(?::\d+)?\)")
+
+
+def site_of(frames: Sequence[str]) -> Site:
+    """Frames read `Class.function (file:line)`, the innermost first."""
+    parsed = [found.groups() for frame in frames if (found := _FRAME.fullmatch(frame))]
+    if not parsed:
+        return Site(Activity.WORKING, "unknown")
+    innermost, file = parsed[0]
+    caller = next((name for name, _ in parsed if _CALLERS.fullmatch(name)), None)
+    name = f"{innermost} ({caller})" if caller and caller != innermost else innermost
+    if any(_COMPILING.search(frame) for frame in frames):
+        return Site(Activity.COMPILING, name)
+    if _COLLECTIVES.fullmatch(innermost) and _COLLECTIVE_FILES.search(file):
+        return Site(Activity.WAITING, name)
+    return Site(Activity.ON_GPU if innermost == "synchronize" else Activity.WORKING, name)

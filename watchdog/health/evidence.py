@@ -1,0 +1,84 @@
+"""The evidence behind an assessment, as JSON values, and notes on what cannot be seen."""
+
+import math
+from typing import Any
+
+from ..engine.processes import Tree
+from ..engine.roles import Role
+from ..engine.stacks import GRANT
+from .facts import Facts
+from .logs import Log
+from .sampler import Sampler
+
+
+def evidence_of(facts: Facts, tree: Tree, sampler: Sampler, log: Log, now: float) -> dict[str, Any]:
+    def age(at: float | None) -> float | None:
+        return round(now - at, 1) if at is not None and math.isfinite(at) else None
+
+    pids = {process.name: process.pid for process in tree.processes}
+    return {
+        "open_requests": len(facts.traffic.requests),
+        "seconds_since_token": age(facts.traffic.last_output),
+        "cancels_last_minute": sum(at > now - 60 for at in facts.traffic.cancels),
+        "ranks": [
+            {
+                "dp_rank": number,
+                "heartbeat_age": age(rank.heartbeat_at),
+                "prefill_age": age(rank.prefill_at),
+                "decode_age": age(rank.decode_at),
+                "canary_waiting": age(rank.canary_due_since),
+                "good_canary_age": age(rank.canary_ok_at),
+                "running": rank.running,
+                "waiting": rank.waiting,
+                "transferring": rank.transferring or None,
+            }
+            for number, rank in sorted(facts.ranks.items())
+        ],
+        "processes": [
+            {"name": name, "pid": pids.get(name), "status": status.value}
+            for name, status in facts.processes.items()
+        ],
+        "stacks": sampler.groups(),
+        "unseen_ranks": _unseen(tree, sampler),
+        "gpus": sampler.gpus,
+        "log_signs": {sign.value: age(at) for sign, at in log.signs.items()},
+        "log": list(log.lines),
+    }
+
+
+def _unseen(tree: Tree, sampler: Sampler) -> str:
+    count = sampler.unseen(tree)
+    if not count:
+        return ""
+    here = ", ".join(process.name for process in tree.processes if process.is_rank)
+    return f"{count} of {sampler.expected_ranks}" + (f": all but {here}" if here else "")
+
+
+def notes_on(facts: Facts, tree: Tree, sampler: Sampler, *problems: str | None) -> tuple[str, ...]:
+    notes = [problem for problem in problems if problem]
+    if facts.key_refused:
+        notes.append("The engine refuses the watchdog's probes: set api_key to the engine's key.")
+    if not facts.has_served or facts.role is Role.ROUTER:
+        return tuple(notes)
+    if (
+        all(rank.heartbeat_at is None and rank.running is None for rank in facts.ranks.values())
+        and not facts.key_refused
+    ):
+        notes.append(
+            "The engine offers no counters, so a full queue can look like a hang: start it with --enable-metrics."
+        )
+    if sampler.forbidden:
+        notes.append(GRANT)
+    elif not tree.sure:
+        notes.append(
+            "The engine's processes cannot be seen, so no wedge can be proven: run the watchdog on its host, in its PID namespace, as its user or with CAP_SYS_PTRACE."
+        )
+    elif unseen := _unseen(tree, sampler):
+        notes.append(
+            f"Some ranks cannot be seen ({unseen}): run `sglang-watchdog worker` on their hosts."
+        )
+    notes += [
+        f"The worker at {url} does not answer, or refuses the token."
+        for url in sampler.silent_workers
+    ]
+    return tuple(notes)

@@ -1,0 +1,85 @@
+"""The evidence about one engine at one moment. Times are readings of `time.monotonic`."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ..common.traffic import Traffic
+from ..engine.client import Trouble
+from ..engine.logs import Sign
+from ..engine.processes import Status
+from ..engine.roles import Role
+from ..engine.sites import Site
+from .assessment import Assessment
+
+NEVER = -math.inf
+
+
+@dataclass(slots=True)
+class Rank:
+    """One data-parallel rank. A time says when the watchdog saw the thing happen."""
+
+    heartbeat_at: float | None = None
+    """None where the engine offers no heartbeat."""
+    prefill_at: float = NEVER
+    decode_times: tuple[float, ...] = ()
+    """The last three moves of its decode counter."""
+    running: int | None = None
+    waiting: int | None = None
+    waiting_since: float | None = None
+    transferring: int = 0
+    transferring_since: float | None = None
+    """Since when its transfer queues have held requests and never shrunk."""
+    canary_due_since: float | None = None
+    """When the first canary was sent that has not been followed by a good one."""
+    canary_admitted_at: float | None = None
+    """When the queue was first seen empty after that, so that the canary cannot be in it."""
+    canary_ok_at: float = NEVER
+    canary_status: int | None = None
+    """The last canary's HTTP status, if it was an error."""
+
+    @property
+    def decode_at(self) -> float:
+        return self.decode_times[-1] if self.decode_times else NEVER
+
+    @property
+    def worked_at(self) -> float:
+        return max(self.prefill_at, self.decode_at)
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """Where every rank was at one moment."""
+
+    at: float
+    sites: Mapping[str, Site]
+    complete: bool = True
+    """No rank is missing from it."""
+
+
+@dataclass(slots=True)
+class Facts:
+    launched_at: float
+    role: Role = Role.REGULAR
+    has_served: bool = False
+    launch_failed: bool = False
+    ranks: dict[int, Rank] = field(default_factory=lambda: {0: Rank()})
+    traffic: Traffic = field(default_factory=Traffic)
+    trouble: Trouble | None = None
+    """Why the HTTP server has not answered since `trouble_since`."""
+    trouble_since: float = NEVER
+    key_refused: bool = False
+    canary_usable: bool = True
+    says_paused: bool = False
+    processes: Mapping[str, Status] = field(default_factory=dict)
+    samples: tuple[Sample, ...] = ()
+    signs: dict[Sign, float] = field(default_factory=dict)
+    """When the log, or a compiler's process, last showed each."""
+    peers: Mapping[str, Assessment] = field(default_factory=dict)
+    excused: list[tuple[float, float]] = field(default_factory=list)
+    """Stretches in which the watchdog itself was stalled or blind, oldest first."""
+
+    def age(self, since: float, now: float) -> float:
+        """The time since then for which the engine can be held to account."""
+        blind = sum(max(0.0, min(end, now) - max(start, since)) for start, end in self.excused)
+        return max(0.0, now - since - blind)

@@ -1,0 +1,88 @@
+"""Health's metrics."""
+
+from enum import StrEnum
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from .assessment import Assessment, Reason, State
+from .facts import Facts
+
+_PREFIX = "sglang_watchdog_"
+_REASONS = list(Reason)
+_WEDGE_REASONS = _REASONS[_REASONS.index(Reason.PROCESS_DEAD) : _REASONS.index(Reason.PROCESS_GONE)]
+
+
+class CanaryOutcome(StrEnum):
+    OK = "ok"
+    FAILED = "failed"
+    REJECTED = "rejected"
+    """The key or the form was not accepted."""
+    ABANDONED = "abandoned"
+
+
+class HealthMetrics:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        def gauge(name: str, text: str, *labels: str) -> Gauge:
+            return Gauge(_PREFIX + name, text, ("engine", *labels), registry=registry)
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(_PREFIX + name, text, ("engine", *labels), registry=registry)
+
+        self._state = gauge("engine_state", "1 for the engine's state, 0 for the others.", "state")
+        self._reason = gauge("engine_reason", "1 for the reason for that state.", "reason")
+        self._stall = gauge("seconds_without_progress", "How long progress has been overdue.")
+        self._key = gauge("engine_key_refused", "1 while the engine refuses the probes' API key.")
+        self._rank_state = gauge("rank_state", "1 for each DP rank's state.", "dp_rank", "state")
+        self._rank_stall = gauge(
+            "rank_seconds_without_progress",
+            "How long a DP rank's progress has been overdue.",
+            "dp_rank",
+        )
+        self._heartbeat = gauge(
+            "rank_heartbeat_age_seconds",
+            "Time since a DP rank's scheduler last reported.",
+            "dp_rank",
+        )
+        self._wedges = counter("wedges", "Times that the engine became wedged.", "reason")
+        self.canaries = counter("canaries", "One-token probes that have ended.", "outcome")
+        self.canary_duration = Histogram(
+            _PREFIX + "canary_duration_seconds",
+            "How long good canaries took.",
+            ("engine",),
+            buckets=(0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120),
+            registry=registry,
+        )
+        self._shown: dict[str, tuple[object, ...]] = {}
+        self._ranks: dict[str, set[int]] = {}
+
+    def add_engine(self, engine: str) -> None:
+        for reason in _WEDGE_REASONS:
+            self._wedges.labels(engine, reason)
+        for outcome in CanaryOutcome:
+            self.canaries.labels(engine, outcome)
+        self.canary_duration.labels(engine)
+
+    def show(self, engine: str, assessment: Assessment, facts: Facts, now: float) -> None:
+        ranks = {rank.dp_rank: (rank.state, rank.stalled_for) for rank in assessment.ranks}
+        ranks = ranks or dict.fromkeys(facts.ranks, (assessment.state, assessment.stalled_for))
+        self._stall.labels(engine).set(assessment.stalled_for)
+        self._key.labels(engine).set(facts.key_refused)
+        for number, (_, stalled_for) in ranks.items():
+            beat = facts.ranks[number].heartbeat_at
+            self._rank_stall.labels(engine, number).set(stalled_for)
+            self._heartbeat.labels(engine, number).set(float("nan") if beat is None else now - beat)
+        shown = (assessment.state, assessment.reason, [(n, rank[0]) for n, rank in ranks.items()])
+        before, self._shown[engine] = self._shown.get(engine, (None,)), shown
+        if shown == before:
+            return
+        if assessment.state is State.WEDGED and before[0] is not State.WEDGED:
+            self._wedges.labels(engine, assessment.reason).inc()
+        for reason in Reason:
+            self._reason.labels(engine, reason).set(reason is assessment.reason)
+        for state in State:
+            self._state.labels(engine, state).set(state is assessment.state)
+            for number in self._ranks.setdefault(engine, set()) | ranks.keys():
+                self._rank_state.labels(engine, number, state).set(
+                    ranks.get(number, (None,))[0] is state
+                )
+        self._ranks[engine] |= ranks.keys()

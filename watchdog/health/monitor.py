@@ -1,0 +1,390 @@
+"""Gathers the evidence about one engine, and asks `decision.assess` what it means."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, replace
+from time import monotonic
+from typing import Any
+
+import structlog
+
+from ..common.logs import describe_fault
+from ..common.traffic import Traffic
+from ..engine import processes
+from ..engine.client import Answer, EngineClient, Identity, Trouble
+from ..engine.loads import Load, parse_loads, parse_metrics
+from ..engine.logs import Sign
+from ..engine.processes import SERVER, EngineProcess, Status, Tree
+from ..engine.roles import Role
+from .assessment import Assessment, Reason, State
+from .canaries import Canaries
+from .counters import Counters
+from .decision import assess
+from .evidence import evidence_of, notes_on
+from .facts import NEVER, Facts
+from .logs import Log
+from .metrics import HealthMetrics
+from .ranks import RankView
+from .sampler import Sampler
+from .settings import EngineHealthSettings, HealthSettings
+
+log = structlog.get_logger()
+
+_OWN_STALL = 1.0
+"""A tick that is later than this shows that the watchdog itself did not run."""
+_MAX_EXCUSED = 32
+_QUICK_SAMPLES = 8
+_TROUBLE = (State.SUSPECT, State.WEDGED)
+
+
+@dataclass(frozen=True, slots=True)
+class Hooks:
+    traffic: Callable[[], Traffic]
+    peers: Callable[[], Mapping[str, Assessment]]
+    on_change: Callable[[Assessment], None]
+    on_start: Callable[[Identity, str | None, dict[str, Any]], None]
+    """A new engine has served: what it is, its version and its arguments."""
+
+
+class Monitor:
+    def __init__(
+        self,
+        name: str,
+        client: EngineClient,
+        settings: HealthSettings,
+        own: EngineHealthSettings,
+        metrics: HealthMetrics,
+        hooks: Hooks,
+    ) -> None:
+        self.name = name
+        self.settings = settings
+        self.log = Log()
+        self.client = client
+        self._own = own
+        self._metrics = metrics
+        self._hooks = hooks
+        self._sampler = Sampler(own)
+        self._canaries = Canaries(name, client, metrics, self._on_canary)
+        self._wake = asyncio.Event()
+        self._said: set[str] = set()
+        self._found_running = True
+        """It was there before the watchdog, so its counters may show that it has served."""
+        metrics.add_engine(name)
+        self._begin(None)
+        self.assessment = assess(self._facts, settings, monotonic())
+        metrics.show(name, self.assessment, self._facts, monotonic())
+
+    # What recovery needs.
+
+    @property
+    def served(self) -> bool:
+        facts = self._facts
+        answered = [rank.canary_ok_at > self._asked_at for rank in facts.ranks.values()]
+        by_tokens = len(answered) == 1 and (facts.traffic.last_output or NEVER) > self._asked_at
+        return facts.has_served and (all(answered) or by_tokens or not facts.canary_usable)
+
+    @property
+    def processes(self) -> tuple[EngineProcess, ...]:
+        return self._tree.processes if self._tree.sure else ()
+
+    def launched(self, pid: int | None) -> None:
+        self._found_running = False
+        self._begin(pid)
+        self._decide()
+
+    def launch_failed(self) -> None:
+        self._facts.launch_failed = True
+        self._decide()
+
+    def reprobe(self) -> None:
+        self._asked_at = monotonic()
+        self._canaries.forget()
+
+    async def flush_cache(self) -> None:
+        answer = await self.client.call("/flush_cache?timeout=10", method="POST", timeout=20)
+        if not answer.ok:
+            raise OSError(f"/flush_cache gave {answer.status or 'no answer'}")
+
+    # What incidents and the status need.
+
+    def described(self) -> Assessment:
+        """The assessment with its evidence, which costs too much to build on every tick."""
+        notes = notes_on(
+            self._facts, self._tree, self._sampler, self._canaries.problem, self.log.problem
+        )
+        evidence = evidence_of(self._facts, self._tree, self._sampler, self.log, monotonic())
+        return replace(self.assessment, notes=notes, evidence=evidence)
+
+    def load(self) -> dict[str, Any]:
+        ranks = self._facts.ranks.values()
+        load: dict[str, Any] = {"state": self.assessment.state.value}
+        if any(rank.running is not None for rank in ranks):
+            load["running"] = sum(rank.running or 0 for rank in ranks)
+            load["waiting"] = sum(rank.waiting or 0 for rank in ranks)
+        return load
+
+    async def collect_evidence(self) -> Assessment:
+        before = self.described()
+        if self.assessment.state in _TROUBLE:
+            if self.settings.stacks and not self._sampler.stacks:
+                await self._sampler.take(self._tree)
+            await self._sampler.read_gpus()
+        return self.described() if self.assessment.state is before.state else before
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as group:
+                for step in (self._tick, self._poll, self._look_inside):
+                    group.create_task(self._repeat(step))
+                if self._own.log_file:
+                    group.create_task(self.log.follow_file(self._own.log_file))
+                if self._own.log_unit:
+                    group.create_task(self.log.follow_unit(self._own.log_unit))
+        finally:
+            self._canaries.forget()
+            await self.client.close()
+
+    async def _repeat(self, step: Callable[[], Awaitable[None]]) -> None:
+        while True:
+            try:
+                await step()
+            except Exception as error:
+                log.error("a probe failed", engine=self.name, fault=describe_fault(error))
+                self._excuse(monotonic(), monotonic() + 1)
+                await asyncio.sleep(1)
+
+    def _begin(self, pid: int | None) -> None:
+        self._facts = Facts(monotonic(), self._own.role, signs=self.log.signs)
+        self._asked_at = self._facts.launched_at
+        self._pid = pid
+        self._tree = Tree()
+        self._identity: Identity | None = None
+        self._introduced = False
+        self._loads, self._counts = Counters(), Counters()
+        self._offers = {"/v1/loads": True, "/metrics": True}
+        self._samples_taken = 0
+        self._canaries.forget()
+        self._sampler.clear(new_engine=True)
+
+    @property
+    def _interval(self) -> float:
+        return self.settings.suspect_time / 3
+
+    # The decision.
+
+    async def _tick(self) -> None:
+        calm = self.assessment.state is State.HEALTHY and not self.assessment.stalled_for
+        pause = self._interval / (1 if calm and not self._facts.trouble else 4)
+        due = monotonic() + pause
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(pause):
+                await self._wake.wait()
+        self._wake.clear()
+        if monotonic() - due > _OWN_STALL:
+            # What arrived meanwhile has not been read yet, either.
+            self._excuse(due - pause, monotonic() + self._interval)
+        self._decide()
+        if self._identity and self.settings.canary and self._identity.generates:
+            # A request to an engine that has released its memory can crash it.
+            resting = self.assessment.reason in (Reason.PAUSED, Reason.WEIGHT_UPDATE)
+            if self._facts.trouble is not Trouble.REFUSED and not resting:
+                for number in self._facts.ranks:
+                    view = RankView(self._facts, number, self.settings, monotonic())
+                    self._canaries.tend(view, self._identity, self.assessment.state)
+        elif self._identity:
+            self._facts.canary_usable = False
+
+    def _decide(self) -> None:
+        facts, sampler, now = self._facts, self._sampler, monotonic()
+        facts.traffic, facts.peers = self._hooks.traffic(), self._hooks.peers()
+        facts.samples = tuple(sampler.samples)
+        with contextlib.suppress(OSError):
+            facts.processes = sampler.remote | {p.name: p.status() for p in self._tree.processes}
+        facts.has_served |= (
+            facts.traffic.last_output or NEVER
+        ) > facts.launched_at and self._identity is not None
+        before, self.assessment = self.assessment, assess(facts, self.settings, now)
+        self._metrics.show(self.name, self.assessment, facts, now)
+        if _gist(before) != _gist(self.assessment):
+            self._hooks.on_change(self.described())
+
+    def _on_canary(self, good: bool) -> None:
+        facts = self._facts
+        if good and not facts.has_served:
+            facts.has_served = True
+        if good and self.assessment.state is not State.HEALTHY:
+            self._wake.set()
+
+    def _excuse(self, start: float, end: float) -> None:
+        excused = self._facts.excused
+        if excused and excused[-1][1] >= start:
+            start = excused.pop()[0]
+        excused[:] = [*excused[-_MAX_EXCUSED:], (start, end)]
+
+    # The engine's HTTP server.
+
+    async def _poll(self) -> None:
+        facts = self._facts
+        if self._identity is None:
+            await self._identify(facts)
+        else:
+            await self._read_reports(facts)
+        if facts is self._facts and self._identity and not facts.trouble:
+            await self._ask_more(facts)
+        await asyncio.sleep(self._interval / (1 if facts.has_served and not facts.trouble else 2))
+
+    async def _ask(self, facts: Facts, path: str) -> Answer:
+        began = monotonic()
+        answer = await self.client.call(path, timeout=self.settings.suspect_time)
+        self._note_answer(facts, answer, began)
+        return answer
+
+    def _note_answer(self, facts: Facts, answer: Answer, began: float) -> None:
+        if facts is not self._facts or answer.trouble is Trouble.DROPPED:
+            return
+        if answer.trouble is Trouble.OWN:
+            self._excuse(began - self._interval, monotonic() + self._interval)
+        elif not answer.trouble and self.assessment.state is State.DOWN:
+            self._found_running = self.assessment.reason is Reason.UNREACHABLE
+            self._begin(None)  # Its port is open again, so it is another engine.
+            self._decide()
+        elif answer.trouble is not facts.trouble:
+            facts.trouble, facts.trouble_since = answer.trouble, began
+            self._wake.set()
+
+    async def _identify(self, facts: Facts) -> None:
+        began = monotonic()
+        found = await self.client.identify(self._own.role)
+        if isinstance(found, Answer):
+            self._note_answer(facts, found, began)
+            if not found.key_refused:
+                return
+            # Without its facts no canary is safe, so the engine is asked again and again.
+            facts.key_refused, facts.canary_usable = True, False
+            facts.has_served = facts.has_served or (await self._ask(facts, "/health")).ok
+            await asyncio.sleep(self._interval)
+            return
+        self._note_answer(facts, Answer(200), began)
+        await self._read_reports(facts)  # First, so that the first canaries know the ranks.
+        if facts is self._facts:
+            self._identity = replace(found, model=self._own.canary_model or found.model)
+            facts.role, facts.key_refused, facts.canary_usable = found.role, False, True
+            self._wake.set()
+
+    async def _read_reports(self, facts: Facts) -> None:
+        offers = self._offers
+        overdue = (
+            any(rank.canary_due_since for rank in facts.ranks.values())
+            and self.assessment.stalled_for > self._interval
+        )
+        loads: dict[int, Load] = {}
+        if offers["/v1/loads"]:
+            answer = await self._ask(facts, "/v1/loads")
+            loads = parse_loads(answer.document)
+            offers["/v1/loads"] = answer.status not in (404, 405)
+            self._note_loads(facts, self._loads, loads, leading=True)
+        if offers["/metrics"] and not facts.trouble and (overdue or not loads):
+            # Its counters move with every step, and those of /v1/loads only with every 15th.
+            answer = await self._ask(facts, "/metrics")
+            offers["/metrics"] = answer.status not in (404, 405)
+            counts = parse_metrics(answer.body.decode(errors="replace")) if answer.ok else {}
+            self._note_loads(facts, self._counts, counts, leading=not self._loads.last)
+        elif not offers["/v1/loads"]:
+            await self._ask(facts, "/v1/models")
+        elif loads:
+            self._counts.last = {}  # A move since a reading of long ago would say nothing of now.
+
+    def _note_loads(
+        self, facts: Facts, source: Counters, loads: dict[int, Load], *, leading: bool
+    ) -> None:
+        if facts is not self._facts or not loads or facts.role is Role.ROUTER:
+            return
+        if source.was_reset(loads):
+            self._introduced = False
+        source.note(facts, loads, monotonic(), leading=leading)
+        facts.has_served |= self._found_running and source.shows_service
+
+    async def _ask_more(self, facts: Facts) -> None:
+        if not facts.has_served and not facts.canary_usable:
+            facts.has_served = (await self._ask(facts, "/health")).ok
+        identity, state = self._identity, self.assessment.state
+        if identity and identity.native and (state is State.SUSPECT or facts.says_paused):
+            ready, ping = [await self._ask(facts, path) for path in ("/ready", "/ping")]
+            # A failed /health turns both to 503, so only /ready can show that a pause has ended.
+            facts.says_paused = (
+                ready.status == 503
+                and (ping.ok or facts.says_paused)
+                and state is not State.HEALTHY
+            )
+
+    # The engine's processes.
+
+    async def _look_inside(self) -> None:
+        facts, state = self._facts, self.assessment.state
+        if not self._introduced and facts.has_served and self._identity and state is not State.DOWN:
+            await self._introduce(facts, self._identity)
+        elif state is State.DOWN or facts.processes.get(SERVER) is Status.DEAD:
+            await self._look_for_successor(facts)
+        elif state is State.STARTING and (self._pid or self._identity):
+            await self._find_processes(facts)
+        elif state is State.HEALTHY and Status.DEAD in facts.processes.values():
+            await self._find_processes(facts)  # It serves without that one.
+        overdue = state in _TROUBLE or (state is State.BUSY and bool(self._sampler.samples))
+        if overdue and self.settings.stacks and facts.has_served and not self.assessment.proven:
+            await self._sampler.take(self._tree)
+            self._samples_taken += 1
+            if self._sampler.compiler_runs:
+                facts.signs[Sign.COMPILING] = monotonic()
+            self._wake.set()
+        elif state is State.HEALTHY and self._samples_taken:
+            self._sampler.clear()
+            self._samples_taken = 0
+        slow = self._samples_taken > _QUICK_SAMPLES or state is State.DOWN
+        await asyncio.sleep(self._interval * (3 if slow else 1))
+
+    async def _find_processes(self, facts: Facts) -> None:
+        if self._pid:
+            tree = await asyncio.to_thread(processes.process_tree, self._pid, own=True)
+        else:
+            tree = await asyncio.to_thread(processes.find_engine, self.client.url)
+        if facts is self._facts and tree.processes:
+            self._tree = tree
+
+    async def _look_for_successor(self, facts: Facts) -> None:
+        tree = (
+            await asyncio.to_thread(processes.find_successor, self._tree)
+            if not self._pid
+            else Tree()
+        )
+        if facts is not self._facts:
+            return
+        if tree.processes and tree.sure and self.assessment.state is not State.HEALTHY:
+            self.launched(None)
+            self._tree = tree
+        elif self.assessment.state is State.STARTING and self._tree.sure and not self._pid:
+            self.launch_failed()
+        elif self.assessment.state is State.HEALTHY:
+            self._tree, self._introduced = Tree(), False
+
+    async def _introduce(self, facts: Facts, identity: Identity) -> None:
+        if not self._tree.processes or self.assessment.state is State.HEALTHY:
+            await self._find_processes(facts)
+        # The schedulers answer this themselves, so a stuck one would never.
+        told = (
+            await self.client.settings()
+            if self.assessment.state in (State.HEALTHY, State.BUSY)
+            else None
+        )
+        if told and facts is self._facts:
+            self._introduced = True
+            self._sampler.expect(told[1])
+            await self._sampler.ask_workers()
+            self._hooks.on_start(identity, *told)
+        for note in set(self.described().notes) - self._said if told else ():
+            self._said.add(note)
+            log.warning(note, engine=self.name)
+
+
+def _gist(assessment: Assessment) -> tuple[object, ...]:
+    return assessment.state, assessment.reason, assessment.proven, assessment.wedged_ranks

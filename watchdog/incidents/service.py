@@ -1,0 +1,232 @@
+"""Takes what health, recovery and the relay report, and keeps the incidents that follow from it."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import structlog
+
+from ..common.errors import UserError
+from ..health.assessment import Assessment
+from ..inspection.verdicts import Cause
+from ..judging.judgement import Judgement
+from ..recovery.events import RecoveryEvent
+from ..relay.inspector import Circumstances
+from . import database
+from .captures import capture_of, row_of
+from .epochs import Launch
+from .ledger import MAX_RECENT, Ledger, describe_duration
+from .masking import mask, mask_value
+from .metrics import IncidentMetrics
+from .outages import OutageTracker
+from .page import Page
+from .recorder import Recorder
+from .records import Incident, Kind
+from .settings import CaptureSettings, PagingSettings, SpikeSettings
+from .spikes import Spike, SpikeDetector
+from .store import Store
+from .writer import Writer
+
+MAX_EVIDENCE = 8
+_JUDGE_INTERVAL = 0.5
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    spikes: SpikeSettings
+    paging: PagingSettings
+    captures: CaptureSettings
+    secrets: tuple[str, ...]
+    repairs: bool
+
+
+class IncidentService:
+    def __init__(
+        self,
+        state_dir: Path,
+        upstreams: Mapping[str, str],
+        options: Options,
+        metrics: IncidentMetrics,
+    ) -> None:
+        self._state_dir = state_dir
+        self._upstreams = upstreams
+        self._options = options
+        self._metrics = metrics
+        self._writer = Writer(state_dir, metrics, self._store_again)
+        self._recorder = Recorder(state_dir, options.captures, self._writer, metrics)
+        self.ledger = Ledger(state_dir, options.paging, self._writer, metrics, self._mask)
+        self._outages = {name: OutageTracker(name, self.ledger) for name in upstreams}
+        self._spikes = {name: SpikeDetector(options.spikes) for name in upstreams}
+        for name, upstream in upstreams.items():
+            metrics.add_engine(name)
+            self._recorder.watch(name, upstream)
+
+    def reconfigure(self, options: Options) -> None:
+        self._options, self._recorder.settings = options, options.captures
+        self.ledger.pager.reconfigure(options.paging)
+        for detector in self._spikes.values():
+            detector.reconfigure(options.spikes)
+
+    async def start(self) -> None:
+        """Take over what the last process left open."""
+        await self._writer.flush(5.0)
+        try:
+            incidents, outbox = await asyncio.to_thread(self._load)
+        except database.NewerStoreError:
+            raise
+        except (UserError, msgspec.MsgspecError) as error:
+            log.error("earlier incidents cannot be read", problem=str(error))
+            return
+        self.ledger.resume(incidents, outbox)
+        for incident in self.ledger.unresolved():
+            if incident.engine not in self._spikes:
+                self.ledger.resolve(incident, f"Engine {incident.engine} is no longer watched.")
+            elif incident.kind is Kind.LEAK_SPIKE:
+                self._spikes[incident.engine].resume(time.monotonic())
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            for work in (self._writer.run(), self._recorder.run(), self.ledger.pager.run()):
+                group.create_task(work)
+            while True:
+                await asyncio.sleep(_JUDGE_INTERVAL)
+                for name in self._spikes:
+                    self._judge_spike(name)
+
+    async def finish(self) -> None:
+        """Call it while `run` still runs, so that the last pages go out."""
+        self.ledger.announce_all()
+        await self.ledger.pager.drain(2.0)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._recorder.flush(), 3.0)
+
+    async def close(self) -> None:
+        await self._writer.close(3.0)
+
+    # Reports.
+
+    def on_assessment(self, engine: str, assessment: Assessment) -> None:
+        if incident := self._outages[engine].on_assessment(assessment):
+            self._keep_evidence(incident, assessment)
+
+    def on_recovery(self, event: RecoveryEvent) -> None:
+        self._outages[event.engine].on_recovery(event)
+
+    def on_engine_start(self, engine: str, version: str | None, arguments: dict[str, Any]) -> None:
+        self._recorder.add_launch(
+            engine, Launch(time.time(), version, mask_value(arguments, self._options.secrets))
+        )
+
+    def on_response(
+        self,
+        engine: str,
+        judgement: Judgement,
+        request: bytes,
+        met: Circumstances,
+        load: Callable[[], dict[str, Any]],
+    ) -> None:
+        if judgement.verdict is None or met.replayed:
+            return
+        row = row_of(engine, judgement, met, time.time())
+        self._spikes[engine].add(
+            time.monotonic(), row.tools > 0, (row.verdict, row.cause) if row.cause else None
+        )
+        self._recorder.add_row(row)
+        if row.cause:
+            own_key = met.client_key.decode("latin-1").strip().rpartition(" ")[2]
+            secrets, keep_text = (*self._options.secrets, own_key), self._options.captures.keep_text
+            make = partial(
+                capture_of, row, judgement, request, load(), secrets, keep_text=keep_text
+            )
+            self._recorder.add_capture(len(request), make)
+
+    async def save_evidence(
+        self, engine: str, collect: Callable[[], Awaitable[Assessment]]
+    ) -> None:
+        if incident := self._outages[engine].incident:
+            self._keep_evidence(incident, await collect())
+            await self._writer.flush(5.0)
+
+    def spiking(self, engine: str) -> bool:
+        return self._spikes[engine].firing
+
+    def status(self) -> dict[str, Any]:
+        return {
+            "store": {"healthy": self._writer.problem is None, "problem": self._writer.problem},
+            "receivers": self.ledger.pager.status(),
+            "open_incidents": len(self.ledger.unresolved()),
+        }
+
+    def quality(self, engine: str) -> dict[str, Any]:
+        detector = self._spikes[engine]
+        window = self._options.spikes.window
+        return {
+            "window": window,
+            "responses": detector.all.total,
+            "bad": detector.all.bad,
+            "spiking": detector.firing,
+        }
+
+    def _judge_spike(self, engine: str) -> None:
+        detector = self._spikes[engine]
+        spike = detector.judge(time.monotonic())
+        self._metrics.bad_share.labels(engine, "all").set(detector.all.share)
+        self._metrics.bad_share.labels(engine, "tools").set(detector.tools.share)
+        if spike:
+            self._open_spike(engine, spike)
+        elif not detector.firing:
+            for incident in self.ledger.unresolved(engine, Kind.LEAK_SPIKE):
+                share = f"{detector.all.bad} of the last {detector.all.total} responses were bad"
+                self.ledger.resolve(incident, f"The spike on {engine} has ended: {share}.")
+
+    def _open_spike(self, engine: str, spike: Spike) -> None:
+        [((verdict, cause), count)] = spike.faults.most_common(1)
+        which = "responses to requests with tools" if spike.tools_only else "responses"
+        share = spike.bad / spike.total
+        self.ledger.open(
+            Kind.LEAK_SPIKE,
+            engine,
+            headline=f"Engine {engine} gives many bad responses",
+            reason=f"{spike.bad} of {spike.total} {which} ({share:.0%}) in {describe_duration(spike.lasted)}; "
+            f"{count} are {verdict} ({cause}). {Cause(cause).advice}",
+            reason_code=cause,
+            action="Repair mode mends what it can."
+            if self._options.repairs
+            else "Responses pass unchanged; --mode repair would mend many.",
+            figures={"bad": spike.bad, "responses": spike.total, "bad_share": round(share, 3)},
+            lasted=spike.lasted + _JUDGE_INTERVAL,
+        )
+
+    def _keep_evidence(self, incident: Incident, assessment: Assessment) -> None:
+        details = mask_value(assessment.as_json(), self._options.secrets)
+        lines = details["evidence"].pop("log", [])
+        slot = min(sum(event.kind == "evidence" for event in incident.timeline), MAX_EVIDENCE - 1)
+        self._recorder.add_evidence(incident.id, slot, details, lines)
+        self.ledger.note(incident, "evidence", "Saved the evidence.")
+
+    def _mask(self, text: str) -> str:
+        return mask(text, self._options.secrets)
+
+    def _store_again(self) -> None:
+        self.ledger.store_again()
+        for name, upstream in self._upstreams.items():
+            self._recorder.watch(name, upstream)
+
+    def _load(self) -> tuple[list[Incident], list[tuple[str, Page]]]:
+        with database.for_command(self._state_dir) as connection:
+            store = Store(connection, self._state_dir)
+            found = {
+                i.id: i for i in (*store.incidents(MAX_RECENT), *store.incidents(only_open=True))
+            }
+            rows = connection.execute("SELECT receiver, page FROM outbox ORDER BY rowid")
+            return list(found.values()), [
+                (name, msgspec.json.decode(page, type=Page)) for name, page in rows
+            ]
