@@ -299,6 +299,7 @@ def quality() -> Dashboard:
         f" / {total(banded, of(concurrency=band))}"
         for band in CONCURRENCY_BANDS
     }
+    found = total("findings_total", by="verdict, cause")
     verdicts = [
         graph(
             "Responses by verdict",
@@ -311,9 +312,7 @@ def quality() -> Dashboard:
         bars(
             "Causes",
             "Responses with each finding in the time range. One response can have several.",
-            {
-                "{{verdict}}: {{cause}}": f"sort_desc({total('findings_total', by='verdict, cause')} > 0)"
-            },
+            {"{{verdict}}: {{cause}}": f"sort_desc({found} > 0)"},
             "short",
         ).no_value("none"),
         graph(

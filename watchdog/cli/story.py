@@ -78,7 +78,8 @@ async def _healthy(stage: Stage) -> None:
     if lost or quality["bad"] or stage.pages:
         raise Missed("healthy traffic raised an alarm")
     say(
-        f"   {_AGENTS} agents took {4 * _AGENTS} turns. Each got its tool call, and nobody was paged."
+        f"   {_AGENTS} agents took {4 * _AGENTS} turns. Each got its tool call, and nobody was "
+        "paged."
     )
 
 
@@ -128,7 +129,8 @@ async def _wedge(stage: Stage) -> None:
     if new == old or answered < _AGENTS:
         raise Missed("the engine was not replaced, or a waiting request was lost")
     say(
-        f"   Process {old} was killed and {new} serves. All {answered} waiting requests were answered."
+        f"   Process {old} was killed and {new} serves. All {answered} waiting requests were "
+        "answered."
     )
     say("   ", Text("RESOLVED", "bold green"), f" {page['summary']}")
 

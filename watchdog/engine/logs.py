@@ -22,19 +22,24 @@ class Sign(StrEnum):
 
 _SIGNS = {
     Sign.STEP: r"(?:Prefill|Decode) batch[ ,.]|Avg generation throughput",
-    Sign.WATCHDOG: r"watchdog (?:timeout|thread crashed)|Health check failed|RPC call to \w+ timed out",
+    Sign.WATCHDOG: r"watchdog (?:timeout|thread crashed)|Health check failed"
+    r"|RPC call to \w+ timed out",
     Sign.NCCL: r"NCCL (?:error|WARN|timeout|communicator|watchdog)|nccl\w+Error|ProcessGroupNCCL"
     r"|Watchdog caught collective|DistBackendError|gloo/transport",
-    Sign.OUT_OF_MEMORY: r"(?:CUDA|HIP) out of memory|OutOfMemoryError|(?:Prefill|Decode) out of memory"
+    Sign.OUT_OF_MEMORY: r"(?:CUDA|HIP) out of memory|OutOfMemoryError"
+    r"|(?:Prefill|Decode) out of memory"
     r"|memory leak detected",
-    Sign.CUDA: r"CUDA (?:error|kernel errors)|cudaError\w+|illegal memory access|CUBLAS_STATUS_\w+|\bXid\b",
+    Sign.CUDA: r"CUDA (?:error|kernel errors)|cudaError\w+|illegal memory access"
+    r"|CUBLAS_STATUS_\w+|\bXid\b",
     Sign.KV_TRANSFER: r"KVTransferError|in KVPoll\.\w+|Lost connection with prefill"
     r"|(?:Prefill|Decode) (?:bootstrap|transfer|handshake) failed",
     Sign.LOST_ABORT: r"state was deleted in TokenizerManager",
     Sign.CRASH: r"hit an exception|SIGQUIT received|crashed with exit code|Initialization failed"
     r"|Signal SIGTERM received|Fatal Python error",
-    Sign.COMPILING: r"DeepGEMM (?:JIT|warmup)|JIT (?:Pre-)?[Cc]ompil|torch\.compile|Compiling (?:a|the) graph"
-    r"|Capture \w*\s?(?:cuda|CUDA) graph begin|Capturing (?:batches|CUDA graph)|[Aa]utotun(?:e|ing)",
+    Sign.COMPILING: r"DeepGEMM (?:JIT|warmup)|JIT (?:Pre-)?[Cc]ompil|torch\.compile"
+    r"|Compiling (?:a|the) graph"
+    r"|Capture \w*\s?(?:cuda|CUDA) graph begin|Capturing (?:batches|CUDA graph)|[Aa]utotun(?:e"
+    r"|ing)",
     Sign.LOADING: r"Load weight (?:begin|end)|Loading \w+ checkpoint shards|Init torch distributed"
     r"|(?:Start u|U)pdate[_ ](?:engine )?weights",
     Sign.OTHER: r"fired up and ready|KV cache pool is full|Dropping (?:unclosed|malformed) DeepSeek"

@@ -68,7 +68,7 @@ def dp_rank_of(name: str) -> int | None:
 
 
 def _stat(pid: int) -> tuple[str, int]:
-    """A process's state and start. Raises OSError if that cannot be told, as with no descriptors."""
+    """A process's state and start. Raises OSError if that cannot be told."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as stat:
             fields = stat.read().rpartition(b")")[2].split()

@@ -42,7 +42,8 @@ _CALLERS = re.compile(
 """The scheduler's stages. One collective under two of them is two sites."""
 _COMPILING = re.compile(
     r"_inductor/(?:compile_fx|codecache|async_compile|graph|scheduler)|_dynamo/(?:convert_frame|symbolic_convert)"
-    r"|(?:compiler/compiler|cpp_extension|jit/core|compile_utils)\.py|^(?:_do_compile|_bench|do_bench) "
+    r"|(?:compiler/compiler|cpp_extension|jit/core|compile_utils)\.py|^(?:_do_compile|_bench"
+    r"|do_bench) "
 )
 _FRAME = re.compile(r"(?:\S*\.)?(\S+) \((.*?)(?::\d+)?\)")
 

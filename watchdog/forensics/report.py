@@ -15,7 +15,28 @@ from .markdown import bullets, code, fence, folded, plain, section, table
 from .splits import Dimension
 
 # What a maintainer asks first. The rest is folded away.
-_NOTABLE_FLAGS = ["model_path", "tool_call_parser", "reasoning_parser", "chat_template", "tp_size", "dp_size", "pp_size", "ep_size", "nnodes", "enable_dp_attention", "disaggregation_mode", "disable_overlap_schedule", "disable_radix_cache", "enable_hierarchical_cache", "speculative_algorithm", "quantization", "kv_cache_dtype", "attention_backend", "chunked_prefill_size", "context_length"]
+_NOTABLE_FLAGS = (
+    "model_path",
+    "tool_call_parser",
+    "reasoning_parser",
+    "chat_template",
+    "tp_size",
+    "dp_size",
+    "pp_size",
+    "ep_size",
+    "nnodes",
+    "enable_dp_attention",
+    "disaggregation_mode",
+    "disable_overlap_schedule",
+    "disable_radix_cache",
+    "enable_hierarchical_cache",
+    "speculative_algorithm",
+    "quantization",
+    "kv_cache_dtype",
+    "attention_backend",
+    "chunked_prefill_size",
+    "context_length",
+)
 _MAX_FLAGS_TEXT = 25_000
 
 

@@ -18,7 +18,8 @@ WORKAROUND = (
 
 _CAUSES = {
     "ranks_out_of_step": "The ranks took different branches and wait in different collectives, so "
-    "none can go on. Look for a decision that each rank makes alone, such as an abort or a time-out.",
+    "none can go on. Look for a decision that each rank makes alone, such as an abort or a "
+    "time-out.",
     "process_dead": "An engine process died and the rest wait for it. Look in the kernel's log for "
     "the OOM killer or a GPU error (Xid).",
     "process_stopped": "An engine process was stopped from outside, by a signal or a debugger.",

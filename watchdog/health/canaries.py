@@ -108,7 +108,10 @@ class Canaries:
             facts.canary_usable, facts.key_refused = not rejected, answer.key_refused
             self.problem = None
         if rejected and not answer.key_refused:
-            self.problem = f"Canaries get HTTP {answer.status}, so few hangs can be seen: check canary_model and role."
+            self.problem = (
+                f"Canaries get HTTP {answer.status}, so few hangs can be seen: check canary_model "
+                "and role."
+            )
         if good or rejected or answer.trouble is Trouble.OWN:
             rank.canary_due_since = rank.canary_admitted_at = None
         if good:

@@ -14,7 +14,7 @@ class Counters:
 
     @property
     def shows_service(self) -> bool:
-        """The engine has decoded more than a warm-up does, so it served before the watchdog came."""
+        """The engine has decoded more than a warm-up does, so it served before we came."""
         return any((load.decoded or 0) > _BEYOND_WARM_UP for load in self.last.values())
 
     def was_reset(self, loads: dict[int, Load]) -> bool:

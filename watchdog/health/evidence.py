@@ -65,13 +65,15 @@ def notes_on(facts: Facts, tree: Tree, sampler: Sampler, *problems: str | None) 
         and not facts.key_refused
     ):
         notes.append(
-            "The engine offers no counters, so a full queue can look like a hang: start it with --enable-metrics."
+            "The engine offers no counters, so a full queue can look like a hang: start it with "
+            "--enable-metrics."
         )
     if sampler.forbidden:
         notes.append(GRANT)
     elif not tree.sure:
         notes.append(
-            "The engine's processes cannot be seen, so no wedge can be proven: run the watchdog on its host, in its PID namespace, as its user or with CAP_SYS_PTRACE."
+            "The engine's processes cannot be seen, so no wedge can be proven: run the watchdog "
+            "on its host, in its PID namespace, as its user or with CAP_SYS_PTRACE."
         )
     elif unseen := _unseen(tree, sampler):
         notes.append(

@@ -1,4 +1,4 @@
-"""Tells from the relay's own traffic that someone has paused the engine or is changing its weights."""
+"""Tells from the relay's traffic that the engine is paused, or that its weights are changing."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -98,7 +98,10 @@ def judge_rank(view: RankView) -> RankAssessment:
         (Status.STOPPED, Reason.PROCESS_STOPPED),
     ):
         if names := view.faulty(status):
-            summary = f"{', '.join(names[:8])} {'is' if len(names) == 1 else 'are'} {status}, and no token comes."
+            summary = (
+                f"{', '.join(names[:8])} {'is' if len(names) == 1 else 'are'} {status}, and no "
+                "token comes."
+            )
             return RankAssessment(view.number, State.WEDGED, reason, summary, True, view.age(due))
     quiet_since = max(due, view.rank.worked_at, view.rank.heartbeat_at or NEVER)
     samples = [sample for sample in view.facts.samples if sample.at > quiet_since]
@@ -150,7 +153,10 @@ def _unremarkable(view: RankView, due: float | None) -> RankAssessment:
     ):
         oldest = min(max(r.sent_at, view.output_at) for r in view.requests)
         if view.age(oldest) < limit:
-            summary = "It answers canaries while a stream with tools is silent: the parser is buffering a call."
+            summary = (
+                "It answers canaries while a stream with tools is silent: the parser is buffering "
+                "a call."
+            )
             return verdict(State.BUSY, Reason.TOOL_CALL, summary)
     if view.requests or view.rank.running or silence < view.settings.suspect_time:
         return verdict(State.HEALTHY, Reason.PROGRESS, "It is making progress.")

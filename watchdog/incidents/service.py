@@ -195,7 +195,8 @@ class IncidentService:
             Kind.LEAK_SPIKE,
             engine,
             headline=f"Engine {engine} gives many bad responses",
-            reason=f"{spike.bad} of {spike.total} {which} ({share:.0%}) in {describe_duration(spike.lasted)}; "
+            reason=f"{spike.bad} of {spike.total} {which} ({share:.0%}) in "
+            f"{describe_duration(spike.lasted)}; "
             f"{count} are {verdict} ({cause}). {Cause(cause).advice}",
             reason_code=cause,
             action="Repair mode mends what it can."

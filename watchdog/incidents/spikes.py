@@ -168,5 +168,5 @@ class SpikeDetector:
 
     @staticmethod
     def _widest(spikes: list[Spike]) -> Spike:
-        """The one that explains the most bad responses; requests with tools, if they explain all."""
+        """The one that explains the most bad responses; that of tools, if it explains all."""
         return max(spikes, key=lambda spike: spike.bad)

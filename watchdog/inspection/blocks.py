@@ -1,4 +1,4 @@
-"""Reads a run of tool-call markup to its end, and cuts it into calls, tags and what lies between."""
+"""Reads a run of tool-call markup to its end, and cuts it into calls, tags and gaps."""
 
 import re
 from dataclasses import dataclass, field

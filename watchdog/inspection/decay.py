@@ -13,6 +13,7 @@ WIDE_STRIDE = 1024
 WINDOW = 4 * MAX_PERIOD + WIDE_STRIDE
 _OVERLAP = 128
 _SHORTEST = 24
+_CLOSING = 48
 _REWORDED_SPAN = 3072
 _REWORDED_SPAN_AT_LIMIT = 1280
 
@@ -57,6 +58,12 @@ class Decay:
     def finish(self, *, at_limit: bool) -> None:
         self._take(self._pending)
         self._pending = ""
+        if self.finding is None and self.seen >= STRIDE + _CLOSING:
+            # A few last words, or the quote that closes a string, must not hide a loop.
+            self._window, closing = self._window[:-_CLOSING], self._window[-_CLOSING:]
+            self.seen -= _CLOSING
+            self._consider(exact_loop(self._window), at_limit=False)
+            self._take(closing)
         if self.runaway_from is None and self.seen >= _SHORTEST:
             self._consider(exact_loop(self._window), at_limit=at_limit)
             self._look_wider(at_limit=at_limit)

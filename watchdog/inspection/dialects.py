@@ -55,7 +55,8 @@ class Dialect:
 
 DSML = Dialect(
     "dsml",
-    sign=rf"< ?/?(?: ?{_BARS}\n?DSML| ?DSML ?[|｜‖]|dsml:{_WORD})|[|｜‖]{{1,2}}DSML[|｜‖]{{1,2}} ?{_WORD}",
+    sign=rf"< ?/?(?: ?{_BARS}\n?DSML| ?DSML ?[|｜‖]|dsml:{_WORD})|[|｜‖]{{1,2}}DSML["
+    rf"|｜‖]{{1,2}} ?{_WORD}",
     tag=rf"(?:< ?)?/?{_MARK}/?{_REST}",
     opener=rf"<{_MARK}invoke{_ATTRIBUTE}",
     body=Tagged(
@@ -153,10 +154,12 @@ DIALECTS = (
         "gpt_oss",
         sign=r"(?:<\|start\|>assistant)?<\|channel\|>(?:commentary|analysis) to="
         r"|<\|start\|>assistant to=|<\|(?:call|constrain)\|>",
-        tag=r"<\|(?:call|constrain)\|>|(?:<\|start\|>assistant)?<\|channel\|>\w{1,12} to=[\w.]{0,96}"
+        tag=r"<\|(?:call|constrain)\|>"
+        r"|(?:<\|start\|>assistant)?<\|channel\|>\w{1,12} to=[\w.]{0,96}"
         r"|<\|start\|>assistant to=",
         opener=r"(?:<\|start\|>assistant)?(?:<\|channel\|>(?:commentary|analysis))? "
-        rf"to=functions\.(?P<name>{_NAME})(?:<\|channel\|>commentary)? ?(?:<\|constrain\|>)?(?:json)?"
+        rf"to=functions\.(?P<name>{_NAME})(?:<\|channel\|>commentary)? ?"
+        r"(?:<\|constrain\|>)?(?:json)?"
         rf"<\|message\|>{_JSON_NEXT}",
     ),
     Dialect(

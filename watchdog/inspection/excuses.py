@@ -14,7 +14,8 @@ _NUMBER_WORDS = {
     9000: "thousand|千|mille|mil\\b|tausend|тысяч|forever|endless|as many times|until",
 }
 _REPEAT = re.compile(
-    r"repeat|repit|répét|ripet|wiederhol|повтор|重复|重複|繰り返|반복|over and over|copies|identical"
+    r"repeat|repit|répét|ripet|wiederhol|повтор|重复|重複|繰り返|반복|over and over|copies"
+    r"|identical"
     r"|times\b|\d ?[x×]\b|[x×] ?\d|fois|veces|vezes|volte|\d[ -]?mal\b|раз\b|[遍次回번]",
     re.I,
 )

@@ -61,7 +61,7 @@ class Inspector:
         self._calls: dict[int, OpenCall] = {}
         self._argument_size = 0
         self.other_output = False
-        """Set it if the choice holds something that is not judged, such as a built-in tool's call."""
+        """Set it if the choice holds output that is not judged, such as a built-in tool's."""
 
     def text(self, place: Place) -> Text:
         if place not in self.texts:

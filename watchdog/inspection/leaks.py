@@ -16,7 +16,8 @@ MAX_SALVAGED = 128
 _MENTION = re.compile(r"[\w,(] \Z")
 _EXAMPLE = re.compile(r"example|e\.g\.|like this|would|format|sample|syntax|例", re.I)
 _REGULAR = re.compile(
-    r"<｜DSML｜( calls|tool_calls|function_calls)>(?!.*(?:｜｜|</(?:invoke|parameter)>)).*</｜DSML｜\1>",
+    r"<｜DSML｜( calls|tool_calls|function_calls)>(?!.*(?:｜｜|</(?:invoke"
+    r"|parameter)>)).*</｜DSML｜\1>",
     re.S,
 )
 _TOKEN_CAUSES = {TokenKind.STRAY: Cause.STRAY_TOKEN, TokenKind.CUSTOM: Cause.CUSTOM_MARKER}

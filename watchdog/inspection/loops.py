@@ -51,7 +51,7 @@ def exact_loop(window: str) -> Repeat | None:
 
 
 def counted_loop(window: str) -> Repeat | None:
-    """A sentence that repeats with one counter changing. A table or a log changes in more places."""
+    """A sentence that repeats with one counter changing. A table or log changes more."""
     if len(_NUMBER.findall(window[-1024:])) < 2:
         return None
     pieces = _NUMBER.split(window)[1:-1]

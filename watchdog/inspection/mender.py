@@ -101,7 +101,7 @@ class Mender:
         self._held_size += sum(len(_text(item)) for item in judged)
 
     def _release(self) -> list[Piece]:
-        """Everything up to the last prose. What lies after it may still become a call or a retry."""
+        """Everything up to the last prose. What lies after it may become a call or a retry."""
         held, full = self._held, self._held_size > MAX_HELD
         end = len(held)
         while end and not full and not self._may_end_on(*held[end - 1]):

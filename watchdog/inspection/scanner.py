@@ -48,10 +48,6 @@ def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], regex.Pattern[
 class Scanner:
     """Joined together, the segments are the text. Only what may be markup is kept back."""
 
-    __slots__ = (
-        "_context", "_first", "_held", "_lead", "_offset", "_quotes", "_signs", "_tainted", "reader",
-    )  # fmt: skip
-
     def __init__(self, context: Context, markers: tuple[str, ...] = ()) -> None:
         self._context = context
         self._first, self._signs = _patterns(markers)

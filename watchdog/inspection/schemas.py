@@ -30,7 +30,7 @@ class Uncheckable(Exception):
 
 
 def complaint(schema: bytes, arguments: object) -> str | None:
-    """What is wrong with the arguments, or None. It quotes the schema's keywords, not the values."""
+    """What is wrong with the arguments, or None. It never quotes their values."""
     if not schema:
         return None
     _steps.set([MAX_STEPS])

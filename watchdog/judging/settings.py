@@ -9,7 +9,7 @@ class RepairSettings(Section):
     """How bad responses are repaired in repair mode."""
 
     retry_share: float = Field(default=0.2, ge=0, le=1)
-    """Retries may be at most this share of recent requests, so that they cannot feed an overload."""
+    """Retries may be at most this share of recent requests, so as not to feed an overload."""
 
     retry_floor: int = Field(default=10, ge=0)
     """This many recent retries are allowed whatever the share; set both to 0 for no retries."""

@@ -32,7 +32,7 @@ _UNREMARKABLE = (Reason.NOTHING_WRONG, Reason.STARTING, Reason.UNDER_WAY)
 
 
 class EngineExited(Exception):
-    """The child ended before it had ever served, so its command is wrong. Restarts would not help."""
+    """The child ended before it had ever served, so its command is wrong."""
 
     def __init__(self, status: int) -> None:
         self.status = status

@@ -52,7 +52,7 @@ class Ward:
         self._on_event(RecoveryEvent(self.engine.name, kind, summary, time.time(), details))
 
     def observe(self, now: float) -> bool:
-        """Bring the times up to date. False while the supervisor's word on new trouble is awaited."""
+        """Bring the times up to date. False until the supervisor has been asked about trouble."""
         troubled = self.engine.monitor.assessment.state in TROUBLE
         self.trouble_since = (self.trouble_since or now) if troubled else None
         self.spike_since = (self.spike_since or now) if self.engine.spiking() else None

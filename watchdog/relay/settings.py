@@ -48,7 +48,7 @@ class RelaySettings(Section):
     hold_bytes: Size = Size(512 * MIB)
     """Request bodies that may be held at once; past it comes 503."""
     release_rate: PositiveFloat = 20.0
-    """Held requests released in the first second that the engine is back; it doubles each second."""
+    """Held requests released in the first second after an outage; it doubles each second."""
     pace_cancels: bool = True
     """Spread a burst of client hang-ups over time before the engine sees them."""
     cancel_rate: PositiveFloat = 40.0

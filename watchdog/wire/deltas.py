@@ -24,7 +24,7 @@ class CallPiece(Struct, gc=False):
 
 
 class Opaque(Struct, gc=False):
-    """Output that is neither text nor a function call, such as a built-in tool's. It is not judged."""
+    """Output that is neither text nor a function call, such as a built-in tool's."""
 
     choice: int
 

@@ -76,13 +76,15 @@ def _show_engine(engine: dict[str, Any]) -> None:
         say(f"  DP rank {rank['dp_rank']}: ", word(rank["state"]), f". {rank['reason']}")
     window = describe_duration(quality["window"])
     say(
-        f"  Traffic: {relay['in_flight']} open, {relay['held']} held; {quality['bad']} bad of {quality['responses']} in {window}, in {relay['mode']} mode."
+        f"  Traffic: {relay['in_flight']} open, {relay['held']} held; {quality['bad']} bad of "
+        f"{quality['responses']} in {window}, in {relay['mode']} mode."
     )
     way = f"by {recovery['way'].replace('_', ' ')}" if recovery["way"] else "none configured"
     say(f"  Restart: {way}; {recovery['restarts_in_window']} lately. {recovery['decision']}")
     if recovery["paused"]:
         say(
-            f"  Recovery is paused for another {describe_duration(recovery['paused_for'])}. {recovery['pause_reason']}"
+            f"  Recovery is paused for another {describe_duration(recovery['paused_for'])}. "
+            f"{recovery['pause_reason']}"
         )
     if recovery["drained"]:
         say("  It is drained; `sglang-watchdog drain --undo` ends that.")

@@ -26,7 +26,7 @@ def doctor(
     config: ConfigFile = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check a live engine and this set-up, with a fix for each finding. Exits with 1 on an error."""
+    """Check a live engine and this set-up, with a fix for each finding. An error exits with 1."""
     import asyncio
     from dataclasses import asdict
 

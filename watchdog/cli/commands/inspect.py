@@ -37,7 +37,7 @@ def inspect(
     from ...forensics.saved import read_saved
     from ..output import print_json
 
-    settings, asked = load_config(config).inspection, request and _read_request(request)
+    settings, asked = load_config(config).inspection, _read_request(request) if request else None
     results: list[dict[str, Any]] = []
     problems: list[str] = []
     for path in files or [Path("-")]:
@@ -51,7 +51,8 @@ def inspect(
                 results.append(_result(name, saved.line, judgement))
                 if judgement.verdict is None:
                     problems.append(
-                        f"{name}:{saved.line}: not inspected: {str(judgement.skipped).replace('_', ' ')}"
+                        f"{name}:{saved.line}: not inspected: "
+                        f"{str(judgement.skipped).replace('_', ' ')}"
                     )
                 elif not as_json:
                     _show(f"{name}:{saved.line}", judgement)

@@ -1,4 +1,4 @@
-"""`incidents`, `captures`, `report`, `mark` and `purge`: the state directory, with the service up or down."""
+"""The commands that work on the state directory, whether the watchdog runs or not."""
 
 from typing import Annotated
 
@@ -102,7 +102,8 @@ def mark(
         print_json({"epochs": [{"id": e.id, "engine": e.engine, "note": e.note} for e in begun]})
     for epoch in () if as_json else begun:
         say(
-            f"Epoch {epoch.id} of {epoch.engine} has begun; `sglang-watchdog compare` will judge it."
+            f"Epoch {epoch.id} of {epoch.engine} has begun; `sglang-watchdog compare` will judge "
+            "it."
         )
 
 
@@ -116,7 +117,8 @@ def purge(state_dir: StateDir = None, config: ConfigFile = None, as_json: AsJson
         print_json(purged._asdict())
     else:
         say(
-            f"Deleted {purged.captures} captures and {purged.logs} logs, {purged.size:,} bytes in all."
+            f"Deleted {purged.captures} captures and {purged.logs} logs, {purged.size:,} bytes in "
+            "all."
         )
 
 

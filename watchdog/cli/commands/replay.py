@@ -110,7 +110,8 @@ def replay(
         else ""
     )
     typer.echo(
-        f"This sends {total:,} requests to {', '.join(urls)}, up to {most} at once: {chosen.description}.{storm}",
+        f"This sends {total:,} requests to {', '.join(urls)}, up to {most} at once: "
+        f"{chosen.description}.{storm}",
         err=True,
     )
     if not yes and sys.stdin.isatty():

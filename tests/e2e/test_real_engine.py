@@ -1,0 +1,228 @@
+"""The product in front of real SGLang on a CPU: `pytest -m engine`."""
+
+import json
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from support.clients import CHAT, READ, ask_chat, block, dsml, http, openai_client
+from support.product import Product
+from support.real_engine import ENGINE_TEST, MODEL, START_LIMIT, reserved_engine
+from support.receiver import Receiver
+from support.waiting import wait_for
+
+pytestmark = ENGINE_TEST
+ASK = {"model": MODEL, "messages": [{"role": "user", "content": "Name a fruit."}], "max_tokens": 3}
+ENDLESS = ASK | {"max_tokens": 2000, "stream": True, "extra_body": {"ignore_eos": True}}
+CONFIG = {
+    "recovery": {"min_interval": 0, "max_restarts": 20},
+    "relay": {"hold_for": "15m"},
+    "spikes": {"enabled": False},
+}
+
+
+class Rig:
+    def __init__(self, engine, product, pager):
+        self.engine, self.product, self.pager = engine, product, pager
+        self.client = openai_client(product.url, timeout=START_LIMIT)
+
+    def ready(self):
+        def settled():
+            status = self.product.status()
+            known = any("scheduler" in p["name"] for p in status["evidence"]["processes"])
+            return status["state"] == "healthy" and known and not status["recovery"]["restarting"]
+
+        wait_for(settled, START_LIMIT, "a healthy engine")
+        self.pager.requests.clear()
+        return self
+
+    def begun_stream(self):
+        stream = self.client.chat.completions.create(**ENDLESS)
+        next(chunk for chunk in stream if chunk.choices and chunk.choices[0].delta.content)
+        return stream
+
+    def strike(self, name, number, kind="wedge"):
+        """Signal a process, and give the page. The engine must then be replaced whole."""
+        self.old = self.engine.processes()
+        self.engine.process(name).send_signal(number)
+        page = self.pager.wait_for_page(kind)
+        print(f"\n{name}: {page['summary']}")
+        return page
+
+    def replaced(self, kind="wedge"):
+        self.pager.wait_for_page(kind, "resolved", START_LIMIT)
+        assert not [process for process in self.old if process.is_running()]
+        assert self.client.chat.completions.create(**ASK).choices[0].finish_reason
+
+    def forced(self, text, stream, **more):
+        """Make the model write this text, so that the real parser gets it."""
+        request = ASK | {
+            "tools": [READ],
+            "max_tokens": 300,
+            "ebnf": f"root ::= {json.dumps(text, ensure_ascii=False)}",
+        }
+        return ask_chat(self.product.url, request | more, stream)
+
+
+def running(*arguments):
+    with (
+        reserved_engine(*arguments) as engine,
+        Receiver() as pager,
+        Product(
+            None, "--webhook", pager.url, "--mode", "repair", config=CONFIG, command=engine.command
+        ) as product,
+    ):
+        yield Rig(engine, product, pager)
+        product.stop()
+        wait_for(lambda: not engine.processes(), 30, "the engine to end with the watchdog")
+
+
+class TestTwoTensorParallelRanks:
+    @pytest.fixture(scope="class")
+    def started(self):
+        yield from running()
+
+    @pytest.fixture
+    def rig(self, started):
+        return started.ready()
+
+    def test_all_five_formats_are_inspected(self, rig):
+        requests = {
+            CHAT: ASK,
+            "/v1/messages": ASK,
+            "/v1/completions": {"model": MODEL, "prompt": "The sky is", "max_tokens": 3},
+            "/generate": {"text": "The sky is", "sampling_params": {"max_new_tokens": 3}},
+            "/v1/responses": {"model": MODEL, "input": "Name a fruit.", "max_output_tokens": 5},
+        }
+        before = rig.product.metric("responses_total")
+        for path, request in requests.items():
+            for stream in (False, True):
+                http.post(
+                    rig.product.url + path, json=request | {"stream": stream}
+                ).raise_for_status()
+        assert rig.product.wait_metric("responses_total", before + 10) == before + 10
+        assert rig.product.metric("responses_not_inspected_total") == 0
+
+    def test_a_stopped_rank_is_named_when_idle(self, rig):
+        page = rig.strike("scheduler_TP1", signal.SIGSTOP)
+        assert "scheduler_TP1 is stopped" in page["summary"]
+        rig.replaced()
+
+    def test_requests_outlive_a_stopped_rank_and_a_begun_stream_raises(self, rig):
+        stream = rig.begun_stream()
+        with ThreadPoolExecutor(20) as pool:
+            # Long enough that none has ended when the rank stops.
+            before = [
+                pool.submit(
+                    rig.client.chat.completions.create,
+                    **ASK | {"max_tokens": 12},
+                    extra_body={"ignore_eos": True},
+                )
+                for _ in range(10)
+            ]
+            wait_for(lambda: rig.product.status()["relay"]["in_flight"] == 11)
+            page = rig.strike("scheduler_TP1", signal.SIGSTOP)
+            during = [pool.submit(rig.client.chat.completions.create, **ASK) for _ in range(10)]
+            assert "scheduler_TP1" in page["summary"]
+            with pytest.raises(openai.APIError, match="The engine"):
+                list(stream)
+            assert all(future.result().usage.completion_tokens for future in before + during)
+        rig.replaced()
+
+    def test_the_incidents_own_hang_is_proven_from_the_stacks(self, rig):
+        with rig.begun_stream():
+            page = rig.strike("scheduler_TP1", signal.SIGUSR2)
+        assert page["reason_code"] == "ranks_out_of_step"
+        assert "TP0 waits in all_reduce (run_batch)" in page["summary"]
+        assert "TP1 waits in broadcast (recv_requests)" in page["summary"]
+        rig.replaced()
+        report = rig.product.cli("report", page["id"]).stdout
+        assert "broadcast_pyobj" in report and "0.5.23" in report
+
+    def test_a_stopped_detokenizer_is_named_under_a_stream(self, rig):
+        with rig.begun_stream():
+            assert "detokenizer is stopped" in rig.strike("detokenizer", signal.SIGSTOP)["summary"]
+        rig.replaced()
+
+    def test_a_killed_rank_is_named(self, rig):
+        rig.old = rig.engine.processes()
+        rig.engine.process("scheduler_TP1").kill()
+        page = wait_for(lambda: rig.pager.pages(status="firing"), 60)[0]
+        assert "scheduler_TP1" in page["summary"]
+        rig.replaced(page["kind"])
+
+
+class TestTwoDataParallelRanks:
+    @pytest.fixture
+    def rig(self):
+        yield from running("--tp", "1", "--dp", "2")
+
+    def test_one_stopped_rank_is_named_while_the_other_serves(self, rig):
+        rig.ready()
+        pinned = ENDLESS | {
+            "max_tokens": 60,
+            "extra_body": {"ignore_eos": True, "routed_dp_rank": 0},
+        }
+        stream = rig.client.chat.completions.create(**pinned)
+        page = rig.strike("scheduler_DP1", signal.SIGSTOP)
+        assert "partly wedged: DP rank 1 of 2: scheduler_DP1 is stopped" in page["summary"]
+        assert [chunk for chunk in stream if chunk.choices][-1].choices[0].finish_reason == "length"
+        rig.replaced()
+
+
+class TestTheRealParser:
+    @pytest.fixture(scope="class")
+    def started(self):
+        yield from running("--tp", "1", "--sleep-on-idle", "--tool-call-parser", "deepseekv32")
+
+    @pytest.fixture
+    def rig(self, started):
+        return started.ready()
+
+    GOOD = block(dsml("read", path="a")).replace("tool_calls", "function_calls")
+    CALL = ({"name": "read", "arguments": {"path": "a"}},)
+
+    @pytest.mark.parametrize(
+        ("text", "stream", "verdict", "calls"),
+        [
+            (GOOD, True, "clean", CALL),
+            (block(dsml("read", path="a")), True, "leak", CALL),
+            (GOOD.replace("｜", "|"), False, "leak", CALL),
+            (GOOD.replace("read", "nope"), True, "broken_call", ()),
+            (GOOD[:70], False, "swallowed", ()),
+        ],
+        ids=["parsed", "wrong wrapper", "ascii bars", "undeclared", "truncated"],
+    )
+    def test_its_output_is_judged_and_repaired(self, rig, text, stream, verdict, calls):
+        before = rig.product.metric("responses_total", verdict=verdict)
+        retried = rig.product.metric("repairs_total", action="retry", outcome="bad_again")
+        turn = rig.forced(text, stream)
+        assert (tuple(turn.calls), turn.content.strip()) == (calls, "")
+        assert rig.product.wait_metric("responses_total", before + 1, verdict=verdict) == before + 1
+        # The grammar forces the same text again, so this shows that the salted retry was accepted.
+        assert rig.product.metric(
+            "repairs_total", action="retry", outcome="bad_again"
+        ) == retried + (not calls)
+
+    def test_report_and_replay_use_a_real_capture(self, rig):
+        rig.forced("Done.</｜DSML｜invoke>", False)
+        time.sleep(1.5)
+        capture = rig.product.get("/api/captures")["captures"][0]["id"]
+        assert "deepseekv32" in rig.product.cli("report", capture).stdout
+        replayed = rig.product.cli(
+            "replay", capture, "--concurrency", "2", "-n", "2", "--json", timeout=600
+        )
+        assert [
+            (row["bad"], row["total"]) for row in json.loads(replayed.stdout)["conditions"]
+        ] == [(2, 2)] * 2
+
+    def test_doctor_catches_the_wrong_parser(self, rig):
+        done = rig.product.cli(
+            "doctor", "--upstream", rig.engine.url, "--timeout", "5m", "--json", timeout=700
+        )
+        checks = {check["name"]: check for check in json.loads(done.stdout)["checks"]}
+        assert (done.returncode, checks["tool_call_parser"]["level"]) == (1, "error")
+        assert checks["stacks"]["level"] == "ok"

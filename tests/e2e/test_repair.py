@@ -1,0 +1,134 @@
+"""Repair mode through real sockets, with the SDKs' own stream accumulators as clients."""
+
+import pytest
+
+from support.cases import each_case
+from support.clients import CHAT, FORMATS, WITH_TOOLS, block, dsml, http
+from support.product import Product
+from support.waiting import wait_for
+
+LEAK = block(dsml("read", path="a"))
+CALL = {"name": "read", "arguments": {"path": "a"}}
+GOOD = {
+    "tool_calls": [{"name": "read", "arguments": '{"path": "a"}'}],
+    "finish_reason": "tool_calls",
+}
+LOOP = {
+    "content": "A sound start. ",
+    "loop": "Let me check. ",
+    "loops": 1_000_000,
+    "finish_reason": "stop",
+}
+
+streamed_and_whole = pytest.mark.parametrize("stream", [True, False], ids=["streamed", "whole"])
+each_format = pytest.mark.parametrize("ask", FORMATS.values(), ids=FORMATS)
+
+
+@pytest.fixture(scope="module")
+def product(shared_engine):
+    config = {"repair": {"retry_floor": 100_000, "keep_alive": "50ms"}}
+    with Product(shared_engine.url, "--mode", "repair", config=config) as running:
+        yield running
+        assert running.metric("inspection_errors_total") == 0
+
+
+@each_case()
+@each_format
+@streamed_and_whole
+def test_the_client_ends_with_the_cases_calls_and_text(product, case, ask, stream):
+    reply = {key: value for key, value in case["upstream"].items() if value is not None}
+    turn = ask(product.url, case["request"] | {"simulate": reply | {"piece": 7}}, stream)
+    assert turn.calls == case["expect"]["calls"]
+    assert case["expect"].get("keeps", "") in turn.content
+    assert len(set(turn.ids)) == len(turn.calls)
+    if case["expect"]["verdict"] == "clean":
+        assert (turn.content, turn.finish) == (reply.get("content", ""), reply["finish_reason"])
+    elif turn.calls:
+        assert turn.finish == "tool_calls"
+        assert "DSML" not in turn.content + turn.reasoning or "```" in turn.content
+        assert "string=" not in turn.content or "```" in turn.content
+
+
+@each_format
+@streamed_and_whole
+@pytest.mark.parametrize(
+    "first",
+    [
+        {"content": LEAK[:60], "finish_reason": "length"},
+        {"reasoning_content": "Hm.", "completion_tokens": 90},
+        "broken_call",
+        {"reasoning_content": "Wait, no. " * 400},
+    ],
+    ids=["cut off", "swallowed", "broken call", "loop in reasoning"],
+)
+def test_a_lost_turn_is_retried_with_a_fresh_salt(product, engine, ask, stream, first):
+    engine.script(first, GOOD | {"content": "Reading."})
+    turn = ask(product.url, WITH_TOOLS, stream)
+    assert (turn.content, turn.calls, turn.finish) == ("Reading.", [CALL], "tool_calls")
+    assert ["cache_salt" in request["body"] for request in engine.requests()] == [False, True]
+
+
+@each_format
+@streamed_and_whole
+def test_leaked_thinking_moves_to_its_field(product, ask, stream):
+    turn = ask(
+        product.url,
+        WITH_TOOLS | {"simulate": {"content": "<think>Two and two.</think>Four."}},
+        stream,
+    )
+    assert (turn.reasoning, turn.content, turn.finish) == ("Two and two.", "Four.", "stop")
+
+
+@each_format
+def test_a_runaway_is_ended_at_the_engine(product, engine, ask):
+    turn = ask(product.url, WITH_TOOLS | {"simulate": LOOP}, True)
+    assert (
+        turn.finish == "length"
+        and turn.content.startswith("A sound start.")
+        and len(turn.content) < 4000
+    )
+    wait_for(engine.cancellations, what="the engine to see the hang-up")
+
+
+@pytest.mark.parametrize(
+    ("path", "prompt", "end"),
+    [
+        ("/v1/completions", "prompt", '"finish_reason":"length"'),
+        ("/generate", "text", '"type":"length"'),
+    ],
+)
+def test_a_runaway_is_ended_on_the_raw_routes(product, engine, path, prompt, end):
+    limits = {"max_tokens": 100_000, "sampling_params": {"max_new_tokens": 100_000}}
+    text = http.post(
+        product.url + path, json={prompt: "Go", "stream": True, "simulate": LOOP, **limits}
+    ).text
+    *_, last, done, _ = text.split("\n\n")
+    assert end in last and done == "data: [DONE]"
+    wait_for(engine.cancellations, what="the engine to see the hang-up")
+
+
+def test_comments_keep_a_stream_alive_while_a_call_is_held(product):
+    request = WITH_TOOLS | {"stream": True, "simulate": {"content": LEAK, "delay": 0.02}}
+    assert ": keep-alive\n\n" in http.post(product.url + CHAT, json=request).text
+
+
+def test_a_changed_body_says_so_and_a_request_can_opt_out(product):
+    request, before = (
+        WITH_TOOLS | {"simulate": {"content": LEAK}},
+        product.metric("responses_total", verdict="leak"),
+    )
+    assert http.post(product.url + CHAT, json=request).headers["X-Watchdog-Repaired"] == "salvage"
+    untouched = http.post(product.url + CHAT, json=request, headers={"X-Watchdog-Repair": "off"})
+    assert untouched.json()["choices"][0]["message"]["content"] == LEAK
+    assert "X-Watchdog-Repaired" not in untouched.headers
+    assert product.wait_metric("responses_total", before + 2, verdict="leak") == before + 2
+
+
+def test_retries_stay_within_their_budget(engine):
+    with Product(engine.url, "--mode", "repair", config={"repair": {"retry_floor": 2}}) as product:
+        for _ in range(30):
+            http.post(
+                product.url + CHAT, json=WITH_TOOLS | {"simulate": "swallowed"}
+            ).raise_for_status()
+        assert len(engine.requests()) == 30 + 6
+        assert product.metric("repairs_total", outcome="no_budget") == 24

@@ -1,0 +1,153 @@
+import json
+import os
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sglang_watchdog.engine.command import option, url_of
+from sglang_watchdog.engine.gpu import Gpu, read_gpus
+from sglang_watchdog.engine.loads import Load, parse_loads, parse_metrics
+from sglang_watchdog.engine.logs import MAX_LINE, recognise
+from sglang_watchdog.engine.sites import site_of
+from sglang_watchdog.engine.stacks import parse_dump
+from sglang_watchdog.health.logs import Log, _Tail
+from support.shared import shared
+
+
+@pytest.mark.parametrize(
+    ("dump", "site"),
+    [
+        ("desync/stack-TP0", "all_reduce (run_batch)"),
+        ("desync/stack-TP1", "broadcast (recv_requests)"),
+    ],
+)
+def test_real_stacks_give_their_sites(dump, site):
+    assert site_of(parse_dump(shared(f"captures/{dump}.json").read_bytes())) == ("waiting", site)
+
+
+@pytest.mark.parametrize(
+    ("frames", "activity"),
+    [
+        (["Event.synchronize (torch/cuda/streams.py:1)"], "on_gpu"),
+        (
+            [
+                "wait (subprocess.py:1)",
+                "make_cubin (nvidia/compiler.py:2)",
+                "compile (compiler/compiler.py:3)",
+            ],
+            "compiling",
+        ),
+        (["Socket.send (zmq/sugar/socket.py:1)"], "working"),
+        (
+            ["forward (llama.py:1)", "all_reduce (torch/distributed/distributed_c10d.py:1)"],
+            "working",
+        ),
+        ([], "working"),
+    ],
+)
+def test_only_a_collective_is_waiting(frames, activity):
+    assert site_of(frames).activity == activity
+
+
+def test_real_loads_and_metrics_are_read():
+    loads = parse_loads(json.loads(shared("captures/desync/loads.json").read_bytes()))
+    assert loads == {0: Load(1798184126.5376394, 929, 589, 1, 0, 0)}
+    (load,) = parse_metrics(shared("captures/healthy/metrics.txt").read_text()).values()
+    assert (load.prefilled, load.decoded, load.running) == (488, 99, 0) and load.heartbeat
+
+
+def test_vllms_metrics_are_read():
+    text = (
+        'vllm:generation_tokens_total{engine="0"} 5.0\nvllm:generation_tokens_total{engine="1"} '
+        '2e+01\nvllm:num_requests_waiting{engine="0"} 3.0\n'
+    )
+    assert parse_metrics(text) == {0: Load(decoded=25, waiting=3)}
+
+
+@pytest.mark.parametrize(
+    ("line", "sign"),
+    [
+        (
+            "[2026-01-01 03:00:00 TP1] Scheduler watchdog timeout (self.watchdog_timeout=300, "
+            "self.soft=False)",
+            "watchdog",
+        ),
+        ("[rank1]:[E ProcessGroupNCCL.cpp:1] Watchdog caught collective operation timeout", "nccl"),
+        ("RuntimeError: CUDA error: an illegal memory access was encountered", "cuda"),
+        ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB", "out_of_memory"),
+        ("Request 7 timed out after 300.0s in KVPoll.WaitingForInput", "kv_transfer"),
+        (
+            "Received output for rid='a' but the state was deleted in TokenizerManager.",
+            "lost_abort",
+        ),
+        ("Entering DeepGEMM JIT Pre-Compile session.", "compiling"),
+        ("Load weight begin. avail mem=70 GB", "loading"),
+        ("Decode batch, #running-req: 1, #token: 48", "step"),
+    ],
+)
+def test_log_lines_are_recognised(line, sign):
+    assert recognise(line)[0] == sign
+
+
+def test_no_prompt_is_kept_and_none_can_pose_as_a_sign():
+    log = Log()
+    log.feed(
+        b"Receive: obj=GenerateReqInput(text='SECRET torch.compile')\nSECRET\nValueError: SECRET\n"
+    )
+    log.feed(b"Scheduler hit an exception: SECRET\n" + b"Decode batch, #running-req: 1\n" * 50)
+    assert list(log.lines) == ["ValueError", "hit an exception", "Decode batch, #running-req: 1"]
+    assert "compiling" not in log.signs
+
+
+def test_a_file_is_followed_through_rotation_and_truncation(tmp_path):
+    path = tmp_path / "engine.log"
+    path.write_text("old\n")
+    tail = _Tail(path)
+    assert tail.read() == b""
+    with path.open("a") as file:
+        file.write("last\n")
+    path.rename(tmp_path / "engine.log.1")
+    path.write_text("a new file\n")
+    assert tail.read() + tail.read() + tail.read() == b"last\na new file\n"
+    path.write_text("cut\n")
+    assert tail.read() == b"cut\n"
+    tail.close()
+
+
+@given(data=st.binary(max_size=200), text=st.text(max_size=200))
+def test_nonsense_is_read_without_a_fault(data, text):
+    assert parse_dump(data) == () and parse_loads({"loads": [text, {"timestamp": text}]}) == {
+        1: Load()
+    }
+    assert parse_metrics(f"vllm:num_requests_running{text}").keys() <= {0}
+    assert site_of([text]).activity != "waiting"
+    assert len(recognise(f"CUDA error {text}".replace("=", ""))[1]) <= MAX_LINE
+
+
+@pytest.mark.parametrize(
+    ("command", "url"),
+    [
+        ("python -m sglang.launch_server", "http://127.0.0.1:30000"),
+        ("python --port=31000 --host 0.0.0.0", "http://127.0.0.1:31000"),
+        ("x --host ::1 --port 1 --port 2", "http://[::1]:2"),
+        ("vllm serve m", "http://127.0.0.1:8000"),
+    ],
+)
+def test_the_url_is_read_from_the_command(command, url):
+    assert url_of(command.split()) == url
+
+
+def test_options_are_found_inside_a_shell_command():
+    assert option(["sh", "-c", "exec python --api-key 'a b'"], "--api-key") == "a b"
+
+
+def test_gpus_are_read_from_a_stand_in_for_nvidia_smi(tmp_path, monkeypatch):
+    script = tmp_path / "nvidia-smi"
+    script.write_text(
+        '#!/bin/sh\ncase $1 in --query-gpu*) echo "GPU-a, 0, 100, 88.5, [N/A], 70000";; *) echo '
+        '"GPU-a, 42";; esac\n'
+    )
+    script.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    assert read_gpus() == [Gpu("0", 100, 88.5, None, 70000, (42,))]

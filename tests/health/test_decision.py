@@ -1,0 +1,349 @@
+"""The decision as a table. The ids H and L are those of docs/health.md."""
+
+from dataclasses import replace
+
+import pytest
+
+from sglang_watchdog.common.traffic import AdminCall, CancelStorm, OpenRequest, Traffic
+from sglang_watchdog.engine.client import Trouble
+from sglang_watchdog.engine.logs import Sign
+from sglang_watchdog.engine.processes import Status
+from sglang_watchdog.engine.roles import Role
+from sglang_watchdog.engine.sites import Activity, Site
+from sglang_watchdog.health.assessment import Assessment, Reason, State
+from sglang_watchdog.health.decision import assess
+from sglang_watchdog.health.facts import Facts, Rank, Sample
+from sglang_watchdog.health.settings import HealthSettings
+
+NOW = 100_000.0
+RECV = Site(Activity.WAITING, "broadcast (recv_requests)")
+REDUCE = Site(Activity.WAITING, "all_reduce (run_batch)")
+HICACHE = Site(Activity.WAITING, "all_reduce (writing_check)")
+PREFETCH = Site(Activity.WAITING, "all_reduce (can_terminate_prefetch)")
+GATHER = Site(Activity.WAITING, "all_gather (prepare_mlp_sync_batch)")
+GPU = Site(Activity.ON_GPU, "synchronize (process_batch_result)")
+PYTHON = Site(Activity.WORKING, "match_prefix (get_next_batch_to_run)")
+COMPILE = Site(Activity.COMPILING, "compile (run_batch)")
+
+
+def ago(seconds):
+    return NOW - seconds
+
+
+def silent(seconds, **more):
+    """A rank that has owed a canary, and given no heartbeat, for this long."""
+    return Rank(
+        **{
+            "heartbeat_at": ago(seconds),
+            "canary_due_since": ago(seconds),
+            "canary_ok_at": ago(seconds + 1),
+        }
+        | more
+    )
+
+
+def turning(seconds, **more):
+    return silent(seconds, heartbeat_at=NOW, **more)
+
+
+def well(**more):
+    return Rank(**{"heartbeat_at": NOW, "canary_ok_at": ago(1), "running": 0, "waiting": 0} | more)
+
+
+def request(sent, last=None, *, tools=False, streamed=True, blocked=False):
+    return OpenRequest(ago(sent), last and ago(last), streamed, tools, None, 100, blocked)
+
+
+def traffic(*requests, **more):
+    last = max((each.last_output for each in requests if each.last_output), default=None)
+    return Traffic(requests, **{"last_output": last} | more)
+
+
+def stacks(*sites, count=3, complete=True, name="scheduler_TP{}"):
+    named = {name.format(number): site for number, site in enumerate(sites)}
+    return tuple(Sample(ago(count - n), named, complete) for n in range(count))
+
+
+def engine(*ranks, **more):
+    return Facts(**{"launched_at": 0.0, "has_served": True, "ranks": dict(enumerate(ranks))} | more)
+
+
+def call(path, sent, ended=None, status=None):
+    return AdminCall(path, ago(sent), ended and ago(ended), status)
+
+
+DECODING = {"decode_times": (ago(2), ago(1), NOW)}
+WEDGED_PEER = {"prefill": Assessment(State.WEDGED, Reason.SCHEDULER_STALLED, "")}
+IDLE_PEER = {"prefill": Assessment(State.HEALTHY, Reason.IDLE, "")}
+STORM = Traffic(cancels=(ago(90),) * 3, last_storm=CancelStorm(ago(8), ago(7), 80))
+
+TABLE = {
+    "H1": (
+        engine(silent(6), samples=stacks(HICACHE, *[RECV] * 7)),
+        "wedged ranks_out_of_step proven",
+    ),
+    "H2": (
+        engine(silent(6), samples=stacks(PREFETCH, RECV, RECV, RECV)),
+        "wedged ranks_out_of_step proven",
+    ),
+    "H3": (
+        engine(silent(6), samples=stacks(RECV, REDUCE), traffic=STORM),
+        "wedged ranks_out_of_step proven",
+    ),
+    "H4": (engine(silent(20), samples=stacks(*[GPU] * 8)), "wedged scheduler_stalled"),
+    "H5 loading": (Facts(ago(1799)), "starting not_served_yet"),
+    "H5": (Facts(ago(1800)), "wedged startup_timeout"),
+    "H6": (
+        engine(silent(20), role=Role.PREFILL, samples=stacks(PYTHON, PYTHON)),
+        "wedged scheduler_stalled",
+    ),
+    "H7": (
+        engine(
+            silent(6), samples=stacks(RECV, Site(Activity.WAITING, "recv"), name="scheduler_PP{}")
+        ),
+        "wedged ranks_out_of_step proven",
+    ),
+    "H8": (engine(silent(20), role=Role.DECODE, peers=WEDGED_PEER), "wedged peer_stuck elsewhere"),
+    "H9": (
+        engine(silent(3), processes={"scheduler_TP1": Status.DEAD}),
+        "wedged process_dead proven",
+    ),
+    "H10": (engine(turning(620, prefill_at=NOW, waiting=1)), "wedged decode_stalled"),
+    "H11": (engine(silent(20, heartbeat_at=None, running=0, waiting=0)), "wedged no_progress"),
+    "H12": (
+        engine(well(), silent(20), traffic=traffic(request(5, 0.1))),
+        "wedged scheduler_stalled partial",
+    ),
+    "H13": (engine(turning(20, running=0, waiting=9)), "wedged queue_stalled"),
+    "H14": (engine(silent(20, heartbeat_at=None, running=0, waiting=26)), "wedged no_progress"),
+    "H15": (
+        engine(turning(80, running=3, waiting=1, **DECODING), traffic=STORM),
+        "wedged slots_held",
+    ),
+    "H15 by the log": (
+        engine(turning(80, running=3, waiting=1, **DECODING), signs={Sign.LOST_ABORT: NOW}),
+        "wedged slots_held",
+    ),
+    "H16": (
+        engine(well(transferring=4, transferring_since=ago(61)), role=Role.DECODE, peers=IDLE_PEER),
+        "wedged transfer_stalled",
+    ),
+    "H16 alone": (
+        engine(well(transferring=4, transferring_since=ago(61)), role=Role.DECODE),
+        "wedged transfer_stalled elsewhere",
+    ),
+    "H16 router": (
+        engine(silent(20, heartbeat_at=None), role=Role.ROUTER, peers=WEDGED_PEER),
+        "wedged peer_stuck elsewhere",
+    ),
+    "H17 front end": (
+        engine(silent(20), trouble=Trouble.SILENT, trouble_since=ago(20)),
+        "wedged front_end_stuck",
+    ),
+    "H17 detokenizer": (
+        engine(turning(20, waiting=0, canary_admitted_at=ago(19), **DECODING)),
+        "wedged output_stuck",
+    ),
+    "H17 under load": (
+        engine(turning(19, waiting=50, **DECODING), traffic=traffic(request(60, 20))),
+        "wedged output_stuck",
+    ),
+    "H18": (engine(turning(20, waiting=0), launched_at=ago(300)), "wedged output_stuck"),
+    "L1": (
+        engine(turning(500, prefill_at=ago(1), waiting=4), traffic=traffic(request(600, 500))),
+        "busy long_prefill",
+    ),
+    "L1 late report": (
+        engine(
+            turning(25, prefill_at=NOW, waiting=4, decode_times=(ago(40), ago(30), NOW)),
+            traffic=traffic(request(60, 25)),
+        ),
+        "busy queue_full",
+    ),
+    "L2": (engine(silent(1200), signs={Sign.COMPILING: ago(1199)}), "busy compiling"),
+    "L2 past its limit": (
+        engine(silent(1820), signs={Sign.COMPILING: ago(1819)}),
+        "wedged scheduler_stalled",
+    ),
+    "L2 long ago": (
+        engine(silent(20), signs={Sign.COMPILING: ago(500)}),
+        "wedged scheduler_stalled",
+    ),
+    "L3": (engine(silent(108), samples=stacks(COMPILE, REDUCE)), "busy compiling"),
+    "L4": (
+        Facts(ago(900), trouble=Trouble.REFUSED, trouble_since=ago(900)),
+        "starting not_served_yet",
+    ),
+    "L5": (
+        engine(turning(900, running=64, waiting=300, prefill_at=ago(1), **DECODING), traffic=STORM),
+        "busy queue_full",
+    ),
+    "L5 with tokens": (
+        engine(turning(900, waiting=300), traffic=traffic(request(900), request(9, 0.1))),
+        "healthy progress",
+    ),
+    "L6 pause": (
+        engine(
+            silent(600), traffic=Traffic(admin_calls=(call("/pause_generation", 600, 599, 200),))
+        ),
+        "busy paused",
+    ),
+    "L6 unseen pause": (engine(silent(600), says_paused=True), "busy paused"),
+    "L6 update": (
+        engine(
+            silent(600),
+            samples=stacks(RECV, REDUCE),
+            traffic=Traffic(admin_calls=(call("/update_weights_from_disk", 600),)),
+        ),
+        "busy weight_update",
+    ),
+    "L6 just ended": (
+        engine(
+            silent(600),
+            traffic=Traffic(admin_calls=(call("/update_weights_from_disk", 600, 5, 200),)),
+        ),
+        "suspect scheduler_stalled",
+    ),
+    "L6 refused": (
+        engine(silent(20), traffic=Traffic(admin_calls=(call("/pause_generation", 20, 20, 401),))),
+        "wedged scheduler_stalled",
+    ),
+    "L7": (engine(silent(46), samples=stacks(PYTHON, *[REDUCE] * 7)), "busy garbage_collection"),
+    "L7 past its limit": (
+        engine(silent(80), samples=stacks(PYTHON, REDUCE)),
+        "wedged scheduler_stalled",
+    ),
+    "L8": (
+        engine(silent(5), trouble=Trouble.SILENT, trouble_since=ago(5)),
+        "suspect front_end_stuck",
+    ),
+    "L9": (engine(well(), traffic=traffic(request(3000))), "healthy progress"),
+    "L10": (engine(well()), "healthy idle"),
+    "tool call": (
+        engine(well(**DECODING), traffic=traffic(request(100, 90, tools=True))),
+        "busy tool_call",
+    ),
+    "long whole answer": (
+        engine(
+            turning(0.5, canary_ok_at=ago(10), **DECODING),
+            traffic=traffic(request(300, streamed=False)),
+        ),
+        "healthy progress",
+    ),
+    "client not reading": (
+        engine(
+            well(canary_ok_at=ago(500)),
+            canary_usable=False,
+            traffic=traffic(request(600, 500, blocked=True)),
+        ),
+        "healthy idle",
+    ),
+    "own stall": (engine(silent(300), excused=[(ago(299), NOW)]), "healthy idle"),
+    "wrong key": (
+        engine(
+            Rank(),
+            key_refused=True,
+            canary_usable=False,
+            traffic=traffic(request(900, streamed=False)),
+        ),
+        "healthy key_refused",
+    ),
+    "canaries fail": (engine(turning(20, canary_status=500)), "wedged canary_fails"),
+    "not yet suspect": (engine(silent(2.9)), "healthy idle"),
+    "not yet wedged": (engine(silent(19.9)), "suspect scheduler_stalled"),
+    "stopped": (
+        engine(silent(3), processes={"scheduler_TP1": Status.STOPPED}),
+        "wedged process_stopped proven",
+    ),
+    "stopped but serving": (
+        engine(well(), processes={"scheduler_TP1": Status.STOPPED}),
+        "healthy idle",
+    ),
+    "another DP rank's process": (
+        engine(silent(5), well(), processes={"scheduler_DP1": Status.STOPPED}),
+        "suspect scheduler_stalled",
+    ),
+    "two samples": (
+        engine(silent(6), samples=stacks(RECV, REDUCE, count=2)),
+        "suspect scheduler_stalled",
+    ),
+    "all at one site": (
+        engine(silent(6), samples=stacks(REDUCE, REDUCE)),
+        "suspect scheduler_stalled",
+    ),
+    "a rank unseen": (
+        engine(silent(6), samples=stacks(RECV, REDUCE, complete=False)),
+        "suspect scheduler_stalled",
+    ),
+    "one waits for its GPU": (
+        engine(silent(6), samples=stacks(RECV, GPU)),
+        "suspect scheduler_stalled",
+    ),
+    "sites change": (
+        engine(silent(6), samples=stacks(RECV, REDUCE)[:2] + stacks(REDUCE, RECV)[2:]),
+        "suspect scheduler_stalled",
+    ),
+    "heartbeat after the samples": (
+        engine(turning(6, waiting=1), samples=stacks(RECV, REDUCE)),
+        "suspect queue_stalled",
+    ),
+    "DP attention waits for a peer": (
+        engine(
+            silent(6),
+            silent(6),
+            samples=tuple(
+                Sample(
+                    ago(n),
+                    {
+                        "scheduler_DP0_TP0": GATHER,
+                        "scheduler_DP0_TP1": RECV,
+                        "scheduler_DP1_TP2": PYTHON,
+                    },
+                )
+                for n in (3, 2, 1)
+            ),
+        ),
+        "busy garbage_collection",
+    ),
+    "port closed": (
+        engine(well(), trouble=Trouble.REFUSED, trouble_since=ago(1)),
+        "down port_closed proven",
+    ),
+    "port closed, tokens flow": (
+        engine(
+            well(), trouble=Trouble.REFUSED, trouble_since=ago(9), traffic=traffic(request(9, 0.1))
+        ),
+        "healthy progress",
+    ),
+    "unreachable": (
+        engine(silent(20), trouble=Trouble.UNREACHABLE, trouble_since=ago(20)),
+        "down unreachable",
+    ),
+}
+
+
+@pytest.mark.parametrize(("facts", "expected"), TABLE.values(), ids=TABLE)
+def test_the_state_and_its_reason(facts, expected):
+    found = assess(facts, HealthSettings(), NOW)
+    marks = {"proven": found.proven, "partial": found.partial, "elsewhere": not found.restartable}
+    assert (
+        " ".join([found.state, found.reason, *(mark for mark in marks if marks[mark])]) == expected
+    )
+
+
+def test_the_reason_names_the_ranks_their_sites_and_the_storm():
+    facts = engine(silent(6), samples=stacks(RECV, *[REDUCE] * 7))
+    sentence = (
+        "TP0 waits in broadcast (recv_requests) while TP1-TP7 wait in all_reduce (run_batch): the "
+        "ranks are out of step."
+    )
+    assert assess(facts, HealthSettings(), NOW).summary == sentence
+    after_storm = assess(replace(facts, traffic=STORM), HealthSettings(), NOW)
+    assert (
+        after_storm.summary
+        == f"{sentence} The likely trigger is a storm of 80 cancellations just before."
+    )
+
+
+def test_time_that_a_cause_explains_does_not_count_towards_a_restart():
+    assert assess(TABLE["L7 past its limit"][0], HealthSettings(), NOW).stalled_for == 20

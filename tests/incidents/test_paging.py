@@ -1,0 +1,140 @@
+"""Each receiver's format, and the outbox against stand-ins that return 429, 500 and nothing."""
+
+import asyncio
+import base64
+import contextlib
+import hmac
+import json
+
+import pytest
+from prometheus_client import CollectorRegistry
+
+from sglang_watchdog.incidents import outbox
+from sglang_watchdog.incidents.delivery import parse_retry_after
+from sglang_watchdog.incidents.ledger import Ledger
+from sglang_watchdog.incidents.masking import mask
+from sglang_watchdog.incidents.metrics import IncidentMetrics
+from sglang_watchdog.incidents.records import Kind
+from sglang_watchdog.incidents.settings import PagingSettings
+from sglang_watchdog.incidents.writer import Writer
+from support.receiver import CLOSE, HANG, Receiver, Reply
+from support.waiting import eventually
+
+
+@contextlib.asynccontextmanager
+async def ledger_for(state_dir, *receivers, **more):
+    metrics = IncidentMetrics(CollectorRegistry())
+    writer = Writer(state_dir, metrics, lambda: None)
+    ledger = Ledger(state_dir, PagingSettings(receivers=receivers, **more), writer, metrics, mask)
+    tasks = [asyncio.create_task(work) for work in (writer.run(), ledger.pager.run())]
+    yield ledger
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+    await writer.close(5)
+
+
+def page(ledger, reason="No token comes.", kind=Kind.WEDGE):
+    incident = ledger.open(
+        kind,
+        "e",
+        headline="Engine e is wedged",
+        reason=reason,
+        reason_code="no_progress",
+        action="Restarting e.",
+        figures={"proven": True},
+    )
+    ledger.announce(incident)
+    return incident
+
+
+@pytest.mark.parametrize("kind", ["webhook", "alertmanager", "pagerduty", "slack"])
+async def test_a_page_and_its_resolve_get_through_429_500_and_silence(tmp_path, monkeypatch, kind):
+    waits = []
+    monkeypatch.setattr(
+        outbox, "back_off", lambda failures, retry_after, _: waits.append(retry_after) or 0
+    )
+    with Receiver(Reply(429, {"Retry-After": "7"}), 500, HANG, CLOSE) as server:
+        receiver = {"type": kind, "url": server.url} | (
+            {"routing_key": "k" * 32} if kind == "pagerduty" else {}
+        )
+        async with ledger_for(tmp_path, receiver, timeout=1) as ledger:
+            ledger.resolve(page(ledger), "It serves.")
+            await eventually(lambda: len(server.bodies()) >= 2)
+    assert waits == [7, 0, 0, 0]
+    assert "No token comes" in json.dumps(server.bodies()[0]) and "Restarting e" in json.dumps(
+        server.bodies()[0]
+    )
+
+
+def test_back_off_doubles_up_to_a_minute_and_honours_retry_after():
+    assert [outbox.back_off(n, 0, 0) for n in (1, 2, 3, 99)] == [1, 2, 4, 60]
+    assert outbox.back_off(1, 90, 1) == 90
+    assert parse_retry_after("Thu, 01 Jan 1970 00:01:00 GMT", 20) == 40
+
+
+async def test_a_dead_receiver_delays_no_other_and_routing_holds(tmp_path):
+    with Receiver(default=HANG) as dead, Receiver() as live, Receiver() as picky:
+        receivers = [
+            {"url": dead.url},
+            {"url": live.url},
+            {"url": picky.url, "min_severity": "critical"},
+        ]
+        async with ledger_for(tmp_path, *receivers, timeout="1h") as ledger:
+            page(ledger, kind=Kind.LEAK_SPIKE)
+            page(ledger)
+            await eventually(lambda: len(live.pages()) == 2 and picky.pages())
+    assert [each["kind"] for each in picky.pages()] == ["wedge"]
+
+
+async def sent(tmp_path, receiver, reason):
+    with Receiver() as server:
+        async with ledger_for(tmp_path, receiver | {"url": server.url}) as ledger:
+            ledger.resolve(page(ledger, reason), "It serves.")
+            await eventually(lambda: len(server.requests) == 2)
+    return server.requests
+
+
+async def test_pagerduty_gets_one_key_and_a_summary_within_its_limit(tmp_path):
+    trigger, resolve = (
+        r.json
+        for r in await sent(tmp_path, {"type": "pagerduty", "routing_key": "k" * 32}, "é " * 2000)
+    )
+    assert (trigger["event_action"], resolve["event_action"]) == ("trigger", "resolve")
+    assert trigger["dedup_key"] == resolve["dedup_key"]
+    assert len(trigger["payload"]["summary"].encode()) <= 1024
+    assert {"summary", "source", "severity"} <= trigger["payload"].keys()
+
+
+async def test_no_text_becomes_a_slack_mention(tmp_path):
+    first, _ = await sent(tmp_path, {"type": "slack"}, "<!channel> <@U1> @here " * 200)
+    assert not any(mention in first.body.decode() for mention in ("<!", "<@", "@here"))
+    assert all(
+        len(block["text"]["text"]) <= 3000 for block in first.json["blocks"] if "text" in block
+    )
+
+
+async def test_a_webhook_is_signed_and_holds_no_key(tmp_path):
+    first, _ = await sent(
+        tmp_path, {"signing_secret": "swordfish"}, "It said --api-key abcdef123456."
+    )
+    signed = (
+        f"{first.headers['webhook-id']}.{first.headers['webhook-timestamp']}.".encode() + first.body
+    )
+    assert (
+        first.headers["webhook-signature"]
+        == "v1," + base64.b64encode(hmac.digest(b"swordfish", signed, "sha256")).decode()
+    )
+    assert b"abcdef123456" not in first.body
+
+
+async def test_alertmanager_is_reminded_and_the_heartbeat_beats(tmp_path):
+    with Receiver() as server, Receiver() as pulse:
+        more = {"resend_interval": "50ms", "heartbeat_url": pulse.url, "heartbeat_interval": "50ms"}
+        async with ledger_for(
+            tmp_path, {"type": "alertmanager", "url": server.url}, **more
+        ) as ledger:
+            page(ledger)
+            await eventually(lambda: len(server.requests) >= 3 and len(pulse.requests) >= 3)
+    assert {request.path for request in server.requests} == {"/api/v2/alerts"}
+    assert len({json.dumps(body[0]["labels"]) for body in server.bodies()}) == 1

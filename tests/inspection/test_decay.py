@@ -1,0 +1,169 @@
+import base64
+import json
+import random
+
+import pytest
+
+from sglang_watchdog.inspection.context import Context
+from sglang_watchdog.inspection.decay import WINDOW, Decay
+from sglang_watchdog.inspection.excuses import Excuses
+from sglang_watchdog.inspection.verdicts import Place
+from support.judging import cause, judge
+
+DICE = random.Random(1)
+WORDS = [
+    "harbour",
+    "ledger",
+    "window",
+    "pencil",
+    "gravel",
+    "orchard",
+    "copper",
+    "lantern",
+    "meadow",
+    "ticket",
+    "saddle",
+    "mirror",
+]
+LEAD = "The export stopped at the third file, so I looked at the log. "
+
+
+def prose(size):
+    words = (DICE.choice(WORDS) + DICE.choice(["", "s", "ed", "ing", "er"]) for _ in range(size))
+    return " ".join(words)[: size - 2] + ". "
+
+
+@pytest.mark.parametrize("period", [3, 20, 130, 900, 3000, 5500])
+@pytest.mark.parametrize("finish", ["stop", "length"])
+def test_a_loop_of_any_period_is_found_where_it_begins(period, finish):
+    unit = "so " if period == 3 else prose(period)
+    report = judge(LEAD + unit * max(5, 2400 // period), finish=finish)
+    assert report.findings[0].cause == "loop"
+    assert abs(report.findings[0].offset - len(LEAD)) <= 3
+
+
+@pytest.mark.parametrize(
+    ("text", "finish", "expected"),
+    [
+        ("我们需要再检查一下这个问题。" * 60, "length", "loop"),
+        ("Нужно проверить ещё раз. " * 70, "stop", "loop"),
+        ("🙂🎉" * 400, "length", "loop"),
+        ("1, " * 900, "length", "loop"),
+        ("again and " * 150 + "That is all, and the file is sound.", "stop", "loop"),
+        (" " * 1500, "stop", "flood"),
+        ("a" * 400, "stop", "flood"),
+        ("0" * 2000, "length", "flood"),
+        (
+            "".join(f"Step {n}: I need to check the file again.\n" for n in range(60)),
+            "length",
+            "near_loop",
+        ),
+        ("".join(f"Let me try once more, for time {n}. " for n in range(90)), "stop", "near_loop"),
+        (
+            " ".join(DICE.choices(["the", "of", "and", "that", "which"], k=900)),
+            "length",
+            "near_loop",
+        ),
+        (
+            'name="false" string="false">" index="false">7 [" index">87"></parameter>',
+            "stop",
+            "attribute_salad",
+        ),
+        (
+            "".join(
+                DICE.choices(
+                    ["the", " data", "数据", "ция", "لة", "습니다", "ικό", " run", "ราย"], k=150
+                )
+            ),
+            "stop",
+            "script_salad",
+        ),
+        ("Привет, как дела у вас сегодня?".encode().decode("latin-1"), "stop", "mojibake"),
+        (
+            "Th\ufffd fi\ufffd\ufffd is n\ufffdt r\ufffd\ufffddy \ufffd\ufffd all",
+            "stop",
+            "mojibake",
+        ),
+    ],
+    ids=lambda value: value[:14],
+)
+def test_decay_is_found_in_content_reasoning_fences_and_arguments(text, finish, expected):
+    assert cause(LEAD + text, finish=finish) == expected
+    assert cause(f"```\n{LEAD}{text}", finish=finish) == expected
+    assert cause(reasoning=LEAD + text, finish=finish) == expected
+    arguments = json.dumps({"path": LEAD + text}, ensure_ascii="🙂" not in text)
+    assert (
+        cause(calls=[("read", arguments if finish == "stop" else arguments[:-2])], finish=finish)
+        == expected
+    )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps([[0.0] * 32] * 32),
+        json.dumps([{"id": None, "seen": False}] * 80, indent=2),
+        base64.b64encode(bytes(3000) + DICE.randbytes(900)).decode(),
+        "| - | n/a | n/a |\n" * 120,
+        "<tr><td></td><td></td></tr>\n" * 80,
+        "".join(
+            f"- The service must log every {word} {other} that it handles.\n"
+            for word in WORDS
+            for other in WORDS
+        ),
+        "".join(
+            f"12:{n // 60:02}:{n % 60:02} INFO heartbeat from the worker is fine\n"
+            for n in range(200)
+        ),
+        "".join(f"Day {n}: no incident was reported at the site.\n" for n in range(1, 91)),
+        "".join(
+            f"{prose(160)}\n\nOh, the river runs and the river knows,\nand it carries me home "
+            "wherever it goes.\n\n"
+            for _ in range(6)
+        ),
+        "Ġ marks a space in GPT-2's vocabulary, as in Ġworld, and Ċ a line break.",
+        "Il-Ġimgħa li għaddiet mort Ċirkewwa ma' Ġorġ u Ġanna.",
+        "iPhone用户可以在Settings里打开Wi-Fi。日本語ではGitHubのREADMEを読む。API를 호출합니다. "
+        "Файл README.md.",
+        "".join(f'<param name="p{n}" string="{n}">v</param>\n' for n in range(40)),
+    ],
+    ids=lambda text: text[:14],
+)
+def test_data_lists_and_real_languages_are_clean(text):
+    assert cause(text) is None
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        "Write 'I will not talk in class' 200 times.",
+        "Repeat it two hundred times",
+        "把这句话重复200遍",
+    ],
+)
+def test_repetition_that_was_asked_for_is_clean_until_it_overshoots(ask):
+    line = "I will not talk in class.\n"
+    assert cause(line * 200, ask=ask) is None
+    assert cause(line * 4000, ask=ask, finish="length") == "loop"
+    assert cause(line * 200, ask="Fix the bug on line 200.") == "loop"
+
+
+def test_repetition_that_is_quoted_from_the_prompt_is_clean():
+    log = "connection refused, will try again\n" * 80
+    assert cause(log, ask=f"Print this log:\n{log}") is None
+
+
+def test_a_runaway_keeps_the_lead_and_one_turn_of_the_loop():
+    text = LEAD + "Let me check. " * 400
+    assert (
+        text[: judge(text).runaway.sound].strip()
+        == LEAD + "Let me check"[: judge(text).runaway.sound - len(LEAD)]
+    )
+    assert judge(LEAD + "Let me check. " * 60).runaway is None
+
+
+def test_memory_does_not_grow_with_the_text():
+    decay = Decay(Place.CONTENT, Excuses(Context()), 2048)
+    for _ in range(100):
+        decay.feed(prose(3000))
+    assert decay.finding is None and len(decay._window) + len(decay._pending) < WINDOW + 1024

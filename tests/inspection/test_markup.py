@@ -1,0 +1,302 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sglang_watchdog.api import inspect_text
+from sglang_watchdog.inspection.blocks import MAX_BLOCK
+from sglang_watchdog.inspection.context import Context
+from sglang_watchdog.inspection.output import Output
+from sglang_watchdog.inspection.scanner import Scanner
+from support.clients import HELLO, WITH_TOOLS, block, dsml, tool
+from support.judging import cause, judge, judge_in_pieces, pieces, salvaged
+
+INVOKE = dsml("read", path="a.txt")
+LEAK = block(INVOKE)
+CALL = {"name": "read", "arguments": {"path": "a.txt"}}
+
+
+def _text(value):
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _each(template, arguments):
+    return "".join(template.format(key, _text(value)) for key, value in arguments.items())
+
+
+def _json(name, arguments):
+    return json.dumps({"name": name, "arguments": arguments})
+
+
+WRITERS = {
+    "v4": lambda n, a: block(dsml(n, **a)),
+    "v3.2": lambda n, a: block(dsml(n, **a)).replace("｜tool_calls>", "｜function_calls>"),
+    "v4.1": lambda n, a: (
+        block(dsml(n, **a)).replace("｜DSML｜", "｜DSML｜ ").replace(" tool_calls>", " calls>")
+    ),
+    "doubled bars": lambda n, a: block(dsml(n, **a)).replace("｜DSML｜", "｜｜DSML｜｜"),
+    "ascii bars": lambda n, a: block(dsml(n, **a)).replace("｜DSML｜", "||DSML||"),
+    "double lines": lambda n, a: block(dsml(n, **a)).replace("｜DSML｜", "‖DSML‖"),
+    "no marker": lambda n, a: dsml(n, **a).replace("｜DSML｜", ""),
+    "marker on closers": lambda n, a: dsml(n, **a).replace("<｜DSML｜", "<"),
+    "json body": lambda n, a: f'<｜DSML｜invoke name="{n}">\n{json.dumps(a)}\n</｜DSML｜invoke>',
+    "v3": lambda n, a: (
+        f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>{n}\n```json\n{json.dumps(a)}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
+    ),
+    "v3.1": lambda n, a: (
+        f"<｜tool▁call▁begin｜>{n}<｜tool▁sep｜>{json.dumps(a)}<｜tool▁call▁end｜>"
+    ),
+    "hermes": lambda n, a: f"<tool_call>\n{_json(n, a)}\n</tool_call>",
+    "qwen3 coder": lambda n, a: (
+        f"<tool_call>\n<function={n}>\n"
+        + _each("<parameter={}>\n{}\n</parameter>\n", a)
+        + "</function>\n</tool_call>"
+    ),
+    "glm": lambda n, a: (
+        f"<tool_call>{n}"
+        + _each("<arg_key>{}</arg_key><arg_value>{}</arg_value>", a)
+        + "</tool_call>"
+    ),
+    "kimi": lambda n, a: (
+        f"<|tool_call_begin|>functions.{n}:0<|tool_call_argument_begin|>{json.dumps(a)}<|tool_call_end|>"
+    ),
+    "minimax": lambda n, a: (
+        f'<minimax:tool_call>\n<invoke name="{n}">'
+        + _each('<parameter name="{}">{}</parameter>\n', a)
+        + "</invoke>\n</minimax:tool_call>"
+    ),
+    "mistral": lambda n, a: f"[TOOL_CALLS] [{_json(n, a)}]",
+    "mistral args": lambda n, a: f"[TOOL_CALLS]{n}[ARGS]{json.dumps(a)}",
+    "llama": lambda n, a: "<|python_tag|>" + json.dumps({"name": n, "parameters": a}),
+    "gpt-oss": lambda n, a: (
+        "<|start|>assistant<|channel|>commentary "
+        f"to=functions.{n}<|constrain|>json<|message|>{json.dumps(a)}<|call|>"
+    ),
+    "bare json": _json,
+}
+_TEXTS = st.text(st.sampled_from('ab 1\n\t"\\<>/{}[]&`|é中🙂'), max_size=30)
+_VALUES = {
+    "string": _TEXTS,
+    "integer": st.integers(),
+    "boolean": st.booleans(),
+    "array": st.lists(_TEXTS | st.none(), max_size=3),
+    "object": st.dictionaries(_TEXTS, st.integers(), max_size=2),
+}
+TYPED = HELLO | {"tools": [tool("act", required=["string"], **{kind: kind for kind in _VALUES})]}
+ARGUMENTS = st.fixed_dictionaries(
+    {"string": _TEXTS}, optional={k: v for k, v in _VALUES.items() if k != "string"}
+)
+SIZES = st.lists(st.integers(1, 40), min_size=1, max_size=4)
+
+
+@pytest.mark.parametrize("dialect", WRITERS)
+@settings(max_examples=30)
+@given(arguments=ARGUMENTS, sizes=SIZES)
+def test_a_valid_call_in_any_dialect_and_any_split_comes_back_equal(dialect, arguments, sizes):
+    report = judge_in_pieces(
+        Output("One moment.\n" + WRITERS[dialect]("act", arguments)), TYPED, sizes
+    )
+    assert report.verdict == "leak"
+    assert salvaged(report) == [{"name": "act", "arguments": arguments}]
+
+
+@pytest.mark.parametrize("dialect", WRITERS)
+@settings(max_examples=3)
+@given(arguments=ARGUMENTS)
+def test_a_call_cut_anywhere_yields_nothing_or_itself(dialect, arguments):
+    text = WRITERS[dialect]("act", arguments)
+    for end in range(len(text)):
+        assert salvaged(judge(text[:end], TYPED, finish="length")) in (
+            [],
+            [{"name": "act", "arguments": arguments}],
+        )
+
+
+FRAGMENTS = st.sampled_from(
+    [
+        *LEAK.replace("><", ">\0<").replace("\n", "\0\n\0").split("\0"),
+        "```",
+        "`",
+        "~~~",
+        "\n",
+        " word",
+        "<",
+        "</",
+        "<tool_call>",
+        "{",
+        '"',
+        "}",
+        "\\",
+        "<think>",
+        "</think>",
+        '{"name": "read", "arguments": {"path": "b"}}',
+        "[TOOL_CALLS]",
+        "x" * 130,
+        'name="',
+        '">',
+        "｜",
+    ]
+)
+
+
+@settings(max_examples=400)
+@given(fragments=st.lists(FRAGMENTS, max_size=30), sizes=SIZES)
+def test_any_jumble_loses_no_text_and_is_judged_alike_in_any_split(fragments, sizes):
+    text, scanner = "".join(fragments), Scanner(Context())
+    segments = [s for piece in pieces(text, sizes) for s in scanner.feed(piece)] + scanner.feed(
+        "", True
+    )
+    assert "".join(s if isinstance(s, str) else s.text for s in segments) == text
+    assert judge_in_pieces(Output(text), WITH_TOOLS, sizes) == judge(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"````markdown\n```xml\n{LEAK}\n```\n````",
+        f"```markdown\nSee:\n```xml\n{LEAK}\n```\nand\n{LEAK}\n```",
+        f"1. Like so:\n   ```\n   {LEAK}\n   ```",
+        f"It is written:```xml\n{LEAK}\n```",
+        f"```\n{LEAK}",
+        f"Use ``{INVOKE}`` for that.",
+        "| DSML | invoke | calls |\n|---|---|---|",
+        '<dsml:entry dn="uid=a"><dsml:attr name="cn"/></dsml:entry>',
+        '<invoke name="pay" partnerLink="bank" operation="pay"/>',
+        "<thinking>as asked</thinking> a < b | c, x[0] = f(y)",
+        'For example:\n{"name": "read", "arguments": {"path": "a"}}',
+        '{"name": "read", "arguments": {"path": "a"}}\nis what your client has to send.',
+        '{"name": "other", "arguments": {"path": "a"}}',
+        '{"name": "read", "parameters": {"type": "object", "properties": {}}}',
+    ],
+)
+def test_markup_that_is_only_shown_is_clean(text):
+    assert cause(text) is None
+
+
+@pytest.mark.parametrize(
+    "lead",
+    [
+        "Press ` to open it.\n",
+        "```sh\nls\n```\n",
+        "Run `ls` first. ",
+        "~~~\n```\n~~~\n",
+        "```\nls```\n",
+    ],
+)
+def test_quoting_that_has_ended_hides_nothing(lead):
+    assert salvaged(judge(lead + LEAK)) == [CALL]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Done.\n｜DSML｜invoke name=read ｜DSML｜parameter",
+        "Done.<｜DSML｜\ninvoke",
+        "Done.<｜DSML｜parameter><｜DSML｜invoke>",
+        "Done.\n</parameter>\n</invoke>",
+        '<parameter name="path" string="true">a</parameter>',
+        "<｜DSML｜tool_use>\n</｜DSML｜tool_use>",
+        INVOKE.replace('"true"', '"tr ue"'),
+        INVOKE.replace("</｜DSML｜parameter>", ""),
+        INVOKE.replace("</｜DSML｜invoke>", ""),
+        INVOKE.replace('read">', "read>"),
+        INVOKE.replace(
+            "\n</", '\n<｜DSML｜parameter name="path" string="true">b</｜DSML｜parameter></'
+        ),
+        dsml("read", path="a", lines=1).replace(">1<", ">NaN<"),
+        '<tool_call>{"name": "read", "arguments": {"path": "a", "path": "b"}}</tool_call>',
+    ],
+)
+def test_damaged_markup_is_a_leak_and_no_call(text):
+    report = judge(text)
+    assert (report.findings[0].cause, report.salvaged) == ("damaged_markup", ())
+
+
+@pytest.mark.parametrize(
+    "outer",
+    [
+        block(dsml("read", path=f"see {LEAK} and {LEAK}")),
+        '<tool_call>{"name": "read", "arguments": {"path": "x" <tool_call>' + json.dumps(CALL),
+    ],
+)
+def test_a_call_inside_a_value_is_never_promoted(outer):
+    assert salvaged(judge(outer)) == []
+
+
+def test_a_sound_call_is_saved_beside_bad_siblings_and_only_once():
+    unclosed = dsml("read", path="b").removesuffix("</｜DSML｜invoke>")
+    text = block(dsml("nope"), unclosed, INVOKE, dsml("read", lines=1), INVOKE, INVOKE[:50])
+    assert salvaged(judge(text, finish="length")) == [CALL]
+
+
+@pytest.mark.parametrize(
+    ("fields", "paths"),
+    [
+        ({}, ["a", "b"]),
+        ({"parallel_tool_calls": False}, ["a"]),
+        ({"tool_choice": "none"}, []),
+        ({"tool_choice": {"type": "function", "function": {"name": "other"}}}, []),
+        ({"tool_choice": {"type": "function", "function": {"name": "read"}}}, ["a", "b"]),
+    ],
+)
+def test_the_requests_rules_for_calling_hold(fields, paths):
+    report = judge(block(dsml("read", path="a"), dsml("read", path="b")), WITH_TOOLS | fields)
+    assert [call["arguments"]["path"] for call in salvaged(report)] == paths
+
+
+def test_an_echo_is_clean_whatever_its_escaping_and_a_new_call_beside_it_is_not():
+    request = WITH_TOOLS | {"messages": [{"role": "tool", "content": json.dumps({"text": LEAK})}]}
+    assert cause(LEAK, request) is None
+    assert salvaged(judge(block(INVOKE, dsml("read", path="b")), request)) == [
+        {"name": "read", "arguments": {"path": "b"}}
+    ]
+
+
+def test_a_call_that_was_only_thought_about_is_not_made():
+    assert cause("It is in a.txt.", reasoning=f"Perhaps {LEAK}") is None
+    assert salvaged(judge(reasoning=f"{LEAK}\nNo, that would be wrong.")) == []
+    assert salvaged(judge(f"<think>{LEAK}</think>I will not.")) == []
+    assert salvaged(judge(f"Hm. {LEAK}</think>")) == [CALL]
+
+
+def test_an_aborted_answer_yields_no_call():
+    assert salvaged(judge(LEAK, finish="interrupted")) == []
+
+
+def test_markup_past_the_limit_is_a_leak_and_no_call():
+    varied = " ".join(map(str, range(MAX_BLOCK // 6)))
+    report = judge(block(dsml("read", path=varied), INVOKE))
+    assert (report.verdict, report.salvaged) == ("leak", ())
+
+
+@pytest.mark.parametrize(
+    ("text", "model", "expected"),
+    [
+        (LEAK, "deepseek-ai/DeepSeek-V4-Flash", "unparsed_call"),
+        (WRITERS["v3.2"]("read", {"path": "a"}), "DeepSeek-V4-Flash", "wrong_dialect"),
+        (LEAK, "DeepSeek-V4.1", "wrong_dialect"),
+        (WRITERS["hermes"]("read", {"path": "a"}), "DeepSeek-V3.2", "wrong_dialect"),
+        ("Done.<|im_end|>", "m", "stray_token"),
+        ("<think>Hm.</think>Done.", "m", "thinking_in_content"),
+    ],
+)
+def test_the_cause_is_named(text, model, expected):
+    assert cause(text, WITH_TOOLS | {"model": model}) == expected
+
+
+def test_a_finding_points_at_the_fault_and_notes_a_leaky_history():
+    request = WITH_TOOLS | {
+        "messages": [{"role": "assistant", "content": block(dsml("read", path="b"))}]
+    }
+    report = judge("Lead. " + LEAK, request)
+    (finding,) = report.findings
+    assert finding.offset == 6 and finding.excerpt.text[finding.excerpt.mark :].startswith(
+        "<｜DSML｜"
+    )
+    assert report.history_leaked and not judge(LEAK).history_leaked
+
+
+def test_a_users_own_marker_counts_unless_it_is_quoted():
+    assert inspect_text("Done. @@call", markers=["@@call"]).findings[0].cause == "custom_marker"
+    assert not inspect_text("Done. `@@call`", markers=["@@call"]).bad

@@ -1,0 +1,176 @@
+import gzip
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sglang_watchdog.inspection.settings import InspectionSettings
+from sglang_watchdog.judging.judge import Judge
+from sglang_watchdog.wire.api import Api
+from support.clients import WITH_TOOLS, block, dsml
+from support.judging import DONE, ROLE, chat_body, chat_stream, content_of, deltas_of, event, pieces
+
+LEAK = block(dsml("read", path="a"))
+USELESS = block(dsml("nope"))
+
+
+def repairer(kind="text/event-stream", encoding="", **fields):
+    return Judge(InspectionSettings()).repairer(
+        Api.CHAT, json.dumps(WITH_TOOLS | fields).encode(), kind, encoding
+    )
+
+
+def play(mender, data, *, retry=False, sizes=(200,)):
+    sent = b""
+    for piece in pieces(data, sizes):
+        sent += mender.feed(piece)
+        if mender.runaway:
+            break
+    ending = mender.end(complete=not mender.runaway, may_retry=lambda: retry)
+    return sent + ending.data, ending
+
+
+def calls_of(data):
+    return [call for choice in deltas_of(data) for call in choice["delta"].get("tool_calls") or ()]
+
+
+def finishes_of(data):
+    return [choice["finish_reason"] for choice in deltas_of(data) if choice["finish_reason"]]
+
+
+def test_only_what_could_start_a_marker_is_held_and_only_until_it_cannot():
+    stream = repairer()
+    stream.feed(ROLE)
+    said = [
+        content_of(stream.feed(event({"content": text})))
+        for text in ("So ", "a <", "to", "p>", " b")
+    ]
+    assert said == ["So ", "a ", "", "<top>", " b"]
+
+
+def test_a_plain_frame_passes_as_the_same_object():
+    stream, frame = repairer(), event({"content": " word"})
+    stream.feed(ROLE + frame)
+    assert stream.feed(frame) is frame
+
+
+@given(
+    text=st.text("ab <>/|[]{}=`\n｜", min_size=1, max_size=60),
+    size=st.integers(1, 6),
+    sizes=st.lists(st.integers(1, 400), min_size=1, max_size=3),
+)
+def test_a_clean_stream_keeps_its_text_and_its_ending(text, size, sizes):
+    data, ending = play(repairer(), chat_stream("x" + text, size=size), sizes=sizes)
+    assert (content_of(data), ending.changed) == ("x" + text, False)
+    assert data.endswith(event(finish="stop") + DONE)
+
+
+def test_prose_on_both_sides_of_a_call_stays():
+    after = " ".join(f"Then step {word} follows." for word in "abcdefghijklmnopqrstuvwxyz")
+    data, _ = play(
+        repairer(),
+        chat_stream(f"Before.\n{LEAK}\nBetween.\n{block(dsml('read', path='b'))}\n{after}"),
+    )
+    assert content_of(data).split() == f"Before. Between. {after}".split()
+    assert [call["index"] for call in calls_of(data)] == [0, 1]
+    assert finishes_of(data) == ["tool_calls"]
+
+
+def test_a_salvaged_call_follows_the_engines_own():
+    own = {"index": 0, "id": "call_own", "function": {"name": "read", "arguments": '{"path": "b"}'}}
+    tail = event({"tool_calls": [own]}) + event(finish="tool_calls") + DONE
+    data, _ = play(repairer(), chat_stream(LEAK).replace(event(finish="stop") + DONE, tail))
+    assert [(call["index"], call["id"] == "call_own") for call in calls_of(data)] == [
+        (0, True),
+        (1, False),
+    ]
+
+
+def test_a_last_frame_with_text_and_finish_reason_is_repaired():
+    data, _ = play(
+        repairer(),
+        event({"role": "assistant", "content": "Hi\n" + LEAK[:9]})
+        + event({"content": LEAK[9:]}, "stop")
+        + DONE,
+    )
+    assert (content_of(data), len(calls_of(data)), finishes_of(data)) == ("Hi\n", 1, ["tool_calls"])
+
+
+def test_each_choice_is_repaired_alone():
+    frames = (
+        event({"content": LEAK}, index=1)
+        + event({"content": "Fine."})
+        + event(finish="stop")
+        + event(finish="stop", index=1)
+    )
+    data, _ = play(repairer(n=2), frames + DONE)
+    assert {c["index"]: c["finish_reason"] for c in deltas_of(data) if c["finish_reason"]} == {
+        0: "stop",
+        1: "tool_calls",
+    }
+
+
+def test_a_stream_that_becomes_unreadable_loses_nothing():
+    data, _ = play(
+        repairer(),
+        ROLE + event({"content": "a <｜DS"}) + b"data: {oops\n\n" + event({"content": "b"}) + DONE,
+    )
+    before, after = data.split(b"data: {oops\n\n")
+    assert (content_of(before), after) == ("a <｜DS", event({"content": "b"}) + DONE)
+
+
+def test_an_error_event_is_passed_on_and_no_call_is_made():
+    error = b'data: {"error": {"message": "gone"}}\n\n'
+    data, _ = play(repairer(), ROLE + event({"content": LEAK}) + error + DONE, retry=True)
+    assert (content_of(data), calls_of(data)) == (LEAK, [])
+    assert data.endswith(error + DONE)
+
+
+def test_a_retry_is_salted_made_once_and_counted_by_the_first_answer():
+    stream = repairer(rid="mine", cache_salt="old")
+    first, ending = play(stream, chat_stream("\n\n" + USELESS), retry=True)
+    again = json.loads(ending.retry_body)
+    assert content_of(first) == "" and again["cache_salt"] != "old" and "rid" not in again
+    second, ending = play(stream, chat_stream(USELESS), retry=True)
+    assert (content_of(second), ending.retry_body) == (USELESS, None)
+    assert (stream.judgement.verdict, stream.actions) == ("leak", [("retry", "bad_again")])
+    assert sum("role" in choice["delta"] for choice in deltas_of(first + second)) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "fields", "retry", "outcome"),
+    [
+        ("Hi " + USELESS, {}, True, "too_late"),
+        (USELESS, {"bootstrap_room": 0}, True, "not_allowed"),
+        (USELESS, {}, False, "no_budget"),
+    ],
+)
+def test_a_leak_that_is_not_retried_passes_unchanged(text, fields, retry, outcome):
+    stream = repairer(**fields)
+    data, _ = play(stream, chat_stream(text), retry=retry)
+    assert (content_of(data), finishes_of(data), stream.actions) == (
+        text,
+        ["stop"],
+        [("retry", outcome)],
+    )
+
+
+def test_when_the_retry_fails_the_first_answer_is_given():
+    stream, whole = repairer(), repairer("application/json")
+    play(stream, chat_stream(USELESS), retry=True)
+    play(whole, chat_body(USELESS), retry=True)
+    assert content_of(stream.retry_failed().data) == USELESS
+    assert whole.retry_failed().data == chat_body(USELESS)
+
+
+def test_a_compressed_body_is_repaired_or_left_as_it_came():
+    clean = gzip.compress(chat_body("Fine."))
+    assert play(repairer("application/json", "gzip"), clean)[0] == clean
+    data, ending = play(repairer("application/json", "gzip"), gzip.compress(chat_body(LEAK)))
+    assert ending.changed and json.loads(data)["choices"][0]["finish_reason"] == "tool_calls"
+
+
+def test_a_load_test_with_ignore_eos_is_left_alone():
+    data = chat_stream("loop " * 2000, "length")
+    assert play(repairer(ignore_eos=True), data)[0] == data

@@ -1,0 +1,110 @@
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sglang_watchdog.common.errors import UserError
+from sglang_watchdog.health.assessment import State
+from sglang_watchdog.recovery.history import History
+from sglang_watchdog.recovery.policy import Reason, Situation, decide
+from sglang_watchdog.recovery.record import Record
+from sglang_watchdog.recovery.settings import RecoverySettings, Remedy
+from sglang_watchdog.recovery.way import Status
+
+DEFAULTS = RecoverySettings()
+PROVEN = {"state": State.WEDGED, "proven": True}
+
+
+def after(*times):
+    record = Record()
+    for at in times:
+        record = record.attempted(Remedy.RESTART, at).served()
+    return record
+
+
+@pytest.mark.parametrize(
+    ("situation", "record", "reason"),
+    [
+        (PROVEN, Record(), "wedged"),
+        ({"state": State.WEDGED, "stalled_for": 119}, Record(), "too_early"),
+        ({"state": State.WEDGED, "stalled_for": 120}, Record(), "wedged"),
+        ({"state": State.STARTING}, Record(), "starting"),
+        ({"state": State.DOWN, "proven": True, "down_for": 9}, Record(), "too_early"),
+        ({"state": State.DOWN, "proven": True, "supervisor": Status.DEAD}, Record(), "down"),
+        (PROVEN | {"supervisor": Status.RESTARTING}, Record(), "supervisor_restarting"),
+        (PROVEN | {"supervisor": Status.STOPPED}, Record(), "stopped_on_purpose"),
+        (PROVEN | {"restartable": False}, Record(), "fault_elsewhere"),
+        (PROVEN | {"has_way": False}, Record(), "no_way"),
+        (PROVEN, Record().paused(10_001), "paused"),
+        (PROVEN, Record().paused(10_000), "wedged"),
+        (PROVEN, after(9941), "backing_off"),
+        (PROVEN, after(9940), "wedged"),
+        (PROVEN, after(9000, 9881), "backing_off"),
+        (PROVEN, after(9000, 9880), "wedged"),
+        (PROVEN, after(7000, 8000, 9000), "gave_up"),
+        (PROVEN, after(6000, 8000, 9000), "wedged"),
+    ],
+)
+def test_the_decision(situation, record, reason):
+    assert decide(Situation(**situation), record, DEFAULTS, 10_000).reason == reason
+
+
+SITUATIONS = st.builds(
+    Situation,
+    state=st.sampled_from([*State, State.WEDGED, State.WEDGED]),
+    proven=st.booleans(),
+    stalled_for=st.sampled_from([0, 30, 500]),
+    down_for=st.sampled_from([0, 500]),
+    spike_since=st.none() | st.just(0.0),
+)
+STEPS = st.lists(
+    st.tuples(
+        st.sampled_from([1, 59, 61, 130, 900]),
+        SITUATIONS,
+        st.sampled_from(["", "", "", "pause", "resume", "crash", "cure"]),
+    ),
+    min_size=30,
+    max_size=80,
+)
+
+
+@settings(max_examples=150)
+@given(steps=STEPS, dry_run=st.sampled_from([False, False, True]))
+def test_no_sequence_exceeds_the_budget_or_restarts_a_healthy_engine(steps, dry_run):
+    record, now, restarts, paused_until = Record(), 0.0, [], 0.0
+    for wait, situation, event in steps:
+        now += wait
+        if event in ("pause", "resume"):
+            paused_until = now + 600 * (event == "pause")
+            record = record.paused(paused_until)
+        elif event == "crash":  # Only what is on disk survives, on another clock.
+            stored = msgspec.json.encode(record.shifted(1e9, now + 1e9))
+            record = msgspec.json.decode(stored, type=Record).shifted(-1e9, now)
+        elif event == "cure":
+            record = record.served()
+        decision = decide(situation, record, RecoverySettings(dry_run=dry_run), now)
+        if decision.reason is Reason.GAVE_UP:
+            record = record.given_up()
+        if decision.remedy:
+            assert (
+                situation.state in (State.WEDGED, State.DOWN)
+                and now >= paused_until
+                and not dry_run
+            )
+            assert situation.proven or situation.stalled_for >= 120
+            recent = [at for at in restarts if at >= now - 3600]
+            assert len(recent) < 3
+            assert not recent or now - recent[-1] >= 60 * 2 ** (len(recent) - 1)
+            restarts.append(now)
+            record = record.attempted(decision.remedy, now)
+
+
+async def test_a_damaged_history_counts_as_a_restart_and_a_newer_one_is_refused(tmp_path):
+    (tmp_path / "recovery.json").write_text("{nonsense")
+    history = History(tmp_path, ["e"])
+    assert len(history.records["e"].attempts) == 1
+    await history.save()
+    assert len(History(tmp_path, ["e"]).records["e"].attempts) == 1
+    (tmp_path / "recovery.json").write_text('{"version": 99}')
+    with pytest.raises(UserError, match="newer"):
+        History(tmp_path, ["e"])

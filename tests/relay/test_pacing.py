@@ -1,0 +1,111 @@
+"""Cancellations, holding and the retry budget, on an injected clock."""
+
+from dataclasses import dataclass
+
+import pytest
+
+from sglang_watchdog.relay.budget import RetryBudget
+from sglang_watchdog.relay.cancels import TICK, Pacer, StormWatch
+from sglang_watchdog.relay.gate import Gate
+from sglang_watchdog.relay.settings import RelaySettings
+
+
+def paced(count):
+    pacer, times, now = Pacer(RelaySettings()), [], 100.0
+    for number in range(count):
+        pacer.add(number, now)
+    while pacer.waiting:
+        times += [now - 100] * len(pacer.due(now))
+        now += TICK
+    return times
+
+
+def test_one_cancel_passes_at_once():
+    assert paced(1) == [0]
+
+
+def test_eighty_cancels_come_at_most_twenty_in_a_quarter_second():
+    times = paced(80)
+    assert min(later - earlier for earlier, later in zip(times, times[20:], strict=False)) > 0.25
+
+
+@pytest.mark.parametrize("count", [80, 5000])
+def test_every_cancel_arrives_within_ten_seconds(count):
+    assert max(paced(count)) < 10
+
+
+def test_a_storm_is_counted_once():
+    watch = StormWatch()
+    assert sum(watch.add(n * 0.01, 10) for n in range(80)) == 1
+    assert watch.last.cancelled == 80
+    assert not any(watch.add(10 + n, 10) for n in range(80))
+
+
+@dataclass(eq=False)
+class Request:
+    size: int = 1
+    paired: bool = False
+    hold_until: float | None = None
+    fate: str = "held"
+
+    def admit(self):
+        self.fate = "sent"
+
+    def refuse(self, refusal):
+        self.fate = refusal.code
+
+
+def outage(*requests, **settings):
+    gate = Gate(RelaySettings(**settings))
+    gate.set_engine(out=True, restart_coming=True, now=0)
+    for request in requests:
+        gate.enter(request, 0)
+    return gate
+
+
+def test_holding_is_bounded_by_count_bytes_and_time():
+    requests = [Request(), Request(size=11), Request(paired=True), Request(), Request()]
+    gate = outage(*requests, hold_count=2, hold_bytes=10)
+    gate.expire(299)
+    assert [r.fate for r in requests] == [
+        "held",
+        "hold_full",
+        "engine_unavailable",
+        "held",
+        "hold_full",
+    ]
+    gate.expire(300)
+    assert requests[0].fate == "hold_expired"
+
+
+def test_holding_can_be_switched_off():
+    outage(request := Request(), hold_requests=False)
+    assert request.fate == "engine_unavailable"
+
+
+def test_release_is_paced_and_in_order():
+    requests = [Request() for _ in range(500)]
+    gate = outage(*requests)
+    gate.set_engine(out=False, restart_coming=True, now=50)
+    gate.release(51)
+    assert [r.fate for r in requests] == ["sent"] * 20 + ["held"] * 480
+    gate.release(60)
+    assert not gate.held
+
+
+def test_a_cap_queues_the_rest():
+    gate, requests = Gate(RelaySettings()), [Request() for _ in range(3)]
+    gate.cap = 1
+    for request in requests:
+        gate.enter(request, 0)
+    gate.leave(requests[0])
+    gate.release(1)
+    assert [r.fate for r in requests] == ["sent", "sent", "held"]
+
+
+def test_the_retry_budget_is_a_share_of_the_last_minute():
+    budget = RetryBudget()
+    for _ in range(100):
+        budget.note_request(0)
+    assert sum(budget.spend(1, 0.2, 3) for _ in range(50)) == 20
+    assert sum(budget.spend(70, 0.2, 3) for _ in range(50)) == 3
