@@ -7,9 +7,8 @@ resources:
   - base
 components:
   - components/monitoring # needs the Prometheus Operator
-  # - components/replicas
   # - components/delete-pod
 images:
   - name: sglang-watchdog
-    newName: sglang-watchdog # where you pushed the image, such as registry.example.com/sglang-watchdog
+    newName: sglang-watchdog # where you pushed the image
     newTag: 0.1.0

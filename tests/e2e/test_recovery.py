@@ -246,7 +246,7 @@ def test_a_storm_of_cancels_is_counted_and_reaches_the_engine(engine):
         clients = [socket.create_connection(("127.0.0.1", product.port)) for _ in range(80)]
         for client in clients:
             client.sendall(
-                b"POST %b HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n%b"
+                b"POST %b HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n%b"
                 % (CHAT.encode(), len(body), body)
             )
         for client in clients:
@@ -308,7 +308,8 @@ def test_a_real_supervisord_replaces_the_engine(tmp_path):
             old = engine.state()["pid"]
             engine.wedge()
             product.wait_metric("restarts_total", 1, 60, outcome="recovered")
-            assert (new := engine.state()["pid"]) != old
+            new = engine.state()["pid"]
+            assert new != old
             # When supervisord restarts it by itself, the watchdog leaves the new one to load.
             wait_for(lambda: new in [p["pid"] for p in product.status()["evidence"]["processes"]])
             psutil.Process(new).kill()

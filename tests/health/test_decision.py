@@ -1,5 +1,6 @@
 """The decision as a table. The ids H and L are those of docs/health.md."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -249,6 +250,10 @@ TABLE = {
         "healthy key_refused",
     ),
     "canaries fail": (engine(turning(20, canary_status=500)), "wedged canary_fails"),
+    "found, and not yet heard": (
+        engine(silent(1, canary_ok_at=-math.inf)),
+        "starting not_served_yet",
+    ),
     "not yet suspect": (engine(silent(2.9)), "healthy idle"),
     "not yet wedged": (engine(silent(19.9)), "suspect scheduler_stalled"),
     "stopped": (

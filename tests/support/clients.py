@@ -1,5 +1,6 @@
 """Real clients, and what each ends up with after one turn."""
 
+import functools
 import json
 from dataclasses import dataclass, field
 
@@ -134,8 +135,14 @@ def ask_responses(url, request, stream):
     )
 
 
+@functools.cache
+def _anthropic_client(url):
+    direct = anthropic.DefaultHttpxClient(trust_env=False)
+    return anthropic.Anthropic(base_url=url, api_key="unused", max_retries=0, http_client=direct)
+
+
 def ask_messages(url, request, stream):
-    client = anthropic.Anthropic(base_url=url, api_key="unused", max_retries=0, http_client=http)
+    client = _anthropic_client(url)
     functions = [each["function"] for each in request.get("tools", ())]
     extra = _own_fields(request) | {
         "tools": [{"name": f["name"], "input_schema": f["parameters"]} for f in functions]

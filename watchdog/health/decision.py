@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ..common.settings import format_duration
 from ..engine.client import Trouble
-from ..engine.processes import SERVER, Status
+from ..engine.processes import SERVER
 from .assessment import Assessment, RankAssessment, Reason, State
 from .facts import NEVER, Facts
 from .ranks import RankView, judge_rank
@@ -43,10 +43,14 @@ def _down(facts: Facts, settings: HealthSettings, now: float) -> Assessment | No
     since = max(facts.trouble_since, facts.traffic.last_output or NEVER)
     lasted = facts.age(since, now)
     if facts.trouble is Trouble.REFUSED and lasted >= _PORT_GRACE:
-        if facts.processes.get(SERVER) is Status.DEAD:
-            return Assessment(
-                State.DOWN, Reason.PROCESS_GONE, "Its process has exited.", True, lasted
+        if facts.died_first:
+            first = ", ".join(facts.died_first[:8])
+            summary = (
+                "Its process has exited."
+                if SERVER in facts.died_first
+                else f"{first} died, and the server followed."
             )
+            return Assessment(State.DOWN, Reason.PROCESS_GONE, summary, True, lasted)
         return Assessment(State.DOWN, Reason.PORT_CLOSED, "Its port is closed.", True, lasted)
     if facts.trouble is Trouble.UNREACHABLE and lasted >= settings.wedged_after:
         return Assessment(
@@ -60,6 +64,10 @@ def _running(facts: Facts, settings: HealthSettings, now: float) -> Assessment:
         judge_rank(RankView(facts, number, settings, now)) for number in sorted(facts.ranks)
     )
     worst = min(ranks, key=_gravity)
+    heard = facts.traffic.last_output or any(r.canary_ok_at > NEVER for r in facts.ranks.values())
+    if worst.state is State.HEALTHY and facts.canary_usable and not heard:
+        # Its counters show that it once served. Calling it healthy would resolve an open wedge.
+        return Assessment(State.STARTING, Reason.NOT_SERVED_YET, "It has not answered a probe yet.")
     summary = worst.summary
     alike = [str(rank.dp_rank) for rank in ranks if rank.state is worst.state]
     if len(alike) < len(ranks):

@@ -54,11 +54,13 @@ def _unseen(tree: Tree, sampler: Sampler) -> str:
     return f"{count} of {sampler.expected_ranks}" + (f": all but {here}" if here else "")
 
 
-def notes_on(facts: Facts, tree: Tree, sampler: Sampler, *problems: str | None) -> tuple[str, ...]:
+def notes_on(
+    facts: Facts, tree: Tree | None, sampler: Sampler, *problems: str | None
+) -> tuple[str, ...]:
     notes = [problem for problem in problems if problem]
     if facts.key_refused:
         notes.append("The engine refuses the watchdog's probes: set api_key to the engine's key.")
-    if not facts.has_served or facts.role is Role.ROUTER:
+    if tree is None or not facts.has_served or facts.role is Role.ROUTER:
         return tuple(notes)
     if (
         all(rank.heartbeat_at is None and rank.running is None for rank in facts.ranks.values())

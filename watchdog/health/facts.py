@@ -72,6 +72,8 @@ class Facts:
     canary_usable: bool = True
     says_paused: bool = False
     processes: Mapping[str, Status] = field(default_factory=dict)
+    died_first: tuple[str, ...] = ()
+    """One death soon takes the other processes with it, and only the first is the cause."""
     samples: tuple[Sample, ...] = ()
     signs: dict[Sign, float] = field(default_factory=dict)
     """When the log, or a compiler's process, last showed each."""

@@ -110,9 +110,8 @@ class Monitor:
 
     def described(self) -> Assessment:
         """The assessment with its evidence, which costs too much to build on every tick."""
-        notes = notes_on(
-            self._facts, self._tree, self._sampler, self._canaries.problem, self.log.problem
-        )
+        tree = self._tree if self._searched else None
+        notes = notes_on(self._facts, tree, self._sampler, self._canaries.problem, self.log.problem)
         evidence = evidence_of(self._facts, self._tree, self._sampler, self.log, monotonic())
         return replace(self.assessment, notes=notes, evidence=evidence)
 
@@ -161,6 +160,7 @@ class Monitor:
         self._tree = Tree()
         self._identity: Identity | None = None
         self._introduced = False
+        self._searched = False
         self._loads, self._counts = Counters(), Counters()
         self._offers = {"/v1/loads": True, "/metrics": True}
         self._samples_taken = 0
@@ -201,6 +201,8 @@ class Monitor:
         facts.samples = tuple(sampler.samples)
         with contextlib.suppress(OSError):
             facts.processes = sampler.remote | {p.name: p.status() for p in self._tree.processes}
+        dead = tuple(name for name, status in facts.processes.items() if status is Status.DEAD)
+        facts.died_first = dead and (facts.died_first or dead)
         facts.has_served |= (
             facts.traffic.last_output or NEVER
         ) > facts.launched_at and self._identity is not None
@@ -348,8 +350,9 @@ class Monitor:
             tree = await asyncio.to_thread(processes.process_tree, self._pid, own=True)
         else:
             tree = await asyncio.to_thread(processes.find_engine, self.client.url)
-        if facts is self._facts and tree.processes:
-            self._tree = tree
+        if facts is self._facts:
+            self._searched = True
+            self._tree = tree if tree.processes else self._tree
 
     async def _look_for_successor(self, facts: Facts) -> None:
         tree = (

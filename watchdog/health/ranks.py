@@ -98,6 +98,7 @@ def judge_rank(view: RankView) -> RankAssessment:
         (Status.STOPPED, Reason.PROCESS_STOPPED),
     ):
         if names := view.faulty(status):
+            names = [name for name in names if name in view.facts.died_first] or names
             summary = (
                 f"{', '.join(names[:8])} {'is' if len(names) == 1 else 'are'} {status}, and no "
                 "token comes."

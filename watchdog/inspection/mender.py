@@ -37,7 +37,7 @@ class Mender:
         self._held_size = 0
         self._waiting = not live
         self._thinking = False
-        self._tidied = False
+        self.tidied = False
         self._place = Place.REASONING
         self._answering = False
 
@@ -87,7 +87,7 @@ class Mender:
             finish = Finish.LENGTH
         elif report.broken and not calls and finish is Finish.TOOL_CALLS:
             finish = Finish.STOP
-        return Mended(report, pieces, calls, finish, self._tidied)
+        return Mended(report, pieces, calls, finish, self.tidied)
 
     def abandon(self) -> list[Piece]:
         """All that is held, as it came."""
@@ -128,9 +128,9 @@ class Mender:
     ) -> list[Piece]:
         text = _text(item)
         if isinstance(item, Leak) and strip:
-            text, self._tidied = item.block.prose(), True
+            text, self.tidied = item.block.prose(), True
         elif isinstance(item, Token) and not untouched and self._removes(place, item):
-            text, self._tidied = "", True
+            text, self.tidied = "", True
         return [Piece(Place.REASONING if self._thinking else place, text)] if text else []
 
     def _removes(self, place: Place, token: Token) -> bool:

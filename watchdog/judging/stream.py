@@ -191,11 +191,13 @@ class StreamRepairer(Repairer):
     def _pass_text(self, frame: bytes, *texts: Text) -> None:
         self._out.append(frame)
         for text in texts:
-            self._writer.sent_text(text)
+            self._writer.sent_text(text, frame)
             self._answered |= not text.reasoning
 
     def _write(self, attempt: Attempt, given: Text, pieces: list[Piece] | None) -> None:
         writer = self._writer
+        # The engine's closing frames would repeat the text that was taken out.
+        self._rewriting |= writer.has_blocks and attempt.mender(given.choice).tidied
         for text in [given] if pieces is None else texts_of(given.choice, pieces):
             if writer.has_blocks and (attempt.waiting or not writer.fits(text)):
                 self._rewriting = True
@@ -215,4 +217,4 @@ class StreamRepairer(Repairer):
             changed |= self.runaway or any(map(actions_of, attempt.mended.values()))
         if changed and not failed:
             return writer.ending(turns, transcript.usage)
-        return b"".join(map(writer.text, texts)) + bytes(attempt.waiting)
+        return b"".join(map(writer.text, texts)) + writer.following(bytes(attempt.waiting))

@@ -18,7 +18,7 @@ _PREFIX = "sglang_watchdog_"
 _FIRST_TOKEN_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320)
 _GAP_BUCKETS = (0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
 _CONCURRENCY_LIMITS = (1, 4, 16, 32, 64, 128, 256)
-_CONCURRENCY_BANDS = ("1", "2-4", "5-16", "17-32", "33-64", "65-128", "129-256", "257+")
+CONCURRENCY_BANDS = ("1", "2-4", "5-16", "17-32", "33-64", "65-128", "129-256", "257+")
 _REFUSALS = (
     "bad_request", "body_too_large", "draining", "engine_unavailable", "head_too_large",
     "hold_expired", "hold_full", "request_timeout", "too_many_connections",
@@ -143,7 +143,7 @@ class EngineMetrics:
         self._tool_responses = each(families.tool_responses, Verdict)
         self._findings = pairs(families.findings, ((cause.verdict, cause) for cause in Cause))
         self._by_concurrency = pairs(
-            families.by_concurrency, ((b, q) for b in _CONCURRENCY_BANDS for q in ("clean", "bad"))
+            families.by_concurrency, ((b, q) for b in CONCURRENCY_BANDS for q in ("clean", "bad"))
         )
         self.not_inspected = each(families.not_inspected, (*Skip, *Unseen))
         self.repairs = pairs(families.repairs, PAIRS)
@@ -168,7 +168,7 @@ class EngineMetrics:
         self._responses[verdict].inc()
         if judgement.request.tools:
             self._tool_responses[verdict].inc()
-        band = _CONCURRENCY_BANDS[bisect_left(_CONCURRENCY_LIMITS, concurrency)]
+        band = CONCURRENCY_BANDS[bisect_left(_CONCURRENCY_LIMITS, concurrency)]
         self._by_concurrency[band, "clean" if verdict is Verdict.CLEAN else "bad"].inc()
         for pair in {(finding.verdict, finding.cause) for finding in judgement.findings}:
             self._findings[pair].inc()

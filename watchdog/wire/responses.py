@@ -1,5 +1,6 @@
 """OpenAI's responses."""
 
+import re
 from typing import Any
 
 from msgspec import Struct
@@ -26,6 +27,7 @@ from .writing import Turn, WholeCall, Writer, fresh_id
 _ANSWER = "response.output_text.delta"
 _THOUGHT = "response.reasoning_text.delta"
 _SUMMARY = "response.reasoning_summary_text.delta"
+_SEQUENCE = re.compile(rb'"sequence_number": ?(\d{1,12})')
 _FINAL = ("response.completed", "response.incomplete")
 
 
@@ -156,13 +158,25 @@ class ResponsesWriter(Writer):
             self._done.append(event["item"])
             self._open = None
 
-    def sent_text(self, text: Text) -> None:
-        self._sequence += 1
+    def sent_text(self, text: Text, frame: bytes) -> None:
+        numbered = _SEQUENCE.search(frame)
+        self._sequence = (int(numbered[1]) if numbered else self._sequence) + 1
         self._keep(text.text)
 
     def fits(self, text: Text) -> bool:
         wanted = "reasoning" if text.reasoning else "message"
         return self._open is not None and self._open["type"] == wanted
+
+    def following(self, frames: bytes) -> bytes:
+        fitted = []
+        for frame in sse.split(frames):
+            payload = sse.payload(frame)
+            event = decode(OBJECT, payload) if payload[:1] == b"{" else {}
+            if event.get("sequence_number", self._sequence) < self._sequence:
+                frame = sse.named_frame(event | {"sequence_number": self._sequence})
+                self._sequence += 1
+            fitted.append(frame)
+        return b"".join(fitted)
 
     def text(self, text: Text) -> bytes:
         frames = b""

@@ -36,7 +36,7 @@ class Writer(ABC):
     def learn(self, frame: bytes, *, sent: bool) -> None:
         """Take note of one of the engine's frames that is not plain text."""
 
-    def sent_text(self, text: Text) -> None:  # noqa: B027 (most formats need not know)
+    def sent_text(self, text: Text, frame: bytes) -> None:  # noqa: B027 (few need it)
         """A frame with this text was passed on."""
 
     def fits(self, text: Text) -> bool:
@@ -46,6 +46,10 @@ class Writer(ABC):
     def without_text(self, frame: bytes) -> bytes:
         """What else a frame with text holds; empty if nothing."""
         return b""
+
+    def following(self, frames: bytes) -> bytes:
+        """The engine's own last frames, made to fit after those that were written."""
+        return frames
 
     @abstractmethod
     def text(self, text: Text) -> bytes: ...

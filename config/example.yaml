@@ -1,0 +1,40 @@
+# Only `upstream` is needed. docs/configuration.md lists every key.
+# A flag beats a variable (SGLANG_WATCHDOG_HEALTH__WEDGED_AFTER=30s), which beats this file.
+
+name: sglang                      # in metrics and pages
+upstream: http://127.0.0.1:30000  # the engine
+listen: 127.0.0.1:30080           # for clients
+admin: 127.0.0.1:30081            # metrics, the API and the status page
+mode: observe                     # or repair
+# state_dir: /var/lib/sglang-watchdog
+
+# A secret is the value itself, {file: PATH} or {env: NAME}.
+# api_key: {file: /etc/sglang/api-key}   # the engine's key, for the watchdog's own probes
+# admin_token: {env: ADMIN_TOKEN}        # needed for controls unless `admin` is on loopback
+
+health:
+  wedged_after: 20s               # page after this long without progress
+
+recovery:
+  restart_after: 120s             # a proven wedge is restarted at once
+  dry_run: false                  # true only reports what would be done
+
+# Give one way. With none, the watchdog only reports.
+# restart:
+#   command: supervisorctl restart sglang
+#   systemd: {unit: sglang.service}
+#   docker: {container: sglang}
+#   kubernetes: {method: liveness}
+#   webhook: {url: "https://ops.example.com/restart"}
+
+spikes:
+  threshold: 2%
+
+# paging:
+#   receivers:
+#     - {type: pagerduty, routing_key: {file: /etc/sglang-watchdog/pagerduty}, min_severity: critical}
+#     - {type: slack, url: {env: SLACK_WEBHOOK_URL}}
+#     - {type: alertmanager, url: "http://127.0.0.1:9093"}
+
+captures:
+  keep_text: true                 # false stores no prompt and no model output

@@ -1,0 +1,1 @@
+../deploy/kubernetes/base/config.yaml

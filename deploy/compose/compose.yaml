@@ -1,0 +1,82 @@
+# SGLang, the watchdog, Prometheus, Alertmanager and Grafana. From this folder:
+#
+#     MODEL=deepseek-ai/DeepSeek-V4-Flash DOCKER_GID=$(stat -c %g /var/run/docker.sock) docker compose up -d
+#
+# Every port is published on loopback only. Grafana is at http://127.0.0.1:3000.
+name: sglang
+
+services:
+  engine:
+    image: lmsysorg/sglang:v0.5.23
+    container_name: sglang
+    command: >-
+      python3 -m sglang.launch_server --model-path ${MODEL:?set MODEL} --tp-size ${TP_SIZE:-8}
+      --tool-call-parser auto --reasoning-parser auto --host 0.0.0.0 --port 30000
+      --enable-metrics --enable-cache-report
+    ipc: host
+    restart: unless-stopped
+    volumes:
+      - models:/root/.cache
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, count: all, capabilities: [gpu]}
+
+  # It shares no namespace with the engine, since restarting that container would end it too.
+  # So it sees no stacks, and restarts a wedge at restart_after instead of at once.
+  watchdog:
+    image: sglang-watchdog:0.1.0
+    build: {context: ../.., dockerfile: deploy/docker/Dockerfile}
+    command: [serve]
+    environment:
+      SGLANG_WATCHDOG_CONFIG: /etc/sglang-watchdog/config.yaml
+      SGLANG_WATCHDOG_ADMIN_TOKEN: # from your shell; the controls and captured text need it
+    restart: unless-stopped
+    stop_grace_period: 45s
+    read_only: true
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+    # Docker's socket is as good as root on the host. docs/deployment.md shows how to narrow it.
+    group_add: ["${DOCKER_GID:?set DOCKER_GID to the group of the Docker socket}"]
+    ports: ["127.0.0.1:30080:30080", "127.0.0.1:30081:30081"]
+    tmpfs: [/tmp]
+    volumes:
+      - ../../config/compose.yaml:/etc/sglang-watchdog/config.yaml:ro
+      - /var/run/docker.sock:/var/run/docker.sock
+      - watchdog:/var/lib/sglang-watchdog
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    restart: unless-stopped
+    ports: ["127.0.0.1:9090:9090"]
+    volumes:
+      - ./prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ../prometheus/rules.yml:/etc/prometheus/rules.yml:ro
+      - prometheus:/prometheus
+
+  alertmanager:
+    image: prom/alertmanager:v0.28.1
+    restart: unless-stopped
+    ports: ["127.0.0.1:9093:9093"]
+    volumes:
+      - ./alertmanager.yml:/etc/alertmanager/alertmanager.yml:ro
+      - alertmanager:/alertmanager
+
+  grafana:
+    image: grafana/grafana:12.1.0
+    restart: unless-stopped
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true" # as a viewer
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/dashboards/fleet.json
+    ports: ["127.0.0.1:3000:3000"]
+    volumes:
+      - ./grafana/datasource.yml:/etc/grafana/provisioning/datasources/prometheus.yml:ro
+      - ./grafana/dashboards.yml:/etc/grafana/provisioning/dashboards/watchdog.yml:ro
+      - ../../dashboards:/etc/dashboards:ro
+
+volumes:
+  models:
+  watchdog:
+  prometheus:
+  alertmanager:

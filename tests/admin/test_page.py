@@ -1,0 +1,100 @@
+"""The status page in Chromium."""
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from support.clients import CHAT, WITH_TOOLS, block, dsml, http
+from support.product import Product
+from support.simulator import Simulator
+from support.tools import program
+from support.waiting import wait_for
+
+pytestmark = pytest.mark.tools
+HOSTILE = '<script>window.hacked = 1</script><img src=x onerror="window.hacked = 1">'
+
+
+@pytest.fixture(scope="module")
+def rig():
+    with (
+        Simulator("--dp-size", "2") as engine,
+        Product(
+            engine.url, "--wedged-after", "2s", config={"admin_token": "admin-token"}
+        ) as product,
+    ):
+        product.wait_state("healthy")
+        for content in ["Fine."] * 20 + [f"{HOSTILE}\n{block(dsml('read', path=HOSTILE))}"] * 8:
+            http.post(product.url + CHAT, json=WITH_TOOLS | {"simulate": {"content": content}})
+        wait_for(lambda: len(product.get("/api/captures")["captures"]) == 8)
+        yield engine, product
+
+
+@pytest.fixture
+def page(rig):
+    expect.set_options(timeout=20_000)
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=program("chromium")).new_page()
+        errors, requests = [], []
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto(rig[1].admin_url)
+        yield page
+        assert errors == [] and all(url.startswith(rig[1].admin_url) for url in requests)
+
+
+def sign_in(page):
+    page.get_by_role("textbox", name="Admin token").fill("admin-token")
+    page.keyboard.press("Enter")
+
+
+def test_it_follows_a_wedged_rank_live(rig, page):
+    card = page.get_by_role("region", name="sglang", exact=True)
+    expect(card.get_by_role("img", name="8 bad of 28")).to_be_visible()
+    rig[0].wedge("rank", 1)
+    expect(card).to_contain_text("DP rank 1 of 2: The scheduler's heartbeat has stopped")
+    expect(page.locator(".incident").first).to_contain_text("No way to restart is configured")
+    rig[0].heal()
+    expect(page.locator(".incident").first).to_contain_text("resolved")
+
+
+def test_captured_text_needs_the_token_and_stays_text(page):
+    page.get_by_role("link", name="Captures").click()
+    page.get_by_role("link", name="cap-").first.click()
+    page.get_by_role("button", name="Enter the token").click()
+    assert "hacked" not in page.content()
+    sign_in(page)
+    expect(page.locator("pre.output")).to_contain_text(HOSTILE)
+    expect(page.locator("pre.output mark")).to_contain_text("<｜DSML｜invoke")
+    assert (
+        page.evaluate("window.hacked") is None
+        and page.locator("main script, main img").count() == 0
+    )
+
+
+def test_pause_and_resume_work_by_keyboard(rig, page):
+    pause = page.get_by_role("button", name="Pause restarts")
+    expect(pause).to_be_visible()
+    for _ in range(5):
+        page.keyboard.press("Tab")
+    expect(pause).to_be_focused()
+    page.keyboard.press("Enter")
+    sign_in(page)
+    expect(page.get_by_role("button", name="Resume restarts")).to_be_focused()
+    assert rig[1].status()["recovery"]["paused"]
+    page.keyboard.press("Enter")
+    wait_for(lambda: not rig[1].status()["recovery"]["paused"])
+
+
+def test_every_view_fits_a_phone_in_light_and_dark(rig, page):
+    page.set_viewport_size({"width": 360, "height": 740})
+    backgrounds = set()
+    for scheme, view, text in (
+        ("light", "", "Incidents"),
+        ("dark", "captures", "cap-"),
+        ("dark", "compare/all", "95% interval"),
+    ):
+        page.emulate_media(color_scheme=scheme)
+        page.goto(f"{rig[1].admin_url}/#/{view}")
+        expect(page.locator("main")).to_contain_text(text)
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+        backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
+    assert len(backgrounds) == 2

@@ -1,0 +1,1 @@
+"""Benchmarks. Run each from the `tests` folder: `python -m bench.NAME`."""

@@ -1,0 +1,198 @@
+"""The manifests, and restarting by deleting the pod, against a real API server."""
+
+import json
+import subprocess
+
+import pytest
+import trustme
+import yaml
+
+from sglang_watchdog.recovery import ways
+from sglang_watchdog.recovery.settings import RestartSettings
+from support.product import Product
+from support.shared import ROOT
+from support.simulator import Simulator
+from support.tools import output_of, program, server
+from support.waiting import free_port, wait_for
+
+pytestmark = pytest.mark.tools
+
+
+def definition(kind):
+    """The Prometheus Operator's kinds, with no schema: their fields are not checked."""
+    plural, schema = (
+        f"{kind.lower()}s",
+        {"type": "object", "x-kubernetes-preserve-unknown-fields": True},
+    )
+    version = {"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": schema}}
+    spec = {
+        "group": "monitoring.coreos.com",
+        "scope": "Namespaced",
+        "names": {"kind": kind, "plural": plural},
+        "versions": [version],
+    }
+    return {
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": f"{plural}.monitoring.coreos.com"},
+        "spec": spec,
+    }
+
+
+class Cluster:
+    def __init__(self, folder, port):
+        self.folder, self.url = folder, f"https://127.0.0.1:{port}"
+        self.command = [
+            program("kubectl"),
+            f"--server={self.url}",
+            "--token=root-token",
+            "--namespace=sglang",
+        ]
+        self.command += [
+            f"--certificate-authority={folder}/ca.crt",
+            f"--cache-dir={folder}/cache",
+            "--kubeconfig=/dev/null",
+        ]
+
+    def kubectl(self, *words, text=None):
+        return output_of(*self.command, *words, input=text)
+
+    def account(self, name):
+        """Settings for a watchdog that runs under this service account."""
+        folder = self.folder / name
+        folder.mkdir(exist_ok=True)
+        (folder / "token").write_text(self.kubectl("create", "token", name))
+        (folder / "namespace").write_text("sglang")
+        (folder / "ca.crt").write_bytes((self.folder / "ca.crt").read_bytes())
+        return {
+            "method": "delete_pod",
+            "pod": "sglang-0",
+            "api_server": self.url,
+            "service_account_dir": str(folder),
+        }
+
+    def add_pod(self):
+        """No controller runs here, so the StatefulSet's own template is made a pod by hand."""
+        owner = json.loads(self.kubectl("get", "statefulset", "sglang", "-o", "json"))
+        reference = {
+            "apiVersion": "apps/v1",
+            "kind": "StatefulSet",
+            "name": "sglang",
+            "uid": owner["metadata"]["uid"],
+            "controller": True,
+        }
+        spec = owner["spec"]["template"]["spec"]
+        spec["volumes"].append({"name": "state", "emptyDir": {}})
+        pod = {
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": {"name": "sglang-0", "ownerReferences": [reference]},
+            "spec": spec,
+        }
+        self.kubectl("apply", "-f", "-", text=json.dumps(pod))
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    folder, authority = tmp_path_factory.mktemp("cluster"), trustme.CA()
+    authority.cert_pem.write_to_path(folder / "ca.crt")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
+        folder / "tls.pem"
+    )
+    (folder / "tokens").write_text("root-token,root,0,system:masters\n")
+    port, etcd, peers = (
+        free_port(),
+        f"http://127.0.0.1:{free_port()}",
+        f"http://127.0.0.1:{free_port()}",
+    )
+    storage = (
+        f"--data-dir={folder}/etcd --listen-client-urls={etcd} --advertise-client-urls={etcd} "
+        f"--listen-peer-urls={peers} --unsafe-no-fsync"
+    )
+    flags = (
+        f"--etcd-servers={etcd} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 "
+        f"--secure-port={port} "
+        "--endpoint-reconciler-type=none --authorization-mode=RBAC "
+        f"--token-auth-file={folder}/tokens "
+        f"--tls-cert-file={folder}/tls.pem --tls-private-key-file={folder}/tls.pem "
+        f"--service-account-key-file={folder}/tls.pem "
+        f"--service-account-signing-key-file={folder}/tls.pem "
+        "--service-account-issuer=test --service-cluster-ip-range=10.0.0.0/24"
+    )
+    found = Cluster(folder, port)
+    with (
+        server(program("etcd"), *storage.split()),
+        server(program("kube-apiserver"), *flags.split()),
+    ):
+        wait_for(
+            lambda: (
+                subprocess.run(
+                    [*found.command, "get", "--raw=/readyz"], capture_output=True
+                ).returncode
+                == 0
+            ),
+            120,
+        )
+        found.kubectl(
+            "apply",
+            "-f",
+            "-",
+            text=yaml.safe_dump_all(map(definition, ("PodMonitor", "PrometheusRule"))),
+        )
+        found.kubectl("wait", "--for=condition=established", "crd", "--all")
+        found.kubectl("apply", "--validate=strict", "-k", ROOT / "deploy/kubernetes")
+        (folder / "overlay").mkdir()
+        (folder / "overlay/deploy").symlink_to(ROOT / "deploy")
+        overlay = {
+            "namespace": "sglang",
+            "resources": ["deploy/kubernetes/base"],
+            "components": ["deploy/kubernetes/components/delete-pod"],
+        }
+        (folder / "overlay/kustomization.yaml").write_text(yaml.safe_dump(overlay))
+        found.kubectl(
+            "apply",
+            "--validate=strict",
+            "-f",
+            "-",
+            text=output_of(program("kubectl"), "kustomize", folder / "overlay"),
+        )
+        yield found
+
+
+def test_the_manifests_are_accepted(cluster):
+    kinds = "statefulset,service,configmap,podmonitor,prometheusrule,role"
+    names = {
+        line.partition("/")[0].partition(".")[0]
+        for line in cluster.kubectl("get", kinds, "-o", "name").split()
+    }
+    assert names == set(kinds.split(","))
+
+
+async def test_too_little_rbac_is_found_without_acting(cluster):
+    cluster.add_pod()
+    cluster.kubectl("create", "serviceaccount", "reader")
+    cluster.kubectl("create", "role", "reader", "--verb=get", "--resource=pods")
+    cluster.kubectl(
+        "create", "rolebinding", "reader", "--role=reader", "--serviceaccount=sglang:reader"
+    )
+    weak, enough = [
+        await ways.check(RestartSettings(kubernetes=cluster.account(name)))
+        for name in ("reader", "sglang-watchdog")
+    ]
+    assert not weak.ok and "403" in weak.summary and "Role" in weak.fix
+    assert enough.ok and "sglang-0" in cluster.kubectl("get", "pods")
+
+
+def test_the_shipped_rbac_deletes_a_wedged_pod(cluster):
+    cluster.add_pod()
+    config = {"restart": {"kubernetes": cluster.account("sglang-watchdog")}}
+    with (
+        Simulator() as engine,
+        Product(
+            engine.url, "--wedged-after", "1s", "--restart-after", "1s", config=config
+        ) as product,
+    ):
+        product.wait_state("healthy")
+        engine.wedge()
+        wait_for(lambda: not cluster.kubectl("get", "pods", "-o", "name"))
+        wait_for(lambda: "deleted the pod sglang-0" in product.incidents()[0]["action"])
