@@ -12,10 +12,11 @@ import httptools
 _STAMP = re.compile(rb'"created":([1-9]\d+)')
 
 
-def request(**fields):
+def request(gap=0, max_tokens=20, history=(), **fields):
+    messages = [{"role": "system", "content": f"Pace {gap} {max_tokens}"}, *history]
+    messages.append({"role": "user", "content": "Go on."})
     body = json.dumps(
-        {"model": "bench", "messages": [{"role": "user", "content": "Hello"}]} | fields,
-        separators=(",", ":"),
+        {"model": "bench", "messages": messages} | fields, separators=(",", ":")
     ).encode()
     head = (
         b"POST /v1/chat/completions HTTP/1.1\r\nHost: bench\r\nContent-Type: application/json\r\n"

@@ -14,7 +14,7 @@ from sglang_watchdog.forensics.workload import TOOLS
 from .load import Load, Totals
 from .peers import peer, source
 
-STREAM = {"stream": True, "seed": 20, "max_tokens": 400}
+STREAM = {"stream": True, "gap": 20, "max_tokens": 400}
 _TEXT = "\n".join(topics.values())
 _HISTORY = [
     {"role": ("user", "assistant")[n % 2], "content": _TEXT[n * 4500 : (n + 1) * 4500]}
@@ -33,13 +33,13 @@ SCENARIOS = {
             **STREAM,
             "max_tokens": 1,
             "tools": TOOLS,
-            "messages": _HISTORY,
+            "history": _HISTORY,
         },
     ),
     "half-load": (ALL, {"clients": 128, **STREAM}),
-    "many": (("observe",), {"clients": 2560, **STREAM, "seed": 200}),
+    "many": (("observe",), {"clients": 2560, **STREAM, "gap": 200}),
     "long": (("observe",), {"clients": 256, **STREAM, "max_tokens": 4000}),
-    "most": (("observe",), {"clients": 256, **STREAM, "seed": 2}),
+    "most": (("observe",), {"clients": 256, **STREAM, "gap": 2}),
     "idle": (("observe",), {"clients": 0}),
 }
 _WARM_UP = {"long": 60, "many": 40}

@@ -1,6 +1,6 @@
 """A cheap engine for the relay benchmark: SGLang's event shape, real text, a steady pace.
 
-The request's `seed` is the number of milliseconds between events, and `max_tokens` their number.
+A message `Pace 20 400` asks for 400 events, 20 ms apart.
 Each event's `created` is the monotonic time of its writing, in microseconds.
 """
 
@@ -97,9 +97,7 @@ class Connection(asyncio.Protocol):
         elif b'"stream":true' not in body:
             self.transport.write(random.choice(_ANSWERS))
         else:
-            self.gap, self.left = (
-                int(re.search(rb'"%b":(\d+)' % name, body)[1]) for name in (b"seed", b"max_tokens")
-            )
+            self.gap, self.left = map(int, re.search(rb"Pace (\d+) (\d+)", body).groups())
             self.position = random.randrange(len(_CONTENT))
             self.transport.write(_HEAD + _chunk(_ROLE % 0))
             self.emit(time.monotonic_ns() // 1_000_000)

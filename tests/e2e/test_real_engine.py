@@ -82,7 +82,8 @@ def running(*arguments):
 
 class TestTwoTensorParallelRanks:
     @pytest.fixture(scope="class")
-    def started(self):
+    @classmethod
+    def started(cls):
         yield from running()
 
     @pytest.fixture
@@ -175,7 +176,8 @@ class TestTwoDataParallelRanks:
 
 class TestTheRealParser:
     @pytest.fixture(scope="class")
-    def started(self):
+    @classmethod
+    def started(cls):
         yield from running("--tp", "1", "--sleep-on-idle", "--tool-call-parser", "deepseekv32")
 
     @pytest.fixture

@@ -24,7 +24,7 @@ def repairer(kind="text/event-stream", encoding="", **fields):
 def play(mender, data, *, retry=False, sizes=(200,)):
     sent = b""
     for piece in pieces(data, sizes):
-        sent += mender.feed(piece)
+        sent += piece if mender.takes(piece) else mender.feed(piece)
         if mender.runaway:
             break
     ending = mender.end(complete=not mender.runaway, may_retry=lambda: retry)
@@ -174,3 +174,39 @@ def test_a_compressed_body_is_repaired_or_left_as_it_came():
 def test_a_load_test_with_ignore_eos_is_left_alone():
     data = chat_stream("loop " * 2000, "length")
     assert play(repairer(ignore_eos=True), data)[0] == data
+
+
+WORDS = st.sampled_from(
+    [*pieces(LEAK, [9]), LEAK, "a", " b", "\n", "é，", "`", "```", '"', "<think>", "</think>"]
+)
+
+
+@given(words=st.lists(st.tuples(st.sampled_from(["content"] * 4 + ["reasoning_content"]), WORDS)))
+def test_the_cheap_path_changes_nothing(words):
+    def played(cheap):
+        stream, sent = repairer(), b""
+        for frame in [
+            ROLE,
+            *(event({field: text}) for field, text in words),
+            event(finish="stop"),
+            DONE,
+        ]:
+            sent += frame if cheap and stream.takes(frame) else stream.feed(frame)
+        sent += stream.end(complete=True, may_retry=lambda: False).data
+        return (
+            content_of(sent),
+            content_of(sent, "reasoning_content"),
+            len(calls_of(sent)),
+            stream.judgement,
+        )
+
+    assert played(cheap=True) == played(cheap=False)
+
+
+def test_the_cheap_path_takes_plain_text_only():
+    stream = repairer()
+    stream.feed(ROLE + event({"content": "a"}))
+    frames = [event({"content": text}) for text in (" b\n", "，", "<", "｜")] + [
+        event({"content": "c"}, "stop")
+    ]
+    assert [stream.takes(frame) for frame in frames] == [True, True, False, False, False]

@@ -7,6 +7,7 @@ import random
 import select
 import ssl
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -112,6 +113,28 @@ def test_a_case_passes_byte_for_byte_and_gets_its_verdict(engine, product, case)
     engine.answer = lambda _: [STREAM_HEAD, *map(chunk, pieces(stream, [997])), LAST_CHUNK]
     assert http.post(product.url + CHAT, json=case["request"] | {"stream": True}).content == stream
     assert product.wait_metric("responses_total", before + 2, 5, verdict=verdict) == before + 2
+
+
+def test_a_stream_survives_any_split_of_its_chunks(engine, product):
+    """One frame holds what looks like a chunk, and each piece is read alone."""
+    frames = [
+        ROLE,
+        event({"content": "a"}),
+        event({"content": "b"}),
+        b": " + chunk(b"x") + b"\n\n",
+        DONE,
+    ]
+    for cut in range(1, len(chunk(frames[3]))):
+        parts = [
+            *map(chunk, frames[:3]),
+            chunk(frames[3])[:cut],
+            *pieces(chunk(frames[3])[cut:], [6]),
+            chunk(DONE),
+        ]
+        engine.answer = lambda _, parts=parts: (
+            time.sleep(0.003) or part for part in [STREAM_HEAD, *parts, LAST_CHUNK]
+        )
+        assert http.post(product.url + CHAT, json=HELLO).content == b"".join(frames)
 
 
 def test_both_sides_are_kept_alive_and_pipelined_requests_keep_their_order(engine, product):

@@ -40,8 +40,8 @@ def format_duration(seconds: float) -> str:
     """Write seconds as `parse_duration` reads them, in the largest unit that divides them."""
     for unit in "dhm":
         if seconds >= _SECONDS[unit] and seconds % _SECONDS[unit] == 0:
-            return f"{seconds / _SECONDS[unit]:g}{unit}"
-    return f"{seconds:g}s"
+            return f"{seconds / _SECONDS[unit]:.0f}{unit}"
+    return f"{seconds:.12g}s"
 
 
 def read_secret(value: object) -> object:

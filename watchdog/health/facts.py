@@ -74,6 +74,7 @@ class Facts:
     processes: Mapping[str, Status] = field(default_factory=dict)
     died_first: tuple[str, ...] = ()
     """One death soon takes the other processes with it, and only the first is the cause."""
+    died_at: float = NEVER
     samples: tuple[Sample, ...] = ()
     signs: dict[Sign, float] = field(default_factory=dict)
     """When the log, or a compiler's process, last showed each."""

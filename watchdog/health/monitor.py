@@ -202,7 +202,8 @@ class Monitor:
         with contextlib.suppress(OSError):
             facts.processes = sampler.remote | {p.name: p.status() for p in self._tree.processes}
         dead = tuple(name for name, status in facts.processes.items() if status is Status.DEAD)
-        facts.died_first = dead and (facts.died_first or dead)
+        if bool(dead) != bool(facts.died_first):
+            facts.died_first, facts.died_at = dead, now
         facts.has_served |= (
             facts.traffic.last_output or NEVER
         ) > facts.launched_at and self._identity is not None
@@ -326,12 +327,12 @@ class Monitor:
         facts, state = self._facts, self.assessment.state
         if not self._introduced and facts.has_served and self._identity and state is not State.DOWN:
             await self._introduce(facts, self._identity)
+        elif facts.died_first and state is State.HEALTHY and self._has_outlived(facts):
+            self._tree, self._introduced = Tree(), False
         elif state is State.DOWN or facts.processes.get(SERVER) is Status.DEAD:
             await self._look_for_successor(facts)
         elif state is State.STARTING and (self._pid or self._identity):
             await self._find_processes(facts)
-        elif state is State.HEALTHY and Status.DEAD in facts.processes.values():
-            await self._find_processes(facts)  # It serves without that one.
         overdue = state in _TROUBLE or (state is State.BUSY and bool(self._sampler.samples))
         if overdue and self.settings.stacks and facts.has_served and not self.assessment.proven:
             await self._sampler.take(self._tree)
@@ -344,6 +345,13 @@ class Monitor:
             self._samples_taken = 0
         slow = self._samples_taken > _QUICK_SAMPLES or state is State.DOWN
         await asyncio.sleep(self._interval * (3 if slow else 1))
+
+    def _has_outlived(self, facts: Facts) -> bool:
+        """It serves well after a process died, so that one was not needed, or has been replaced."""
+        heard = max(
+            facts.traffic.last_output or NEVER, *(r.canary_ok_at for r in facts.ranks.values())
+        )
+        return heard > facts.died_at + self.settings.wedged_after
 
     async def _find_processes(self, facts: Facts) -> None:
         if self._pid:
@@ -367,8 +375,6 @@ class Monitor:
             self._tree = tree
         elif self.assessment.state is State.STARTING and self._tree.sure and not self._pid:
             self.launch_failed()
-        elif self.assessment.state is State.HEALTHY:
-            self._tree, self._introduced = Tree(), False
 
     async def _introduce(self, facts: Facts, identity: Identity) -> None:
         if not self._tree.processes or self.assessment.state is State.HEALTHY:

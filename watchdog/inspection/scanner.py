@@ -13,6 +13,8 @@ from .dialects import BARE_JSON, DIALECTS, REACH, STRAY, THINK_CLOSE, THINK_OPEN
 from .quoting import Quotes
 
 _LEAD = 160
+SIGN_STARTS = "<|[]{=｜‖◁"
+"""Text without these characters begins no markup."""
 _FIRST = r"<[^\s\d=<>-]|< [|｜‖│/cipD]|< ?\Z|[|｜‖](?:[|｜‖D]|\Z)|\[(?:[TIe/{\s]|\Z)|\](?:<|\Z)"
 _FIRST += r'|\{(?:[\s"]|\Z)|=(?:f|\Z)|◁'
 """Where a sign could begin. It spares nearly all text the full patterns."""

@@ -34,6 +34,10 @@ class Repairer(ABC):
     def holding(self) -> bool:
         return False
 
+    def takes(self, data: bytes) -> bool:
+        """A cheap `feed`: True if the data is taken and may pass as it is. It never raises."""
+        return False
+
     @abstractmethod
     def feed(self, data: bytes) -> bytes:
         """What to send to the client now: the same object if nothing is held or changed."""

@@ -1,6 +1,7 @@
 """An exchange on a generation route: it is timed and inspected, and can outlive the engine."""
 
 import asyncio
+from bisect import bisect_left
 from functools import cached_property
 from time import monotonic
 
@@ -14,7 +15,7 @@ from .gate import held_too_long, unavailable
 from .http import Refusal, Request, Response
 from .inspector import BATCH, Circumstances, Tap
 from .link import Link
-from .metrics import Outcome, Unseen
+from .metrics import GAP_BUCKETS, Outcome, Unseen
 from .reply import Reply
 from .splice import Splice
 from .upstream import Loss
@@ -117,9 +118,32 @@ class Generation(Exchange):
             self._tap = Tap(self.api, self._body, head.content_type, head.encoding)
 
     def on_body(self, data: bytes) -> None:
-        """The path of every token."""
         self._forward(data)
         self._note_output(data)
+        if tap := self._tap:
+            tap.pending += data
+            if len(tap.pending) >= BATCH:
+                self._link.inspector.flush(tap)
+        self._go_express()
+
+    def _go_express(self) -> None:
+        steady = self._delivered and self._events and self._last_output is not None
+        if steady and self._reply.chunked and self.upstream:
+            self.upstream.express = self._on_chunk
+
+    def _on_chunk(self, framed: bytes, data: bytes) -> None:
+        """The path of every token: `on_body` for a stream under way, with no further call."""
+        try:  # noqa: SIM105 (a context manager costs more than the write)
+            self._reply.write(framed)
+        except RuntimeError:
+            pass  # uvloop closes a failed socket one turn before it reports the loss.
+        self._last_sent = data
+        last = self._last_output
+        if last is not None and data[0] != _COLON:
+            self._last_output = self._link.last_output = now = monotonic()
+            gaps = self._gaps
+            gaps.counts[bisect_left(GAP_BUCKETS, now - last)] += 1
+            gaps.total += now - last
         if tap := self._tap:
             tap.pending += data
             if len(tap.pending) >= BATCH:

@@ -81,6 +81,14 @@ class Repairing(Generation):
             self._conclude(repairer, complete=False)
         elif released is not data and repairer.holding:
             self._keep_alive()
+        self._go_express()
+
+    def _on_chunk(self, framed: bytes, data: bytes) -> None:
+        repairer = self._repairer
+        if repairer is None or repairer.takes(data):
+            Generation._on_chunk(self, framed, data)
+        else:
+            self.on_body(data)
 
     def on_end(self) -> None:
         self._release_upstream()

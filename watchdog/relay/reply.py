@@ -6,12 +6,12 @@ from .http import CHUNKED, LAST_CHUNK, WEBSOCKET, Request, Response, chunk
 
 
 class Reply:
-    __slots__ = ("_bodiless", "_chunked", "_http11", "_write", "keep_alive", "started")
+    __slots__ = ("_bodiless", "_http11", "chunked", "keep_alive", "started", "write")
 
     def __init__(self, transport: Transport, request: Request | None) -> None:
-        self._write = transport.write
+        self.write = transport.write
         self._http11 = request is None or request.http11
-        self._chunked = False
+        self.chunked = False
         self._bodiless = False
         self.keep_alive = request is not None and request.keep_alive
         self.started = False
@@ -30,9 +30,9 @@ class Reply:
             return
         self._bodiless = head.bodiless
         if not head.bodiless and (unsized or head.length is None):
-            self._chunked = self._http11
+            self.chunked = self._http11
             self.keep_alive &= self._http11
-            added = CHUNKED if self._chunked else b""
+            added = CHUNKED if self.chunked else b""
         without = (b"content-length",) if unsized else ()
         self._begin(head.to_client(added + self._connection(), without))
 
@@ -43,10 +43,10 @@ class Reply:
 
     def send(self, data: bytes) -> None:
         if data and not self._bodiless:
-            self._put(chunk(data) if self._chunked else data)
+            self._put(chunk(data) if self.chunked else data)
 
     def end(self) -> None:
-        if self._chunked:
+        if self.chunked:
             self._put(LAST_CHUNK)
 
     def _begin(self, head: bytes) -> None:
@@ -60,6 +60,6 @@ class Reply:
 
     def _put(self, data: bytes) -> None:
         try:  # noqa: SIM105 (a context manager costs more than the write)
-            self._write(data)
+            self.write(data)
         except RuntimeError:
             pass  # uvloop closes a failed socket one turn before it reports the loss.

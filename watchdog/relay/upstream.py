@@ -4,13 +4,17 @@ import asyncio
 import fcntl
 import sys
 import termios
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple, Protocol, cast
 
 import httptools
 
 from .flow import set_reading
-from .http import Headers, Response
+from .http import Headers, Response, chunk
+
+_SIZE_LINES = {len(chunk(bytes(size))): b"%x\r\n" % size for size in range(1, 2048)}
+"""How a read of each length begins if it is exactly one chunk."""
 
 
 class Loss(NamedTuple):
@@ -50,6 +54,9 @@ class Upstream(asyncio.Protocol):
         self._reset(to_head=False)
 
     def _reset(self, *, to_head: bool) -> None:
+        self.express: Callable[[bytes, bytes], None] | None = None
+        """Set by the listener to take a lone chunk, framed and bare, in place of `on_body`."""
+        self._between_chunks = False
         self._to_head = to_head
         self._new_heads: list[Response] = []
         self._head: Response | None = None
@@ -80,12 +87,12 @@ class Upstream(asyncio.Protocol):
 
     def abandon(self) -> None:
         """Nobody wants the answer. Discard it until `close`, so that the engine is not blocked."""
-        self._listener = None
+        self._listener = self.express = None
         self._abandoned = True
         self.set_reading(True)
 
     def close(self) -> None:
-        self._listener = None
+        self._listener = self.express = None
         self.open = self.reusable = False
         self._transport.abort()
 
@@ -96,6 +103,13 @@ class Upstream(asyncio.Protocol):
         self.open = True
 
     def data_received(self, data: bytes) -> None:
+        # Nearly every read is one event in one chunk, which would leave the parser as it is.
+        express = self.express
+        if express and self._between_chunks:
+            size_line = _SIZE_LINES.get(len(data))
+            if size_line and data.startswith(size_line) and data.endswith(b"\r\n"):
+                express(data, data[len(size_line) : -2])
+                return
         listener = self._listener
         if listener is None:
             if not self._abandoned:
@@ -113,6 +127,7 @@ class Upstream(asyncio.Protocol):
             parts.append(data[upgrade.args[0] :])
         except httptools.HttpParserError as error:
             fault = f"sent an answer that is not valid HTTP ({error.__context__ or error})"
+        self._between_chunks &= data[-1] == 10  # Otherwise the next size line has begun.
         if self._flowing and len(parts) == 1 and not fault:
             listener.on_body(parts.pop())
         else:
@@ -135,7 +150,7 @@ class Upstream(asyncio.Protocol):
         if self._listener is not listener:
             return
         if self._done:
-            self._listener = None
+            self._listener = self.express = None
             self.reusable &= not fault
             listener.on_end()
         elif fault:
@@ -206,6 +221,12 @@ class Upstream(asyncio.Protocol):
             self._head = head
             # The parser cannot be told that an answer to HEAD has no body, so it is not used again.
             self._done = self._to_head
+
+    def on_chunk_header(self) -> None:
+        self._between_chunks = False
+
+    def on_chunk_complete(self) -> None:
+        self._between_chunks = True
 
     def on_message_complete(self) -> None:
         if self._head:
