@@ -24,7 +24,7 @@ def repairer(kind="text/event-stream", encoding="", **fields):
 def play(mender, data, *, retry=False, sizes=(200,)):
     sent = b""
     for piece in pieces(data, sizes):
-        sent += piece if mender.takes(piece) else mender.feed(piece)
+        sent += mender.feed(piece)
         if mender.runaway:
             break
     ending = mender.end(complete=not mender.runaway, may_retry=lambda: retry)
@@ -191,7 +191,11 @@ def test_the_cheap_path_changes_nothing(words):
             event(finish="stop"),
             DONE,
         ]:
-            sent += frame if cheap and stream.takes(frame) else stream.feed(frame)
+            if cheap and stream.lane and stream.lane(frame, 0, len(frame)):
+                stream.catch_up(frame)
+                sent += frame
+            else:
+                sent += stream.feed(frame)
         sent += stream.end(complete=True, may_retry=lambda: False).data
         return (
             content_of(sent),
@@ -209,4 +213,10 @@ def test_the_cheap_path_takes_plain_text_only():
     frames = [event({"content": text}) for text in (" b\n", "，", "<", "｜")] + [
         event({"content": "c"}, "stop")
     ]
-    assert [stream.takes(frame) for frame in frames] == [True, True, False, False, False]
+    assert [bool(stream.lane(frame, 0, len(frame))) for frame in frames] == [
+        True,
+        True,
+        False,
+        False,
+        False,
+    ]

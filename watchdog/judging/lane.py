@@ -1,38 +1,42 @@
 """Recognises, without decoding it, a chat frame whose text can begin no markup.
 
-Such a frame can pass at once and be inspected later, in a batch. Anything that is not exactly
-SGLang's usual frame takes the full path.
+Such a frame can pass at once and be inspected later, in a batch. It must differ from the last
+plain frame only in its text and in its header's values; anything else takes the full path.
 """
 
 import re
 from collections.abc import Callable
-
-from msgspec.json import Decoder
+from functools import lru_cache
 
 from ..inspection.scanner import SIGN_STARTS
-from ..wire.decoding import decode
 
-Lane = Callable[[bytes], re.Match[bytes] | None]
+Lane = Callable[[bytes, int, int], bool]
+"""Whether the frame between these two offsets may pass."""
 
-_STRING = Decoder(str)
-_WIDE = [sign.encode() for sign in SIGN_STARTS if not sign.isascii()]
-_LEADS = bytes({sign.encode()[0] for sign in SIGN_STARTS})
-_TEXT = rb'(?:[^"\\\x00-\x1f%b]++|\\[nt"\\]|(?!%b)[%b])++' % (
-    re.escape(_LEADS),
-    b"|".join(_WIDE),
-    bytes({sign[0] for sign in _WIDE}),
+_UNSAFE = re.compile(
+    b"|".join([b'"', rb"\\u", *(re.escape(c.encode()) for c in SIGN_STARTS)])
+).search
+_SHAPE = re.compile(
+    rb'data: \{[^\[\n]+(\[\{"index":0,"delta":\{(?:"\w+":null,)*"\w+":")(?:[^"\\]|\\.)*'
+    rb'("(?:,"\w+":null)*\}(?:,"\w+":null)*\}\](?:,"usage":null)?\}\n\n)'
 )
-_FRAME = (
-    rb'data: \{"id":[^\[\n]++\[\{"index":0,"delta":\{'
-    rb'(?:"\w++":null,)*+"%b":"(%b)"(?:,"\w++":null)*+\}'
-    rb'(?:,"\w++":null)*+\}\](?:,"usage":null)?\}\n\n'
-)
-LANES: tuple[Lane, Lane] = (
-    re.compile(_FRAME % (b"content", _TEXT)).fullmatch,
-    re.compile(_FRAME % (b"reasoning_content", _TEXT)).fullmatch,
-)
-"""For content and for reasoning. Group 1 is the text, still escaped."""
 
 
-def unescaped(pieces: list[bytes]) -> str:
-    return decode(_STRING, b'"%b"' % b"".join(pieces))
+def lane_after(frame: bytes) -> Lane | None:
+    shape = _SHAPE.fullmatch(frame)
+    return shape and _lane(shape.start(1), shape[1], shape[2])
+
+
+@lru_cache(maxsize=64)
+def _lane(header: int, before: bytes, after: bytes) -> Lane:
+    text_begins, tail = header + len(before), len(after)
+
+    def passes(data: bytes, start: int, end: int) -> bool:
+        return (
+            data.startswith(before, start + header)
+            and data.startswith(after, end - tail)
+            and start + text_begins < end - tail
+            and not _UNSAFE(data, start + text_begins, end - tail)
+        )
+
+    return passes

@@ -12,6 +12,7 @@ from ..wire.request import with_fields
 from ..wire.writing import Turn, WholeCall
 from .actions import Action, Ending, Outcome
 from .judgement import Judgement
+from .lane import Lane
 from .transcript import Choice, Subject, Transcript
 
 MayRetry = Callable[[], bool]
@@ -26,6 +27,8 @@ class Repairer(ABC):
         self.actions: list[tuple[Action, Outcome]] = []
         self.runaway = False
         """The relay should close the engine's connection and call `end`."""
+        self.lane: Lane | None = None
+        """Until the next `feed`, a frame that it matches may pass with no decision."""
         self._subject = subject
         self._request_body = request_body
         self._retrying = False
@@ -34,9 +37,9 @@ class Repairer(ABC):
     def holding(self) -> bool:
         return False
 
-    def takes(self, data: bytes) -> bool:
-        """A cheap `feed`: True if the data is taken and may pass as it is. It never raises."""
-        return False
+    def catch_up(self, frames: bytes) -> None:
+        """Take frames that `lane` let through, and that the client already has."""
+        raise NotImplementedError
 
     @abstractmethod
     def feed(self, data: bytes) -> bytes:

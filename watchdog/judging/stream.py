@@ -16,13 +16,12 @@ from ..wire.deltas import CallPiece, Delta, Done, Failure, Stop, Text
 from ..wire.errors import error_event
 from ..wire.formats import READERS, WRITERS
 from .actions import Action, Ending, Outcome
-from .lane import LANES, Lane, unescaped
+from .lane import lane_after
 from .repairer import MayRetry, Repairer, actions_of, texts_of, turn_of
 from .transcript import Subject, Transcript
 
 MAX_WAITING = 4 * MAX_DOCUMENT
 """Bytes of frames that wait for the end. Past it, the rest of the stream passes unrepaired."""
-_MAX_DEFERRED = 64
 _ENDINGS = (CallPiece, Stop, Done, Failure)
 
 
@@ -58,10 +57,6 @@ class StreamRepairer(Repairer):
         self._passing = False
         self._answered = False
         self._introduced = False
-        self._lane: Lane | None = None
-        """Set while frames of plain text need no decision."""
-        self._lane_is_reasoning = False
-        self._deferred: list[bytes] = []
         self._may_defer = subject.api is Api.CHAT and not subject.settings.markers
         self._unread: list[bytes] = []
         self._out: list[bytes] = []
@@ -71,21 +66,17 @@ class StreamRepairer(Repairer):
     def holding(self) -> bool:
         return not self._passing and self._attempt.holding
 
-    def takes(self, data: bytes) -> bool:
-        plain = self._lane and self._lane(data)
-        if not plain or len(self._deferred) >= _MAX_DEFERRED:
-            return False
-        self._deferred.append(plain[1])
-        return True
+    def catch_up(self, frames: bytes) -> None:
+        for delta in self._attempt.reader.frames(frames):
+            if isinstance(delta, Text):
+                self._mend(self._attempt, delta)
 
     def feed(self, data: bytes) -> bytes:
         if self._passing:
             return data
         attempt = self._attempt
-        self._unread = [data]
+        self.lane = None
         try:
-            self._catch_up()
-            self._unread = []
             frames = attempt.splitter.feed(data)
             one = frames.find(b"\n\n") == len(frames) - 2
             self._unread = unread = [frames] if one else sse.split(frames)[::-1]
@@ -97,7 +88,7 @@ class StreamRepairer(Repairer):
             self._passing = True
             return self.abandon()
         if attempt.splitter.rest:
-            self._lane = None
+            self.lane = None
         if self._single:
             choices = attempt.transcript.choices.values()
             self.runaway = any(c.inspector.runaway and not c.reason for c in choices)
@@ -116,7 +107,6 @@ class StreamRepairer(Repairer):
         return b"".join(frames)
 
     def end(self, *, complete: bool, may_retry: MayRetry) -> Ending:
-        self._catch_up()
         attempt = self._attempt
         rest = attempt.splitter.flush()
         data = self.feed(rest) if complete and rest else b""
@@ -146,15 +136,8 @@ class StreamRepairer(Repairer):
         self._rewriting = self._first_rewriting or bool(self._attempt.menders)
         return Ending(self._ending(self._first))
 
-    def _catch_up(self) -> None:
-        """Inspect the text that `takes` has let through."""
-        self._lane = None
-        if self._deferred:
-            text, self._deferred = unescaped(self._deferred), []
-            self._mend(self._attempt, Text(0, text, self._lane_is_reasoning))
-
     def _take(self, attempt: Attempt, frame: bytes) -> None:
-        self._lane = None
+        self.lane = None
         deltas = attempt.reader.frame(frame)
         if not self._introduced:
             self._writer.learn(frame, sent=False)
@@ -164,7 +147,7 @@ class StreamRepairer(Repairer):
             if pieces is None and not (self._rewriting or attempt.waiting):
                 self._pass_text(frame, text)
                 if self._may_defer and not text.choice and not attempt.menders[0].holding:
-                    self._lane, self._lane_is_reasoning = LANES[text.reasoning], text.reasoning
+                    self.lane = lane_after(frame)
             else:
                 self._write(attempt, text, pieces)
                 if b'"logprobs":{' in frame:

@@ -116,6 +116,9 @@ class Exchange:
     def on_body(self, data: bytes) -> None:
         self._reply.send(data)
 
+    def on_passed(self, data: bytes, times: list[float]) -> None:
+        """Only a generation goes express."""
+
     def on_end(self) -> None:
         self._release_upstream()
         self._end_response()

@@ -1,7 +1,6 @@
 """An exchange on a generation route: it is timed and inspected, and can outlive the engine."""
 
 import asyncio
-from bisect import bisect_left
 from functools import cached_property
 from time import monotonic
 
@@ -11,11 +10,12 @@ from ..wire.errors import error_event
 from ..wire.preamble import carries_output
 from ..wire.request import Peek, peek
 from .exchange import Client, Exchange
+from .express import Check
 from .gate import held_too_long, unavailable
 from .http import Refusal, Request, Response
 from .inspector import BATCH, Circumstances, Tap
 from .link import Link
-from .metrics import GAP_BUCKETS, Outcome, Unseen
+from .metrics import Outcome, Unseen
 from .reply import Reply
 from .splice import Splice
 from .upstream import Loss
@@ -59,10 +59,11 @@ class Generation(Exchange):
             self._enter()
 
     def describe(self) -> OpenRequest:
+        passed = self.upstream.times if self.upstream else ()
         return OpenRequest(
             self.sent_at,
-            self._last_output,
-            self._peek.stream or self._events,
+            passed[-1] if passed else self._last_output,
+            self._events or self._peek.stream,
             self._peek.has_tools,
             self._dp_rank(),
             self.request.size,
@@ -120,34 +121,25 @@ class Generation(Exchange):
     def on_body(self, data: bytes) -> None:
         self._forward(data)
         self._note_output(data)
+        self._copy(data)
+        self._go_express(None)
+
+    def on_passed(self, data: bytes, times: list[float]) -> None:
+        self._gaps.observe_between([self._last_output or times[0], *times])
+        self._last_sent, self._last_output = data[-64:], times[-1]
+        self._link.last_output = max(self._link.last_output or 0, times[-1])
+        self._copy(data)
+
+    def _copy(self, data: bytes) -> None:
         if tap := self._tap:
             tap.pending += data
             if len(tap.pending) >= BATCH:
                 self._link.inspector.flush(tap)
-        self._go_express()
 
-    def _go_express(self) -> None:
+    def _go_express(self, check: Check | None) -> None:
         steady = self._delivered and self._events and self._last_output is not None
         if steady and self._reply.chunked and self.upstream:
-            self.upstream.express = self._on_chunk
-
-    def _on_chunk(self, framed: bytes, data: bytes) -> None:
-        """The path of every token: `on_body` for a stream under way, with no further call."""
-        try:  # noqa: SIM105 (a context manager costs more than the write)
-            self._reply.write(framed)
-        except RuntimeError:
-            pass  # uvloop closes a failed socket one turn before it reports the loss.
-        self._last_sent = data
-        last = self._last_output
-        if last is not None and data[0] != _COLON:
-            self._last_output = self._link.last_output = now = monotonic()
-            gaps = self._gaps
-            gaps.counts[bisect_left(GAP_BUCKETS, now - last)] += 1
-            gaps.total += now - last
-        if tap := self._tap:
-            tap.pending += data
-            if len(tap.pending) >= BATCH:
-                self._link.inspector.flush(tap)
+            self.upstream.go_express(self._reply.write, check)
 
     def _forward(self, data: bytes) -> None:
         if not self._delivered:
@@ -238,6 +230,8 @@ class Generation(Exchange):
         self._link.tend_gate()
 
     def _end_with(self, refusal: Refusal, outcome: Outcome = Outcome.FAILED) -> None:
+        if self.upstream:
+            self.upstream.hand_over()
         if not self._events:
             super()._end_with(refusal, outcome)
         elif self._last_sent.rstrip().endswith(_STREAM_ENDS):
@@ -261,6 +255,8 @@ class Generation(Exchange):
 
     def _finish(self, outcome: Outcome, *, keep_alive: bool = True) -> None:
         link = self._link
+        if self.upstream:
+            self.upstream.hand_over()
         self._end_inspection(complete=False)
         if self._last_output is not None and (rank := self._known_dp_rank()) is not None:
             link.note_rank_output(rank, self._last_output)

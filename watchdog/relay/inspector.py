@@ -18,9 +18,11 @@ from .settings import RelaySettings
 
 log = structlog.get_logger()
 
-BATCH = 16 * 1024
+BATCH = 8 * 1024
 SLICE = 0.0005
 """Seconds of inspection after which the loop gets a turn."""
+GATHER = 0.02
+"""Seconds for which jobs gather. Done together they cost far less, since the caches are warm."""
 MAX_JOBS = 8192
 FAULT_LOG_INTERVAL = 10.0
 
@@ -84,11 +86,10 @@ class Inspector:
         return not self._jobs
 
     def flush(self, tap: Tap) -> None:
-        """Queue the full batches that the tap has gathered."""
-        pending = tap.pending
-        while len(pending) >= BATCH:
-            self._queue(tap, bytes(pending[:BATCH]), None)
-            del pending[:BATCH]
+        """Queue what the tap has gathered."""
+        pending, tap.pending = bytes(tap.pending), bytearray()
+        for start in range(0, len(pending), 4 * BATCH):
+            self._queue(tap, pending[start : start + 4 * BATCH], None)
 
     def close(self, tap: Tap, complete: bool, circumstances: Circumstances) -> None:
         if self._queue(tap, bytes(tap.pending), _End(complete, circumstances)):
@@ -116,7 +117,7 @@ class Inspector:
             return False
         self._backlog += len(data)
         self._jobs.append((tap, data, end))
-        self._schedule()
+        self._schedule(GATHER)
         return True
 
     def _overloaded(self) -> bool:
@@ -130,10 +131,10 @@ class Inspector:
         tap.dropped = reason
         tap.observer = None
 
-    def _schedule(self) -> None:
+    def _schedule(self, delay: float) -> None:
         if not self._scheduled:
             self._scheduled = True
-            asyncio.get_running_loop().call_soon(self._work)
+            asyncio.get_running_loop().call_later(delay, self._work)
 
     def _work(self) -> None:
         self._scheduled = False
@@ -152,7 +153,7 @@ class Inspector:
                 if tap.dropped:
                     self.skip(tap.dropped)
             if self._jobs and monotonic() >= deadline:
-                self._schedule()
+                self._schedule(0)
                 return
 
     def _inspect(self, tap: Tap, data: bytes, end: _End | None) -> None:

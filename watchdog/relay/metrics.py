@@ -1,9 +1,10 @@
 """The relay's metrics. No label takes a value that a client chose."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from enum import StrEnum
 from itertools import accumulate
+from operator import sub
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import HistogramMetricFamily
@@ -16,7 +17,7 @@ from ..wire.api import Api
 
 _PREFIX = "sglang_watchdog_"
 _FIRST_TOKEN_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320)
-GAP_BUCKETS = (0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
+_GAP_BUCKETS = (0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
 _CONCURRENCY_LIMITS = (1, 4, 16, 32, 64, 128, 256)
 CONCURRENCY_BANDS = ("1", "2-4", "5-16", "17-32", "33-64", "65-128", "129-256", "257+")
 _REFUSALS = (
@@ -49,12 +50,23 @@ class Gaps:
     __slots__ = ("counts", "total")
 
     def __init__(self) -> None:
-        self.counts = [0] * (len(GAP_BUCKETS) + 1)
+        self.counts = [0] * (len(_GAP_BUCKETS) + 1)
         self.total = 0.0
 
     def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(GAP_BUCKETS, seconds)] += 1
+        self.counts[bisect_left(_GAP_BUCKETS, seconds)] += 1
         self.total += seconds
+
+    def observe_between(self, times: list[float]) -> None:
+        gaps = sorted(map(sub, times[1:], times))
+        self.total += times[-1] - times[0]
+        counted = 0
+        while counted < len(gaps):
+            bucket = bisect_left(_GAP_BUCKETS, gaps[counted])
+            last = bucket == len(_GAP_BUCKETS)
+            end = len(gaps) if last else bisect_right(gaps, _GAP_BUCKETS[bucket])
+            self.counts[bucket] += end - counted
+            counted = end
 
 
 class _GapCollector(Collector):
@@ -67,7 +79,7 @@ class _GapCollector(Collector):
             "Time between two pieces of one streamed answer.",
             labels=["engine"],
         )
-        bounds = [*map(str, GAP_BUCKETS), "+Inf"]
+        bounds = [*map(str, _GAP_BUCKETS), "+Inf"]
         for engine, gaps in self.engines.items():
             buckets = list(zip(bounds, accumulate(gaps.counts), strict=True))
             family.add_metric([engine], buckets, gaps.total)

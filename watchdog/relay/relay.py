@@ -71,7 +71,10 @@ class Relay:
             if isinstance(waiter, Generation) and waiter.upstream
         )
         for request in requests:
-            if request.dp_rank is not None and request.last_output is not None:
+            if request.last_output is None:
+                continue
+            link.last_output = max(link.last_output or 0, request.last_output)
+            if request.dp_rank is not None:
                 link.note_rank_output(request.dp_rank, request.last_output)
         return Traffic(
             requests=requests,

@@ -81,14 +81,18 @@ class Repairing(Generation):
             self._conclude(repairer, complete=False)
         elif released is not data and repairer.holding:
             self._keep_alive()
-        self._go_express()
+        elif repairer.lane:
+            self._go_express(repairer.lane)
 
-    def _on_chunk(self, framed: bytes, data: bytes) -> None:
+    def _copy(self, data: bytes) -> None:
         repairer = self._repairer
-        if repairer is None or repairer.takes(data):
-            Generation._on_chunk(self, framed, data)
-        else:
-            self.on_body(data)
+        if repairer is None:
+            super()._copy(data)
+            return
+        try:
+            repairer.catch_up(data)
+        except Exception as error:
+            self._abandon(repairer, error)
 
     def on_end(self) -> None:
         self._release_upstream()
@@ -182,6 +186,8 @@ class Repairing(Generation):
 
     def _flush_cut_response(self) -> None:
         """The response will not be finished. Judge what came, and release what is held."""
+        if self.upstream:
+            self.upstream.hand_over()
         repairer = self._repairer
         if repairer is None:
             return

@@ -4,17 +4,15 @@ import asyncio
 import fcntl
 import sys
 import termios
-from collections.abc import Callable
 from contextlib import suppress
+from time import monotonic
 from typing import NamedTuple, Protocol, cast
 
 import httptools
 
+from .express import BATCH, END, STARTS, Check, Write, unchunked
 from .flow import set_reading
-from .http import Headers, Response, chunk
-
-_SIZE_LINES = {len(chunk(bytes(size))): b"%x\r\n" % size for size in range(1, 2048)}
-"""How a read of each length begins if it is exactly one chunk."""
+from .http import Headers, Response
 
 
 class Loss(NamedTuple):
@@ -31,13 +29,22 @@ class Loss(NamedTuple):
 class Listener(Protocol):
     def on_head(self, head: Response) -> None: ...
     def on_body(self, data: bytes) -> None: ...
+    def on_passed(self, data: bytes, times: list[float]) -> None: ...
     def on_end(self) -> None: ...
     def on_lost(self, loss: Loss) -> None: ...
     def on_writable(self) -> None: ...
 
 
 class Upstream(asyncio.Protocol):
+    # These lie in the object itself, and the rest in its dictionary.
+    __slots__ = ("__dict__", "_check", "_chunks", "_express", "times")
+
     def __init__(self, max_head: int) -> None:
+        self._express: Write | None = None
+        self._check: Check | None = None
+        self._chunks: list[bytes] = []
+        self.times: list[float] = []
+        """When each event passed that the listener has not been told of."""
         self.open = False
         self.writable = True
         self.reusable = False
@@ -54,8 +61,6 @@ class Upstream(asyncio.Protocol):
         self._reset(to_head=False)
 
     def _reset(self, *, to_head: bool) -> None:
-        self.express: Callable[[bytes, bytes], None] | None = None
-        """Set by the listener to take a lone chunk, framed and bare, in place of `on_body`."""
         self._between_chunks = False
         self._to_head = to_head
         self._new_heads: list[Response] = []
@@ -85,14 +90,29 @@ class Upstream(asyncio.Protocol):
             self._reading = wanted
             set_reading(self._transport, wanted)
 
+    def go_express(self, write: Write, check: Check | None) -> None:
+        """Until the next call of the listener, lone events go straight to `write`."""
+        if self._between_chunks and not self._done:
+            self._express, self._check = write, check
+
+    def hand_over(self) -> None:
+        """Leave the express path, and tell the listener what has passed on it."""
+        self._express = None
+        if self._chunks:
+            chunks, times, self._chunks, self.times = self._chunks, self.times, [], []
+            if self._listener:
+                self._listener.on_passed(unchunked(chunks), times)
+
     def abandon(self) -> None:
         """Nobody wants the answer. Discard it until `close`, so that the engine is not blocked."""
-        self._listener = self.express = None
+        self.hand_over()
+        self._listener = None
         self._abandoned = True
         self.set_reading(True)
 
     def close(self) -> None:
-        self._listener = self.express = None
+        self.hand_over()
+        self._listener = None
         self.open = self.reusable = False
         self._transport.abort()
 
@@ -103,13 +123,23 @@ class Upstream(asyncio.Protocol):
         self.open = True
 
     def data_received(self, data: bytes) -> None:
-        # Nearly every read is one event in one chunk, which would leave the parser as it is.
-        express = self.express
-        if express and self._between_chunks:
-            size_line = _SIZE_LINES.get(len(data))
-            if size_line and data.startswith(size_line) and data.endswith(b"\r\n"):
-                express(data, data[len(size_line) : -2])
+        if write := self._express:
+            starts, check = STARTS.get(len(data)), self._check
+            if (
+                starts
+                and data.startswith(starts)
+                and data.endswith(END)
+                and len(self._chunks) < BATCH
+                and (check is None or check(data, len(starts[0]) - 1, len(data) - 2))
+            ):
+                try:  # noqa: SIM105 (a context manager costs more than the write)
+                    write(data)  # A whole chunk would leave the parser as it is.
+                except RuntimeError:
+                    pass  # uvloop closes a failed socket one turn before it reports the loss.
+                self._chunks.append(data)
+                self.times.append(monotonic())
                 return
+            self.hand_over()
         listener = self._listener
         if listener is None:
             if not self._abandoned:
@@ -150,7 +180,7 @@ class Upstream(asyncio.Protocol):
         if self._listener is not listener:
             return
         if self._done:
-            self._listener = self.express = None
+            self._listener = None
             self.reusable &= not fault
             listener.on_end()
         elif fault:
@@ -174,6 +204,7 @@ class Upstream(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.open = self.reusable = False
+        self.hand_over()
         listener, self._listener = self._listener, None
         head = self._head
         if listener is None:

@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 from . import sse
 from .deltas import Delta, Done, Usage
 
+_NO_USAGE = Usage()
+
 
 class Reader(ABC):
     """Turns one response into deltas. Raises `Unreadable`."""
@@ -34,5 +36,7 @@ def count(fields: object, *path: str) -> int | None:
 
 def merged(old: Usage, new: Usage) -> Usage:
     """Counts arrive in parts, and a later one replaces an earlier one."""
+    if old == _NO_USAGE:
+        return new
     pairs = ((getattr(old, name), getattr(new, name)) for name in Usage.__struct_fields__)
     return Usage(*(before if after is None else after for before, after in pairs))
