@@ -14,7 +14,7 @@ Lane = Callable[[bytes, int, int], bool]
 """Whether the frame between these two offsets may pass."""
 
 _UNSAFE = re.compile(
-    b"|".join([b'"', rb"\\u", *(re.escape(c.encode()) for c in SIGN_STARTS)])
+    b"|".join([rb'"(?<!\\")', rb"\\u", *(re.escape(c.encode()) for c in SIGN_STARTS)])
 ).search
 _SHAPE = re.compile(
     rb'data: \{[^\[\n]+(\[\{"index":0,"delta":\{(?:"\w+":null,)*"\w+":")(?:[^"\\]|\\.)*'

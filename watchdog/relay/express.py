@@ -19,6 +19,18 @@ STARTS = {
 Write = Callable[[bytes], None]
 Check = Callable[[bytes, int, int], object]
 """Whether the frame between these two offsets may pass."""
+Writes = list[tuple[Write, bytes]]
+"""The events that one turn of the loop has read. They are written together as that turn ends:
+it waits for no further event, and wakes a reader on the same host once, not once for each."""
+
+
+def flush(writes: Writes) -> None:
+    for write, data in writes:
+        try:  # noqa: SIM105 (a context manager costs more than the write)
+            write(data)
+        except RuntimeError:
+            pass  # uvloop closes a failed socket one turn before it reports the loss.
+    writes.clear()
 
 
 def unchunked(chunks: list[bytes]) -> bytes:

@@ -6,6 +6,7 @@ from collections import deque
 from time import monotonic
 from urllib.parse import urlsplit
 
+from .express import Writes
 from .settings import RelaySettings
 from .upstream import Upstream
 
@@ -20,6 +21,7 @@ class Pool:
         self._tls = ssl.create_default_context() if parts.scheme == "https" else None
         self._host = parts.hostname or ""
         self._port = parts.port or (443 if self._tls else 80)
+        self._writes: Writes = []
         self._idle: deque[Upstream] = deque()
 
     def take(self) -> Upstream | None:
@@ -35,7 +37,10 @@ class Pool:
     async def connect(self) -> Upstream:
         async with asyncio.timeout(self.settings.connect_timeout):
             _, upstream = await asyncio.get_running_loop().create_connection(
-                lambda: Upstream(self.settings.max_head), self._host, self._port, ssl=self._tls
+                lambda: Upstream(self.settings.max_head, self._writes),
+                self._host,
+                self._port,
+                ssl=self._tls,
             )
         if not upstream.open:
             raise ConnectionResetError("closed at once")

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol, cast
 
 import httptools
 
-from .express import BATCH, END, STARTS, Check, Write, unchunked
+from .express import BATCH, END, STARTS, Check, Write, Writes, flush, unchunked
 from .flow import set_reading
 from .http import Headers, Response
 
@@ -37,9 +37,10 @@ class Listener(Protocol):
 
 class Upstream(asyncio.Protocol):
     # These lie in the object itself, and the rest in its dictionary.
-    __slots__ = ("__dict__", "_check", "_chunks", "_express", "times")
+    __slots__ = ("__dict__", "_check", "_chunks", "_express", "_writes", "times")
 
-    def __init__(self, max_head: int) -> None:
+    def __init__(self, max_head: int, writes: Writes) -> None:
+        self._writes = writes
         self._express: Write | None = None
         self._check: Check | None = None
         self._chunks: list[bytes] = []
@@ -99,6 +100,7 @@ class Upstream(asyncio.Protocol):
         """Leave the express path, and tell the listener what has passed on it."""
         self._express = None
         if self._chunks:
+            flush(self._writes)  # Whatever the listener writes next must follow these.
             chunks, times, self._chunks, self.times = self._chunks, self.times, [], []
             if self._listener:
                 self._listener.on_passed(unchunked(chunks), times)
@@ -132,10 +134,11 @@ class Upstream(asyncio.Protocol):
                 and len(self._chunks) < BATCH
                 and (check is None or check(data, len(starts[0]) - 1, len(data) - 2))
             ):
-                try:  # noqa: SIM105 (a context manager costs more than the write)
-                    write(data)  # A whole chunk would leave the parser as it is.
-                except RuntimeError:
-                    pass  # uvloop closes a failed socket one turn before it reports the loss.
+                # A whole chunk would leave the parser as it is.
+                writes = self._writes
+                if not writes:
+                    asyncio.get_running_loop().call_soon(flush, writes)
+                writes.append((write, data))
                 self._chunks.append(data)
                 self.times.append(monotonic())
                 return
