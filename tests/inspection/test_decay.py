@@ -103,6 +103,7 @@ def test_decay_is_found_in_content_reasoning_fences_and_arguments(text, finish, 
     [
         json.dumps([[0.0] * 32] * 32),
         json.dumps([{"id": None, "seen": False}] * 80, indent=2),
+        json.dumps(["CET", "CEST"] * 60, indent=2),
         base64.b64encode(bytes(3000) + DICE.randbytes(900)).decode(),
         "| - | n/a | n/a |\n" * 120,
         "<tr><td></td><td></td></tr>\n" * 80,

@@ -13,7 +13,7 @@ _NUMBER = re.compile(r"\d+")
 _DATA_WORDS = re.compile(
     r"\b(?:null|none|nil|nan|true|false|n/a|na|0x\w+|[0-9a-f]{2}|\d\w*)\b|\\\w+", re.I
 )
-_LAYOUT = re.compile(r"\|.*\||</?(?:t[dr]|div|br|li|span)\b|&nbsp;|\":|\t.*\t|\S,\S", re.S)
+_LAYOUT = re.compile(r"\|.*\||</?(?:t[dr]|div|br|li|span)\b|&nbsp;|\":|\",\s*\"|\t.*\t|\S,\S", re.S)
 _SENTENCE_END = re.compile(r"[.!?]\s+|[。！？\n]")
 _RULES = frozenset("-=_*#.~+─━═█░▒▓·•")
 _PADDING = frozenset("A0fF/N9")

@@ -1,0 +1,48 @@
+"""The manual stays true to the code."""
+
+import re
+
+import pytest
+
+from sglang_watchdog.api import inspect_text
+from sglang_watchdog.health.assessment import Reason
+from sglang_watchdog.inspection.verdicts import Cause
+from sglang_watchdog.judging.judgement import Skip
+from sglang_watchdog.relay.metrics import Unseen
+from support.references import MARK, PAGES
+from support.shared import ROOT
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_a_reference_is_up_to_date(path):
+    assert path.read_text().partition(MARK)[2] == PAGES[path](), (
+        "run `python -m support.references` in tests/"
+    )
+
+
+@pytest.mark.parametrize(
+    ("page", "codes"),
+    [("verdicts", Cause), ("health", Reason), ("runbook", Skip), ("runbook", Unseen)],
+)
+def test_every_code_is_explained(page, codes):
+    text = (ROOT / f"docs/{page}.md").read_text()
+    assert [code for code in codes if f"`{code}`" not in text] == []
+
+
+def test_every_hang_and_look_alike_has_its_row_and_its_test():
+    rows = set(re.findall(r"^\| ([HL]\d+) ", (ROOT / "docs/health.md").read_text(), re.M))
+    tested = set(
+        re.findall(r'^    "([HL]\d+)', (ROOT / "tests/health/test_decision.py").read_text(), re.M)
+    )
+    assert rows == tested and len(rows) == 28
+
+
+def test_every_link_leads_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_python_example_holds():
+    judgement = inspect_text("Done.</think>")
+    assert (judgement.verdict, judgement.findings[0].cause) == ("leak", "thinking_in_content")
