@@ -50,6 +50,22 @@ def test_a_loop_of_any_period_is_found_where_it_begins(period, finish):
         ("🙂🎉" * 400, "length", "loop"),
         ("1, " * 900, "length", "loop"),
         ("again and " * 150 + "That is all, and the file is sound.", "stop", "loop"),
+        (
+            "".join(f"{n}. Check the settings file for errors.\n" for n in range(120)),
+            "stop",
+            "near_loop",
+        ),
+        ("".join(f"import module_{n}\n" for n in range(400)), "length", "near_loop"),
+        (
+            "".join(f"我再试一次（第{n}次），看看结果是否正确。" for n in range(200)),
+            "length",
+            "near_loop",
+        ),
+        (
+            "".join(DICE.choices([" the", "数据", "ция", "的", "ов", "Handler"], k=300)),
+            "stop",
+            "script_salad",
+        ),
         (" " * 1500, "stop", "flood"),
         ("a" * 400, "stop", "flood"),
         ("0" * 2000, "length", "flood"),
@@ -104,6 +120,8 @@ def test_decay_is_found_in_content_reasoning_fences_and_arguments(text, finish, 
         json.dumps([[0.0] * 32] * 32),
         json.dumps([{"id": None, "seen": False}] * 80, indent=2),
         json.dumps(["CET", "CEST"] * 60, indent=2),
+        "mask = [" + "True, " * 400 + "]",
+        '  File "a.py", line 3, in f\n    return f(n)\n' * 30,
         base64.b64encode(bytes(3000) + DICE.randbytes(900)).decode(),
         "| - | n/a | n/a |\n" * 120,
         "<tr><td></td><td></td></tr>\n" * 80,
@@ -147,6 +165,20 @@ def test_repetition_that_was_asked_for_is_clean_until_it_overshoots(ask):
     assert cause(line * 200, ask=ask) is None
     assert cause(line * 4000, ask=ask, finish="length") == "loop"
     assert cause(line * 200, ask="Fix the bug on line 200.") == "loop"
+
+
+@pytest.mark.parametrize(
+    "ask", ["What happened in 2024?", "Port 8080 is in use", "I tried 3 times; see ticket 4100."]
+)
+def test_a_number_that_counts_nothing_excuses_nothing(ask):
+    assert cause("!" * 600, ask=ask, finish="length") == "flood"
+    assert cause("Let me look at it again. " * 60, ask=ask) == "loop"
+
+
+def test_a_quantity_excuses_that_many():
+    assert cause("x" * 1000, ask="Give me a string of 1,000 x characters") is None
+    assert cause("0, " * 900, ask="Print a 40x40 zero matrix", finish="length") is None
+    assert cause("    nop\n" * 128, ask="A NOP sled of 128") is None
 
 
 def test_repetition_that_is_quoted_from_the_prompt_is_clean():

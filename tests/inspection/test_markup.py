@@ -74,6 +74,10 @@ WRITERS = {
         f"to=functions.{n}<|constrain|>json<|message|>{json.dumps(a)}<|call|>"
     ),
     "bare json": _json,
+    "bare json, name last": lambda n, a: json.dumps({"arguments": a, "name": n}),
+    "bare message": lambda n, a: json.dumps(
+        {"tool_calls": [{"function": {"name": n, "arguments": json.dumps(a)}}]}
+    ),
 }
 _TEXTS = st.text(st.sampled_from('ab 1\n\t"\\<>/{}[]&`|é中🙂'), max_size=30)
 _VALUES = {
@@ -160,6 +164,8 @@ def test_any_jumble_loses_no_text_and_is_judged_alike_in_any_split(fragments, si
         f"It is written:```xml\n{LEAK}\n```",
         f"```\n{LEAK}",
         f"Use ``{INVOKE}`` for that.",
+        "It costs <s>ten</s> nine.",
+        '{"parameters": {"name": "other"}}',
         "| DSML | invoke | calls |\n|---|---|---|",
         '<dsml:entry dn="uid=a"><dsml:attr name="cn"/></dsml:entry>',
         '<invoke name="pay" partnerLink="bank" operation="pay"/>',
@@ -260,6 +266,11 @@ def test_a_call_that_was_only_thought_about_is_not_made():
     assert salvaged(judge(f"Hm. {LEAK}</think>")) == [CALL]
 
 
+@pytest.mark.parametrize("lead", ["It said:\n\n> ", "Like so:\n\n    "])
+def test_a_block_quote_or_indented_code_is_never_promoted(lead):
+    assert salvaged(judge(lead + INVOKE.replace("\n", ""))) == []
+
+
 def test_an_aborted_answer_yields_no_call():
     assert salvaged(judge(LEAK, finish="interrupted")) == []
 
@@ -277,6 +288,7 @@ def test_markup_past_the_limit_is_a_leak_and_no_call():
         (WRITERS["v3.2"]("read", {"path": "a"}), "DeepSeek-V4-Flash", "wrong_dialect"),
         (LEAK, "DeepSeek-V4.1", "wrong_dialect"),
         (WRITERS["hermes"]("read", {"path": "a"}), "DeepSeek-V3.2", "wrong_dialect"),
+        ("Done.</s>", "m", "stray_token"),
         ("Done.<|im_end|>", "m", "stray_token"),
         ("<think>Hm.</think>Done.", "m", "thinking_in_content"),
     ],

@@ -5,7 +5,7 @@ It looks at fixed offsets and at the end, so the result does not depend on how t
 
 from .excuses import Excuses
 from .loops import MAX_PERIOD, Repeat, counted_loop, exact_loop, reworded_loop
-from .salad import find_salad
+from .salad import BYTE_LEVEL, find_salad
 from .verdicts import Cause, Excerpt, Finding, Place
 
 STRIDE = 256
@@ -97,7 +97,7 @@ class Decay:
             return
         repeats = length // repeat.period
         counted = repeat.data or repeat.cause is not Cause.LOOP
-        if self._excuses.asked_for(repeats, any_count=counted):
+        if self._excuses.asked_for(repeats, self._window[-repeat.period :], countable=counted):
             return
         at = max(len(self._window) - length, 0)
         if self._excuses.echoed(self._window[at : at + min(length // 2, 4096)]):
@@ -113,7 +113,10 @@ class Decay:
         if (
             salad is None
             or excuses.echoed(text[salad.start : salad.start + 48])
-            or (salad.cause is not Cause.ATTRIBUTE_SALAD and excuses.about_encoding)
+            or (
+                salad.cause is not Cause.ATTRIBUTE_SALAD
+                and excuses.about_encoding(byte_level=salad.detail == BYTE_LEVEL)
+            )
         ):
             self._salad_since = None
             return

@@ -11,7 +11,7 @@ REACH = 256
 _S = r"\s{0,16}"
 _NAME = r"[\w.:/-]{1,96}"
 _BARS = r"(?:[|｜‖│] ?){1,3}"
-_MARK = rf"(?: ?{_BARS}\n?DSML(?: ?{_BARS})?| ?DSML ?{_BARS}|dsml:)\s{{0,2}}"
+_MARK = rf"(?: ?{_BARS}\n?(?:DSML|dsml)(?: ?{_BARS})?| ?DSML ?{_BARS}|dsml:)\s{{0,2}}"
 """DSML's marker, with any kind and number of bars."""
 _WORD = r"(?:tool|func|call|inv|param)"
 _WRAPPER = r"(?:tool_?calls|function_?calls| calls)"
@@ -55,7 +55,7 @@ class Dialect:
 
 DSML = Dialect(
     "dsml",
-    sign=rf"< ?/?(?: ?{_BARS}\n?DSML| ?DSML ?[|｜‖]|dsml:{_WORD})|[|｜‖]{{1,2}}DSML["
+    sign=rf"< ?/?(?: ?{_BARS}\n?(?:DSML|dsml)| ?DSML ?[|｜‖]|dsml:{_WORD})|[|｜‖]{{1,2}}DSML["
     rf"|｜‖]{{1,2}} ?{_WORD}",
     tag=rf"(?:< ?)?/?{_MARK}/?{_REST}",
     opener=rf"<{_MARK}invoke{_ATTRIBUTE}",
@@ -69,7 +69,7 @@ DSML = Dialect(
 INVOKE = Dialect(
     "invoke",  # MiniMax, and DSML whose marker was dropped in decoding.
     sign=rf"</?(?:{_WRAPPER}|minimax:tool_call)>|\]<\]minimax\[>\["
-    rf'|< ?invoke name="{_NAME}">{_S}<(?: ?parameter name=|/ ?(?:{_MARK})?invoke>)'
+    rf'|< ?invoke name="{_NAME}">{_S}(?:\{{|< ?parameter name=|</ ?(?:{_MARK})?invoke>)'
     rf'|< ?parameter name="{_NAME}" string="[tf]|</ ?parameter>{_S}</ ?invoke>',
     tag=rf"</? ?(?:{_WRAPPER}|minimax:tool_call|inv(?:oke)?\b|param(?:eter)?\b){_REST}"
     r"|\]<\]minimax\[>\[",
@@ -83,8 +83,9 @@ INVOKE = Dialect(
 )
 BARE_JSON = Dialect(
     "json",
-    sign=rf'(?<![^\n])(?:\[{_S})?\{{{_S}(?:"type": ?"function",{_S})?(?:"function": ?\{{{_S})?'
-    rf'"name": ?"(?P<tool>{_NAME})",{_S}"(?:arguments|parameters)" ?:',
+    sign=rf"(?<=(?:\A|\n) {{0,3}})(?:\[{_S})?\{{{_S}"
+    rf'(?:(?:"type": ?"function",{_S})?(?:"function": ?\{{{_S})?"name": ?"(?P<tool>{_NAME})",{_S})?'
+    r'"(?:arguments|parameters|tool_calls)" ?:',
     tag="(?!)",
     opener="(?!)",  # Its sign opens it.
 )
@@ -102,9 +103,9 @@ DIALECTS = (
     ),
     Dialect(
         "hermes",  # Qwen 2.5 and 3 too.
-        sign=r"</?tool_call>",
-        tag=r"</?tool_call>",
-        opener=rf"<tool_call>{_JSON_NEXT}",
+        sign=rf"</?tool_call>|<function_call>{_S}\{{",
+        tag=r"</?(?:tool|function)_call>",
+        opener=rf"<(?:tool_calls?|function_call)>{_JSON_NEXT}",
     ),
     Dialect(
         "qwen3_coder",

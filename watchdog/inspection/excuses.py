@@ -6,23 +6,35 @@ from functools import cached_property
 from .context import Context
 
 _ESCAPES = re.compile(r"\\[nrt]|\\")
-_NUMBER = re.compile(r"\d{1,3}(?:[,. ]\d{3})+|\d{1,7}")
-_NUMBER_WORDS = {
-    10: "ten|dozen|十",
-    90: "twenty|thirty|forty|fifty|sixty|seventy|eighty|ninety",
-    900: "hundred|百|cent\\b|cien|hundert|сто\\b",
-    9000: "thousand|千|mille|mil\\b|tausend|тысяч|forever|endless|as many times|until",
+_WORDS = {
+    "ten|dozen|十": 12,
+    "twenty|thirty|forty|fifty|sixty|seventy|eighty|ninety": 90,
+    "hundred|百|cent|cien|hundert|сто": 900,
+    "thousand|千|mille|mil|tausend|тысяч.?": 9000,
 }
+_COUNT = rf"(?P<n>\d{{1,3}}(?:[,. ]\d{{3}})+|\d{{1,7}}|(?<![a-zа-я])(?:{'|'.join(_WORDS)}))"
+_LABELLED = re.compile(
+    r"(?:line|port|ticket|issue|error|code|version|page|id|in|since|#) ?\d+", re.I
+)
+"""A number that names something, and counts nothing."""
+_TIMES = re.compile(
+    rf"{_COUNT}[ -]?(?:(?:times|copies|repetitions|[x×]|fois|veces|vezes|volte|mal|раза?)\b"
+    r"|[遍次回번])",
+    re.I,
+)
+_QUANTITIES = (
+    re.compile(rf"{_COUNT}(?:[ -][\w'\"-]+){{0,2}}[ -](?!was|has|does|this)\w{{2,}}s\b", re.I),
+    re.compile(rf"(?:\b(?:to|through|of|first|length|size)|[到至x×]) ?{_COUNT}", re.I),
+    re.compile(rf"{_COUNT}(?:-\w|[个個行条개])", re.I),
+)
+_ANY_COUNT = re.compile(_COUNT, re.I)
+_GRID = re.compile(r"(\d{1,4}) ?(?:[x×*]|by) ?(\d{1,4})")
 _REPEAT = re.compile(
-    r"repeat|repit|répét|ripet|wiederhol|повтор|重复|重複|繰り返|반복|over and over|copies"
-    r"|identical"
-    r"|times\b|\d ?[x×]\b|[x×] ?\d|fois|veces|vezes|volte|\d[ -]?mal\b|раз\b|[遍次回번]",
-    re.I,
+    r"\brepeat\b|repit|répét|ripet|wiederhol|повтор|重复|重複|繰り返|반복|identical", re.I
 )
-_ABOUT_ENCODING = re.compile(
-    r"mojibake|garbled|encod(?:ing|ed)|tokeni[sz]|\bBPE\b|zalgo|gibberish|unicode|乱码|文字化け",
-    re.I,
-)
+_ENDLESSLY = re.compile(r"forever|endless|over and over|as many times", re.I)
+_ABOUT_TOKENS = re.compile(r"tokeni[sz]|\bBPE\b|zalgo|gibberish", re.I)
+_ABOUT_ENCODING = re.compile(r"mojibake|garbled|encod(?:ing|ed)|unicode|乱码|文字化け", re.I)
 _ASK = 2000
 """Characters read from each end of the last user message; an instruction is rarely between."""
 _MAX_LOOKUPS = 512
@@ -45,20 +57,30 @@ class Excuses:
         """No more lookups are made, which keeps the work linear; nothing new may become a call."""
         return len(self._known) >= _MAX_LOOKUPS
 
-    def asked_for(self, repeats: int, *, any_count: bool) -> bool:
-        """Whether the user asked for about this many. With `any_count`, a number is enough."""
-        ask = self._ask
-        if not (any_count or _REPEAT.search(ask)):
-            return False
-        counts = [int(re.sub(r"\D", "", number)) for number in _NUMBER.findall(ask)]
-        counts += [n for n, words in _NUMBER_WORDS.items() if re.search(words, ask, re.I)]
-        most = max(counts, default=0)
-        squared = any_count and re.search(r"\d ?(?:[x×*]|by) ?\d", ask)
-        return repeats <= 2 * (most * most if squared else most)
+    def asked_for(self, repeats: int, unit: str, *, countable: bool) -> bool:
+        """Whether the user asked for about this many. Rows, zeros and the like are `countable`:
+        "512 zeros" asks for them, where a sentence needs "512 times" or its own mention."""
+        ask = _LABELLED.sub("", self._ask)
+        patterns = [_TIMES]
+        if _REPEAT.search(ask):
+            patterns.append(_ANY_COUNT)
+        words = re.findall(r"\w{3,}", (unit * 2).lower())[1:-1] or re.findall(
+            r"\w{3,}", unit.lower()
+        )
+        if countable or (words and all(word in ask.lower() for word in words[:8])):
+            patterns += _QUANTITIES
+        counts = [_value(found["n"]) for pattern in patterns for found in pattern.finditer(ask)]
+        counts += [int(rows) * int(columns) for rows, columns in _GRID.findall(ask) if countable]
+        return repeats <= 2 * max(counts, default=0) or bool(
+            _REPEAT.search(ask) and _ENDLESSLY.search(ask)
+        )
 
-    @property
-    def about_encoding(self) -> bool:
-        return _ABOUT_ENCODING.search(self._ask) is not None
+    def about_encoding(self, *, byte_level: bool) -> bool:
+        """Whether the user asks about garbled text, so that an answer may well show some."""
+        return bool(
+            _ABOUT_TOKENS.search(self._ask)
+            or (not byte_level and _ABOUT_ENCODING.search(self._ask))
+        )
 
     @cached_property
     def _ask(self) -> str:
@@ -69,6 +91,11 @@ class Excuses:
     def _given(self) -> str:
         prompt = self._context.prompt
         return _bare("\0".join([*prompt.user, *prompt.tool]))
+
+
+def _value(count: str) -> int:
+    named = (value for words, value in _WORDS.items() if re.fullmatch(words, count, re.I))
+    return next(named, 0) or int(re.sub(r"\D", "", count))
 
 
 def _bare(text: str) -> str:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from .blocks import Block, Kind
-from .context import Context
+from .context import Context, Offer
 from .dialects import BARE_JSON, CHANNEL_END, DSML, INVOKE, VERSIONS
 from .excuses import Excuses
 from .output import Call, Finish
@@ -14,6 +14,9 @@ from .verdicts import EXCERPT_LEAD, EXCERPT_LENGTH, Cause, Excerpt, Finding, Pla
 
 MAX_SALVAGED = 128
 _MENTION = re.compile(r"[\w,(] \Z")
+_SET_APART = re.compile(r"(?:(?:\A|\n) {0,3}>[> ]*|\S\n\n(?: {4,}|\t+))\Z")
+"""A block quote or indented code. It may be a leak, but it may also be only shown."""
+_JSON_NAME = re.compile(r'"name": ?"([^"]{1,96})"')
 _EXAMPLE = re.compile(r"example|e\.g\.|like this|would|format|sample|syntax|例", re.I)
 _REGULAR = re.compile(
     r"<｜DSML｜( calls|tool_calls|function_calls)>(?!.*(?:｜｜|</(?:invoke"
@@ -90,14 +93,21 @@ class Leaks:
                 segment = segment._replace(kind=TokenKind.THINK_CLOSE)
             return segment.text if self._excuses.echoed(segment.text) else segment
         marked = segment.calls or [part for part in segment.parts if part.kind is Kind.TAG]
-        own = [part for part in marked if not self._excuses.echoed(part.text)]
-        if not own or (segment.dialect is BARE_JSON and _is_illustration(segment)):
+        own = [part for part in marked if not self._excuses.echoed(part.text.rstrip(">"))]
+        if not own or (
+            segment.dialect is BARE_JSON and _is_illustration(segment, self._context.offer)
+        ):
             return segment.text
         leak, offer = Leak(segment, legible=bool(segment.calls)), self._context.offer
+        set_apart = _SET_APART.search(segment.lead) is not None
         for part in own[:MAX_SALVAGED] if segment.calls else ():
             drafts = read_drafts(part, offer)[:MAX_SALVAGED]
             leak.legible &= bool(drafts)
-            if part.dialect and part.dialect.promoted and not self._excuses.exhausted:
+            if (
+                part.dialect
+                and part.dialect.promoted
+                and not (set_apart or self._excuses.exhausted)
+            ):
                 leak.calls += filter(None, (deliverable(draft, offer) for draft in drafts))
         return leak
 
@@ -174,9 +184,10 @@ def is_mention(token: Token) -> bool:
     return _MENTION.search(token.lead) is not None
 
 
-def _is_illustration(block: Block) -> bool:
+def _is_illustration(block: Block, offer: Offer) -> bool:
     definition = '"properties"' in block.text and '"object"' in block.text
-    return definition or _EXAMPLE.search(block.lead) is not None
+    declared = any(name in offer.tools for name in _JSON_NAME.findall(block.text))
+    return definition or not declared or _EXAMPLE.search(block.lead) is not None
 
 
 def _excerpt(lead: str, text: str) -> Excerpt:

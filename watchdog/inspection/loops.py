@@ -7,13 +7,20 @@ from typing import NamedTuple
 from .verdicts import Cause
 
 MAX_PERIOD = 6000
+_PATIENCE = 1 << 15
+_NEVER = 1 << 62
+_ORDINAL = re.compile(r"[.)] .*\n", re.S)
 _PROBE = 96
 _CANDIDATES = 12
 _NUMBER = re.compile(r"\d+")
 _DATA_WORDS = re.compile(
     r"\b(?:null|none|nil|nan|true|false|n/a|na|0x\w+|[0-9a-f]{2}|\d\w*)\b|\\\w+", re.I
 )
-_LAYOUT = re.compile(r"\|.*\||</?(?:t[dr]|div|br|li|span)\b|&nbsp;|\":|\",\s*\"|\t.*\t|\S,\S", re.S)
+_LAYOUT = re.compile(
+    r"\|.*\||</?(?:t[dr]|div|br|li|span|rect|path|circle|option|input)\b|&nbsp;|\":"
+    r"|\",\s*\"|\t.*\t|\S,\S",
+    re.S,
+)
 _SENTENCE_END = re.compile(r"[.!?]\s+|[。！？\n]")
 _RULES = frozenset("-=_*#.~+─━═█░▒▓·•")
 _PADDING = frozenset("A0fF/N9")
@@ -45,7 +52,7 @@ def exact_loop(window: str) -> Repeat | None:
         return Repeat(Cause.FLOOD, length, period, 320, 128)
     cause = Cause.FLOOD if period == 1 else Cause.LOOP
     if _is_data(unit):
-        return Repeat(cause, length, period, 1 << 15, max(768, 6 * period), data=True)
+        return Repeat(cause, length, period, _PATIENCE, max(768, 6 * period), data=True)
     needed = max(600, min(12 * period, 1500), (5 if period < 400 else 4) * period)
     return Repeat(cause, length, period, needed, max(200, 3 * period, min(6 * period, 600)))
 
@@ -65,15 +72,20 @@ def counted_loop(window: str) -> Repeat | None:
             continue
         changed = {numbers[-i] for i in range(2, step + 2) if numbers[-i] != numbers[-i - step]}
         unit = "0".join(pieces[-step:])
-        if len(changed) != 1 or len(unit) < 20 or not _is_prose(unit):
+        if len(changed) != 1 or _is_data(unit):
             return None
         tail = len(window) - window.rfind(numbers[-1])
         if tail > len(unit) + 16:
             return None
         length = sum(map(len, pieces[-count * step :] + numbers[-count * step :])) + tail
         period = length // count
-        listed = "\n" in unit  # One item to a line is how a wanted list looks.
-        needed = 1 << 15 if listed else max(2000, 24 * period)
+        if len(unit) < 20 or not _is_prose(unit):  # Code may count for long, but not to the limit.
+            return Repeat(
+                Cause.NEAR_LOOP, length, period, _NEVER, max(3000, 100 * period), data=True
+            )
+        # One item to a line is how a wanted list looks, unless only its numbering changes.
+        listed = "\n" in unit and not (step == 1 and _ORDINAL.fullmatch(unit))
+        needed = _PATIENCE if listed else max(2000, 24 * period)
         return Repeat(Cause.NEAR_LOOP, length, period, needed, max(800, 12 * period), data=listed)
     return None
 
@@ -128,15 +140,19 @@ def _shared_ending(window: str, shift: int) -> int:
 
 
 def _is_data(unit: str) -> bool:
-    twice = (unit * 2 if len(unit) < 400 else unit)[:800]
-    letters = sum(map(str.isalpha, _DATA_WORDS.sub("", twice)))
-    visible = len("".join(twice.split()))
+    sample = (unit * (1 + 200 // len(unit)))[:800]
+    letters = sum(map(str.isalpha, _DATA_WORDS.sub("", sample)))
+    visible = len("".join(sample.split()))
     if len(set(unit)) <= 4 and unit.isalnum() and unit.isascii() and not unit.islower():
         return True
-    if not any(c.isalnum() or c.isascii() or "─" <= c <= "◿" or c in "⬛⬜" for c in twice.strip()):
+    if not any(
+        c.isalnum() or c.isascii() or "─" <= c <= "◿" or c in "⬛⬜" for c in sample.strip()
+    ):
         return False  # Emoji and the like.
-    wordy = len(re.findall(r"[^\W\d_]{2,} ", twice)) >= len(twice) / 12
-    return letters < 0.4 * visible or (not wordy and _LAYOUT.search(twice) is not None)
+    if '", line ' in sample:
+        return True  # The traceback of a recursion.
+    wordy = len(re.findall(r"[^\W\d_]{2,} ", sample)) >= len(sample) / 12
+    return letters < 0.4 * visible or (not wordy and _LAYOUT.search(sample) is not None)
 
 
 def _is_prose(text: str) -> bool:
@@ -146,7 +162,7 @@ def _is_prose(text: str) -> bool:
     spaced = sample.count(" ") >= len(sample) / 12 or not sample.isascii()
     return (
         spaced
-        and words >= 0.8 * len(sample)
+        and words >= (0.8 if sample.isascii() else 0.7) * len(sample)
         and marks <= len(sample) / 100
         and "    " not in sample
     )

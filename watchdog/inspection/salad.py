@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from .verdicts import Cause
 
+BYTE_LEVEL = "byte-level token symbols"
+
 _WELL_FORMED = re.compile(
     r"""(?:invoke|parameter)\s+name="[^"<>\n]*"(?:\s+string="[^"<>\s]*")?\s*/?>"""
     r"""|<[^<>"]{1,80}(?:="[^"<>]{0,400}"[^<>"]{0,80}){0,16}>"""
@@ -30,6 +32,7 @@ _SCRIPTS = {
     )
     for name in names.split()
 }  # fmt: skip
+_EAST_ASIAN = {_SCRIPTS[name] for name in ("LATIN", "CJK", "HANGUL")}
 
 
 class _ScriptOf(dict[int, str]):
@@ -85,7 +88,7 @@ def _mojibake(text: str) -> Salad | None:
         plain = _TOKEN_NAME.sub(lambda token: " " * len(token[0]), text)
         joints = list(_BYTE_LEVEL.finditer(plain))
         if len(joints) >= max(6, text.count(" ") // 2):
-            return Salad(Cause.MOJIBAKE, joints[0].start(), "byte-level token symbols")
+            return Salad(Cause.MOJIBAKE, joints[0].start(), BYTE_LEVEL)
     misread = list(_MISREAD.finditer(text))
     if len(misread) >= max(8, len(text) // 80):
         return Salad(Cause.MOJIBAKE, misread[0].start(), "UTF-8 read as single bytes")
@@ -96,7 +99,7 @@ def _scripts(text: str) -> Salad | None:
     """Real text changes script between words or lines. Salad does it inside them, in many ways."""
     scripts = text.translate(_SCRIPT_OF)
     count = len(set(scripts) - {" ", "."})
-    if count < 4:
+    if count < 3:
         return None
     glued: list[tuple[int, frozenset[str]]] = []
     spaced: list[tuple[int, frozenset[str]]] = []
@@ -104,7 +107,10 @@ def _scripts(text: str) -> Salad | None:
         between = scripts[left.end() : right.start()]
         if left[1] != right[1] and between in ("", " "):
             (spaced if between else glued).append((left.start(), frozenset((left[1], right[1]))))
-    in_words = len(glued) >= 8 and len({pair for _, pair in glued}) >= 5
+    # East Asian text sets Latin words without spaces, so those joints count for little.
+    unusual = sum(not pair <= _EAST_ASIAN for _, pair in glued)
+    joints = len({pair for _, pair in glued})
+    in_words = (len(glued) >= 8 and joints >= 5) or (unusual >= 24 and joints >= 3)
     if in_words or (count >= 6 and len(spaced) >= 90):
         return Salad(Cause.SCRIPT_SALAD, (glued if in_words else spaced)[0][0], f"{count} scripts")
     return None

@@ -36,6 +36,7 @@ def read_drafts(part: Part, offer: Offer) -> list[Draft]:
     try:
         if part.name is None:
             value = _STRICT.decode(part.body)
+            value = value.get("tool_calls", value) if isinstance(value, dict) else value
             return [_from_json(item) for item in (value if isinstance(value, list) else [value])]
         if part.dialect.body is None or part.body.lstrip().startswith("{"):
             return [_from_json({"name": part.name, "arguments": _STRICT.decode(part.body)})]

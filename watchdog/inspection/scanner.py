@@ -35,7 +35,12 @@ class Token(NamedTuple):
 
 
 Segment = str | Token | Block
-_TOKENS = {"THINK_OPEN": THINK_OPEN, "THINK_CLOSE": THINK_CLOSE, "STRAY": STRAY}
+_END_OF_SEQUENCE = r"(?<!<s[ >][\s\S]{0,150})</s>"  # HTML strikes text out with the same tag.
+_TOKENS = {
+    "THINK_OPEN": THINK_OPEN,
+    "THINK_CLOSE": THINK_CLOSE,
+    "STRAY": rf"{STRAY}|{_END_OF_SEQUENCE}",
+}
 
 
 @lru_cache(maxsize=8)
@@ -121,7 +126,8 @@ class Scanner:
         if sign.lastgroup != f"d{DIALECTS.index(BARE_JSON)}":
             return True
         offer = self._context.offer
-        return sign["tool"] in offer.tools and not offer.structured
+        named = sign["tool"] in offer.tools if sign["tool"] else bool(offer.tools)
+        return named and not offer.structured
 
     def _emit(self, prose: str, segments: list[Segment]) -> None:
         if prose:
