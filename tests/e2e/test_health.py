@@ -176,7 +176,7 @@ def test_a_workers_ranks_are_merged_into_the_proof(tmp_path):
     )
     url = f"http://127.0.0.1:{port}"
     try:
-        with Simulator("--server-info", '{"tp_size": 2}') as engine:
+        with Simulator("--server-info", '{"tp_size": 2, "nnodes": 2}') as engine:
             with Product(engine.url) as alone:
                 assert "2 of 2" in wait_for(lambda: alone.status()["notes"])[0]
             assert http.get(f"{url}/api/stacks").status_code == 401

@@ -33,6 +33,7 @@ class Sampler:
         self.compiler_runs = False
         self.forbidden = False
         self.silent_workers: list[str] = []
+        self._spans_hosts = False
         self._remote_names: dict[str, set[str]] = {}
 
     def clear(self, *, new_engine: bool = False) -> None:
@@ -46,6 +47,7 @@ class Sampler:
             return value if type(value := arguments.get(name)) is int else 1
 
         shared = arguments.get("enable_dp_attention") or size("attn_dp_size") > 1
+        self._spans_hosts = size("nnodes") > 1
         if "tp_size" in arguments:
             self.expected_ranks = (
                 size("tp_size") * size("pp_size") * (1 if shared else size("dp_size"))
@@ -53,6 +55,8 @@ class Sampler:
 
     def unseen(self, tree: Tree) -> int:
         """How many ranks are neither on this host nor on a worker that has answered."""
+        if not self._spans_hosts:
+            return 0
         remote = sum(sum(map(is_rank, names)) for names in self._remote_names.values())
         return max(0, self.expected_ranks - sum(p.is_rank for p in tree.processes) - remote)
 

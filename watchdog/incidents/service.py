@@ -115,7 +115,7 @@ class IncidentService:
 
     def on_assessment(self, engine: str, assessment: Assessment) -> None:
         if incident := self._outages[engine].on_assessment(assessment):
-            self._keep_evidence(incident, assessment)
+            self._keep_evidence(incident, 0, assessment)
 
     def on_recovery(self, event: RecoveryEvent) -> None:
         self._outages[event.engine].on_recovery(event)
@@ -152,7 +152,10 @@ class IncidentService:
         self, engine: str, collect: Callable[[], Awaitable[Assessment]]
     ) -> None:
         if incident := self._outages[engine].incident:
-            self._keep_evidence(incident, await collect())
+            found = await collect()
+            saved = sum(event.kind == "evidence" for event in incident.timeline)
+            self._keep_evidence(incident, min(saved + 1, MAX_EVIDENCE), found)
+            self.ledger.note(incident, "evidence", "Saved the evidence.")
             await self._writer.flush(5.0)
 
     def spiking(self, engine: str) -> bool:
@@ -206,12 +209,10 @@ class IncidentService:
             lasted=spike.lasted + _JUDGE_INTERVAL,
         )
 
-    def _keep_evidence(self, incident: Incident, assessment: Assessment) -> None:
+    def _keep_evidence(self, incident: Incident, slot: int, assessment: Assessment) -> None:
         details = mask_value(assessment.as_json(), self._options.secrets)
         lines = details["evidence"].pop("log", [])
-        slot = min(sum(event.kind == "evidence" for event in incident.timeline), MAX_EVIDENCE - 1)
         self._recorder.add_evidence(incident.id, slot, details, lines)
-        self.ledger.note(incident, "evidence", "Saved the evidence.")
 
     def _mask(self, text: str) -> str:
         return mask(text, self._options.secrets)

@@ -123,7 +123,7 @@ class Restart:
         way, engine = ward.way, ward.engine
         assert way is not None
         why = "" if ward is self._cause else f", together with {self._cause.engine.name}"
-        summary = f"Restarting {engine.name} by {way.name.replace('_', ' ')}{why}."
+        summary = f"Restarting {engine.name}{why}."
         ward.tell(EventKind.RESTART_STARTED, summary, reason=self._decision.reason.value)
         self._metrics.last_restart.labels(engine.name).set_to_current_time()
         watching = asyncio.create_task(_watch(changeover)) if way.is_hook else None

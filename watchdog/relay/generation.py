@@ -84,7 +84,8 @@ class Generation(Exchange):
         return hidden or self._peek.has_bootstrap_room
 
     def admit(self) -> None:
-        self._note_concurrency()
+        # On arrival only: a later count would depend on the answer's length, and so on its verdict.
+        self._concurrency = len(self._link.gate.active)
         self._send()
 
     # The response.
@@ -166,7 +167,6 @@ class Generation(Exchange):
         elif self._succeeding and (not self._events or carries_output(self.api, data)):
             # A role chunk or a proxy's keep-alive comment proves no progress.
             self._last_output = self._link.last_output = now = monotonic()
-            self._note_concurrency()
             if self._events and last is None:
                 self._link.metrics.first_token.observe(now - self._arrived_at)
 
@@ -283,11 +283,7 @@ class Generation(Exchange):
         """The rank, without reading a large body only for that."""
         return self._dp_rank() if "_peek" in self.__dict__ else self._header_dp_rank()
 
-    def _note_concurrency(self) -> None:
-        self._concurrency = max(self._concurrency, len(self._link.gate.active))
-
     def _circumstances(self) -> Circumstances:
-        self._note_concurrency()
         fields = self.request.fields
         return Circumstances(
             self.api,

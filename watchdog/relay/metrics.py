@@ -105,7 +105,7 @@ class RelayMetrics:
         )
         self.by_concurrency = counter(
             "responses_by_concurrency",
-            "Inspected responses, by how many requests the engine had open.",
+            "Inspected responses, by how many requests were open as they arrived.",
             "concurrency",
             "quality",
         )
