@@ -80,7 +80,6 @@ async def _live(
         log.info("ready", status_page=f"http://{config.admin}/", state_dir=str(state_dir))
         systemd.notify("READY=1")
         gc.freeze()  # What start-up has made lives for ever, and need not be searched again.
-        gc.set_threshold(20_000)  # Requests make many objects and hardly any cycles.
         asked = asyncio.create_task(signals.stop.wait())
         ended, _ = await asyncio.wait([asked, *tasks], return_when=asyncio.FIRST_COMPLETED)
         status = (

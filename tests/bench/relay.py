@@ -88,7 +88,7 @@ async def measure(relay, seconds, warm_up, clients, **fields):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scenarios", nargs="*", help=", ".join(SCENARIOS))
-    parser.add_argument("--seconds", type=float, default=8)
+    parser.add_argument("--seconds", type=float, default=6)
     parser.add_argument("--runs", type=int, default=3, help="the median of so many is shown")
     parser.add_argument("--only", nargs="*", help="only these relays")
     options = parser.parse_args()

@@ -22,6 +22,7 @@ FORMS = {
     "with its request": json.dumps(
         {"request": WITH_TOOLS, "response": json.loads(chat_body(LEAK))}
     ),
+    "pasted": f"# saved by hand\n```json\n{chat_body(LEAK).decode()}\n```\n",
     "text": LEAK,
 }
 SAVED = {
@@ -69,6 +70,11 @@ def test_stdin_the_marked_excerpt_and_the_exit_status():
         and "[red]Hé ▶<｜DSML｜tool_calls>" in done.stdout
         and "\x1b" not in done.stdout
     )
+
+
+def test_an_ascii_terminal_gets_escapes():
+    done = cli("inspect", input=chat_body(LEAK).decode(), env={"PYTHONIOENCODING": "ascii"})
+    assert done.returncode == 1 and "\\uff5cDSML" in done.stdout
 
 
 @given(

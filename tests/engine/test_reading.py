@@ -9,6 +9,7 @@ from sglang_watchdog.engine.command import option, url_of
 from sglang_watchdog.engine.gpu import Gpu, read_gpus
 from sglang_watchdog.engine.loads import Load, parse_loads, parse_metrics
 from sglang_watchdog.engine.logs import MAX_LINE, recognise
+from sglang_watchdog.engine.processes import EngineProcess, Tree
 from sglang_watchdog.engine.sites import site_of
 from sglang_watchdog.engine.stacks import parse_dump
 from sglang_watchdog.health.logs import Log, _Tail
@@ -151,3 +152,13 @@ def test_gpus_are_read_from_a_stand_in_for_nvidia_smi(tmp_path, monkeypatch):
     script.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     assert read_gpus() == [Gpu("0", 100, 88.5, None, 70000, (42,))]
+
+
+def test_a_second_look_does_not_forget_a_rank_that_died():
+    server, first, second = (EngineProcess(name, pid, 0) for pid, name in enumerate("sab"))
+    assert Tree((server, first)).after(Tree((server, first, second))).processes == (
+        server,
+        first,
+        second,
+    )
+    assert Tree((first,)).after(Tree((server, second))).processes == (first,)

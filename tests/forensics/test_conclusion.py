@@ -8,7 +8,6 @@ from sglang_watchdog.forensics.conditions import (
     Condition,
     Factor,
     every_combination,
-    one_change_at_a_time,
 )
 from sglang_watchdog.forensics.rates import Rate
 
@@ -20,20 +19,18 @@ LEVELS = {
     Factor.RANK: [0, 1],
     Factor.UPSTREAM: ["http://old", "http://new"],
 }
-PLANS = [one_change_at_a_time(BASE, LEVELS), every_combination(BASE, LEVELS)]
+PLAN = every_combination(BASE, LEVELS)
 
 
-@pytest.mark.parametrize("plan", PLANS, ids=["one change", "every combination"])
 @pytest.mark.parametrize("share", [0.05, 0.4])
-def test_equal_rates_are_given_a_cause_in_at_most_one_trial_in_twenty(plan, share):
+def test_equal_rates_are_given_a_cause_in_at_most_one_trial_in_twenty(share):
     random, claims = Random(1), 0
     for _ in range(200):
-        rates = {c: Rate(sum(random.random() < share for _ in range(100)), 100) for c in plan}
+        rates = {c: Rate(sum(random.random() < share for _ in range(100)), 100) for c in PLAN}
         claims += conclude(rates).result is Result.CAUSE_FOUND
     assert claims <= 10
 
 
-@pytest.mark.parametrize("plan", PLANS, ids=["one change", "every combination"])
 @pytest.mark.parametrize(
     ("bad", "sentence"),
     [
@@ -54,8 +51,8 @@ def test_equal_rates_are_given_a_cause_in_at_most_one_trial_in_twenty(plan, shar
         (lambda c: 0, "No bad response in "),
     ],
 )
-def test_sentences(plan, bad, sentence):
-    assert conclude({c: Rate(bad(c), 200) for c in plan}).sentence.startswith(sentence)
+def test_sentences(bad, sentence):
+    assert conclude({c: Rate(bad(c), 200) for c in PLAN}).sentence.startswith(sentence)
 
 
 def test_a_few_bad_responses_ask_for_more_instead_of_clearing_a_factor():
@@ -67,12 +64,11 @@ def test_a_few_bad_responses_ask_for_more_instead_of_clearing_a_factor():
 
 def test_unanswered_conditions_are_not_taken_for_clean():
     assert conclude({BASE: Rate()}).result is Result.NO_ANSWERS
-    rates = dict.fromkeys(PLANS[0], Rate()) | {BASE: Rate(50, 100)}
+    rates = dict.fromkeys(PLAN, Rate()) | {BASE: Rate(50, 100)}
     assert conclude(rates).result is Result.REPRODUCED
 
 
 def test_plans():
-    assert [len(plan) for plan in PLANS] == [7, 32]
-    assert all(len(BASE.differences(condition)) == 1 for condition in PLANS[0][1:])
+    assert len(set(PLAN)) == 32
     with pytest.raises(UserError, match="that makes 100 conditions"):
         every_combination(BASE, {Factor.RANK: range(10), Factor.CONCURRENCY: range(10)})

@@ -161,6 +161,13 @@ TABLE = {
         ),
         "busy queue_full",
     ),
+    "L1 one long step": (
+        engine(
+            silent(90),
+            samples=(replace(stacks(PYTHON, PYTHON)[-1], moved=frozenset({"scheduler_TP0"})),),
+        ),
+        "busy long_prefill",
+    ),
     "L2": (engine(silent(1200), signs={Sign.COMPILING: ago(1199)}), "busy compiling"),
     "L2 past its limit": (
         engine(silent(1820), signs={Sign.COMPILING: ago(1819)}),
@@ -171,6 +178,7 @@ TABLE = {
         "wedged scheduler_stalled",
     ),
     "L3": (engine(silent(108), samples=stacks(COMPILE, REDUCE)), "busy compiling"),
+    "L3 just ended": (engine(silent(300, busy_at=ago(9))), "suspect scheduler_stalled"),
     "L4": (
         Facts(ago(900), trouble=Trouble.REFUSED, trouble_since=ago(900)),
         "starting not_served_yet",

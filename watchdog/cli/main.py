@@ -1,6 +1,7 @@
 """The `sglang-watchdog` command."""
 
 import importlib
+import io
 import pkgutil
 import sys
 from importlib.metadata import version
@@ -37,6 +38,8 @@ def build() -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For a locale that lacks DSML's bars.
     try:
         build()(prog_name="sglang-watchdog")
     except UserError as error:

@@ -96,7 +96,7 @@ class EngineClient:
                 return Answer(response.status, bytes(data))
         except TimeoutError:
             return Answer(trouble=Trouble.SILENT)
-        except (aiohttp.ClientSSLError, ssl.SSLError, aiohttp.ClientConnectorDNSError):
+        except (aiohttp.ClientSSLError, ssl.SSLError):
             return Answer(trouble=Trouble.OWN)
         except aiohttp.ClientConnectorError as error:
             if error.errno in _OWN_FAULTS:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from urllib.parse import urlsplit
 
@@ -56,6 +56,14 @@ class Tree:
     sure: bool = False
     """They are known to be an engine's, and not a proxy's that holds its port."""
     command: tuple[str, ...] = ()
+
+    def after(self, earlier: "Tree") -> "Tree":
+        """With the same server's processes that have vanished since, for they are the evidence."""
+        if self.processes[:1] != earlier.processes[:1]:
+            return self
+        names = {process.name for process in self.processes}
+        gone = [process for process in earlier.processes if process.name not in names]
+        return replace(self, processes=(*self.processes, *gone))
 
 
 def is_rank(name: str) -> bool:
@@ -129,7 +137,7 @@ def find_engine(url: str) -> Tree:
 
 def find_successor(old: Tree) -> Tree:
     """A newer process with the old server's command line: something else is restarting it."""
-    for process in psutil.process_iter() if old.command else ():
+    for process in psutil.process_iter() if old.sure and old.command else ():
         with contextlib.suppress(psutil.Error):
             if tuple(process.cmdline()) == old.command:
                 _, started = _stat(process.pid)

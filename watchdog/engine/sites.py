@@ -20,6 +20,10 @@ class Site(NamedTuple):
     name: str
 
     @property
+    def in_step(self) -> bool:
+        return self.name.endswith(("(run_batch)", "(execute_model)"))
+
+    @property
     def spans_dp_ranks(self) -> bool:
         return "prepare_mlp_sync" in self.name or "_dispatch_core" in self.name
 

@@ -71,16 +71,6 @@ def every_combination(base: Condition, levels: Levels) -> list[Condition]:
     )
 
 
-def one_change_at_a_time(base: Condition, levels: Levels) -> list[Condition]:
-    """The base, then each level on its own. A cause that needs two things shows in both."""
-    changed = [
-        replace(base, **{factor.value: value})
-        for factor, values in levels.items()
-        for value in values
-    ]
-    return _checked(list(dict.fromkeys([base, *changed])))
-
-
 def _checked(conditions: list[Condition]) -> list[Condition]:
     if len(conditions) > MAX_CONDITIONS:
         raise UserError(f"that makes {len(conditions)} conditions; the most is {MAX_CONDITIONS}")

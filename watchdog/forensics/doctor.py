@@ -56,7 +56,7 @@ def _out_of_reach(answer: Answer, url: str) -> Check:
     causes = {
         Trouble.REFUSED: "its port is closed",
         Trouble.SILENT: "it does not answer",
-        Trouble.OWN: "its name or certificate is wrong",
+        Trouble.OWN: "its certificate is not trusted",
     }
     cause = causes.get(answer.trouble or Trouble.DROPPED, "the connection fails")
     return Check(

@@ -52,11 +52,6 @@ class Setup:
     def family(self) -> Family | None:
         return family_of(self.architecture, self.text("model_path"))
 
-    @property
-    def pd_role(self) -> str | None:
-        mode = self.text("disaggregation_mode")
-        return mode if mode in ("prefill", "decode") else None
-
 
 def check_flags(setup: Setup) -> list[Check]:
     rules = (tool_parser, _reasoning_parser, _chat_template, _observability, hang_risks)

@@ -20,6 +20,11 @@ _BOMS = (
 _HTTP_HEADS = re.compile(r"(?:HTTP/[\d.]+ \d{3}.*\n(?:.+\n)*\n)+")
 _EVENTS = re.compile(r"(?:(?::|id:|retry:).*\n\s*)*(?:event: ?\S+\s*\n|data: ?(?:\{|\[DONE))", re.I)
 _JSON_START = re.compile(r'\{\s*"|\[\s*\{')
+_PASTED = re.compile(
+    r'(?:(?:#|//|```).*\n\s*){1,64}(?=data: ?\{|event: |[\[{][\s\S]{0,400}"(?:choices|meta_info'
+    r'|response|model)")'
+)
+"""Comments or a code fence before what is plainly saved traffic, and no answer's own text."""
 _SPACE = re.compile(r"[\s\ufeff]*")
 _LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete", "response.failed")
 
@@ -54,6 +59,8 @@ def read_saved(data: bytes, name: str, *, as_text: bool = False) -> Iterator[Sav
     if not text.strip():
         raise UserError(f"{name}:1: it is empty")
     start = _skip_space(text, 0)
+    if not as_text and (lead := _PASTED.match(text, start)):
+        text, start = text.rstrip().removesuffix("```"), lead.end()
     if not as_text and (heads := _HTTP_HEADS.match(text, start)):
         start = _skip_space(text, heads.end())
     if not as_text and _EVENTS.match(text, start):

@@ -9,7 +9,7 @@ from ..engine.processes import Status
 from .assessment import State
 from .facts import NEVER, Facts, Rank
 from .metrics import CanaryOutcome, HealthMetrics
-from .ranks import RankView
+from .view import RankView
 
 _WRONG_FORM = (400, 404, 405, 422)
 

@@ -7,8 +7,9 @@ from ..engine.client import Trouble
 from ..engine.processes import SERVER
 from .assessment import Assessment, RankAssessment, Reason, State
 from .facts import NEVER, Facts
-from .ranks import RankView, judge_rank
+from .ranks import judge_rank
 from .settings import HealthSettings
+from .view import RankView
 
 _WORST_FIRST = (State.WEDGED, State.SUSPECT, State.BUSY, State.HEALTHY)
 _PORT_GRACE = 0.4

@@ -35,6 +35,8 @@ class Rank:
     canary_admitted_at: float | None = None
     """When the queue was first seen empty after that, so that the canary cannot be in it."""
     canary_ok_at: float = NEVER
+    busy_at: float = NEVER
+    """When a known cause last explained its silence. The evidence for that may be gone."""
     canary_status: int | None = None
     """The last canary's HTTP status, if it was an error."""
 
@@ -55,6 +57,8 @@ class Sample:
     sites: Mapping[str, Site]
     complete: bool = True
     """No rank is missing from it."""
+    moved: frozenset[str] = frozenset()
+    """The ranks that are inside a step, and elsewhere in it than at the sample before."""
 
 
 @dataclass(slots=True)

@@ -13,21 +13,19 @@ from ..common.logs import describe_fault
 from ..common.traffic import Traffic
 from ..engine import processes
 from ..engine.client import Answer, EngineClient, Identity, Trouble
-from ..engine.loads import Load, parse_loads, parse_metrics
 from ..engine.logs import Sign
 from ..engine.processes import SERVER, EngineProcess, Status, Tree
-from ..engine.roles import Role
 from .assessment import Assessment, Reason, State
 from .canaries import Canaries
-from .counters import Counters
 from .decision import assess
 from .evidence import evidence_of, notes_on
 from .facts import NEVER, Facts
 from .logs import Log
 from .metrics import HealthMetrics
-from .ranks import RankView
+from .reports import Reports
 from .sampler import Sampler
 from .settings import EngineHealthSettings, HealthSettings
+from .view import RankView
 
 log = structlog.get_logger()
 
@@ -71,6 +69,7 @@ class Monitor:
         self._found_running = True
         """It was there before the watchdog, so its counters may show that it has served."""
         metrics.add_engine(name)
+        self._last_tree = Tree()
         self._begin(None)
         self.assessment = assess(self._facts, settings, monotonic())
         metrics.show(name, self.assessment, self._facts, monotonic())
@@ -161,8 +160,7 @@ class Monitor:
         self._identity: Identity | None = None
         self._introduced = False
         self._searched = False
-        self._loads, self._counts = Counters(), Counters()
-        self._offers = {"/v1/loads": True, "/metrics": True}
+        self._reports = Reports(self._facts)
         self._samples_taken = 0
         self._canaries.forget()
         self._sampler.clear(new_engine=True)
@@ -204,18 +202,17 @@ class Monitor:
         dead = tuple(name for name, status in facts.processes.items() if status is Status.DEAD)
         if bool(dead) != bool(facts.died_first):
             facts.died_first, facts.died_at = dead, now
-        facts.has_served |= (
-            facts.traffic.last_output or NEVER
-        ) > facts.launched_at and self._identity is not None
+        facts.has_served |= (facts.traffic.last_output or NEVER) > facts.launched_at
         before, self.assessment = self.assessment, assess(facts, self.settings, now)
+        for rank in self.assessment.ranks:
+            if rank.state is State.BUSY:
+                facts.ranks[rank.dp_rank].busy_at = now
         self._metrics.show(self.name, self.assessment, facts, now)
         if _gist(before) != _gist(self.assessment):
             self._hooks.on_change(self.described())
 
     def _on_canary(self, good: bool) -> None:
-        facts = self._facts
-        if good and not facts.has_served:
-            facts.has_served = True
+        self._facts.has_served |= good
         if good and self.assessment.state is not State.HEALTHY:
             self._wake.set()
 
@@ -276,37 +273,12 @@ class Monitor:
             self._wake.set()
 
     async def _read_reports(self, facts: Facts) -> None:
-        offers = self._offers
-        overdue = (
-            any(rank.canary_due_since for rank in facts.ranks.values())
-            and self.assessment.stalled_for > self._interval
-        )
-        loads: dict[int, Load] = {}
-        if offers["/v1/loads"]:
-            answer = await self._ask(facts, "/v1/loads")
-            loads = parse_loads(answer.document)
-            offers["/v1/loads"] = answer.status not in (404, 405)
-            self._note_loads(facts, self._loads, loads, leading=True)
-        if offers["/metrics"] and not facts.trouble and (overdue or not loads):
-            # Its counters move with every step, and those of /v1/loads only with every 15th.
-            answer = await self._ask(facts, "/metrics")
-            offers["/metrics"] = answer.status not in (404, 405)
-            counts = parse_metrics(answer.body.decode(errors="replace")) if answer.ok else {}
-            self._note_loads(facts, self._counts, counts, leading=not self._loads.last)
-        elif not offers["/v1/loads"]:
-            await self._ask(facts, "/v1/models")
-        elif loads:
-            self._counts.last = {}  # A move since a reading of long ago would say nothing of now.
-
-    def _note_loads(
-        self, facts: Facts, source: Counters, loads: dict[int, Load], *, leading: bool
-    ) -> None:
-        if facts is not self._facts or not loads or facts.role is Role.ROUTER:
-            return
-        if source.was_reset(loads):
-            self._introduced = False
-        source.note(facts, loads, monotonic(), leading=leading)
-        facts.has_served |= self._found_running and source.shows_service
+        reports = self._reports
+        overdue = self.assessment.stalled_for > self._interval
+        was_reset = await reports.read(lambda path: self._ask(facts, path), closely=overdue)
+        if facts is self._facts:
+            self._introduced &= not was_reset
+            facts.has_served |= self._found_running and reports.show_service
 
     async def _ask_more(self, facts: Facts) -> None:
         if not facts.has_served and not facts.canary_usable:
@@ -331,7 +303,7 @@ class Monitor:
             self._tree, self._introduced = Tree(), False
         elif state is State.DOWN or facts.processes.get(SERVER) is Status.DEAD:
             await self._look_for_successor(facts)
-        elif state is State.STARTING and (self._pid or self._identity):
+        elif state is State.STARTING and (self._pid or self._identity or not self._tree.sure):
             await self._find_processes(facts)
         overdue = state in _TROUBLE or (state is State.BUSY and bool(self._sampler.samples))
         if overdue and self.settings.stacks and facts.has_served and not self.assessment.proven:
@@ -356,11 +328,17 @@ class Monitor:
     async def _find_processes(self, facts: Facts) -> None:
         if self._pid:
             tree = await asyncio.to_thread(processes.process_tree, self._pid, own=True)
+        elif self._identity is None:  # It is loading, so its port cannot lead to it.
+            tree = await asyncio.to_thread(processes.find_successor, self._last_tree)
+            if facts is self._facts and tree.sure:
+                self._tree = tree
+            return
         else:
             tree = await asyncio.to_thread(processes.find_engine, self.client.url)
         if facts is self._facts:
             self._searched = True
-            self._tree = tree if tree.processes else self._tree
+            if tree.processes:
+                self._tree = self._last_tree = tree.after(self._tree)
 
     async def _look_for_successor(self, facts: Facts) -> None:
         tree = (

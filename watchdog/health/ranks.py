@@ -1,90 +1,27 @@
 """Judges one data-parallel rank. No I/O and no clock."""
 
-from dataclasses import dataclass
-
 from ..common.traffic import OpenRequest
 from ..engine.client import Trouble
-from ..engine.logs import Sign
-from ..engine.processes import Status, dp_rank_of
+from ..engine.processes import Status
 from ..engine.roles import Role
 from . import desync
 from .assessment import RankAssessment, Reason, State
-from .facts import NEVER, Facts, Sample
-from .maintenance import Maintenance, latest_maintenance
-from .settings import HealthSettings
+from .excuses import (
+    Excuse,
+    Stall,
+    by_compiling,
+    by_long_step,
+    by_maintenance,
+    by_peer,
+    by_straggler,
+    by_working,
+    output_is_stuck,
+)
+from .facts import NEVER, Sample
+from .view import RankView
 
 _FAILED = (State.WEDGED, State.DOWN)
-_COMPILE_LOG_LEAD = 5.0
-_CANCELS_REMEMBERED = 3600.0
-
-
-@dataclass(frozen=True, slots=True)
-class Stall:
-    """Progress is overdue. `since` leaves out the time that a known cause explains."""
-
-    reason: Reason
-    summary: str
-    since: float
-    restartable: bool = True
-
-
-@dataclass(frozen=True, slots=True)
-class Excuse:
-    reason: Reason
-    summary: str
-    until: float
-    """When it stops explaining the silence."""
-    then: Stall | None = None
-    """What the silence means after that, if the excuse itself says."""
-
-
-class RankView:
-    """The facts as they bear on one rank."""
-
-    def __init__(self, facts: Facts, number: int, settings: HealthSettings, now: float) -> None:
-        self.facts, self.number, self.settings, self.now = facts, number, settings, now
-        self.rank = facts.ranks[number]
-        traffic, alone = facts.traffic, len(facts.ranks) == 1
-        output_at = traffic.last_output if alone else traffic.last_output_by_rank.get(number)
-        self.output_at = NEVER if output_at is None else output_at
-        self.delivered_at = max(self.output_at, self.rank.canary_ok_at, facts.launched_at)
-        self.requests = [
-            request
-            for request in traffic.requests
-            if not request.client_blocked and (alone or request.dp_rank == number)
-        ]
-        self.streams = [r for r in self.requests if r.streamed and r.last_output is not None]
-        self.maintenance = latest_maintenance(traffic.admin_calls, facts.launched_at)
-
-    def age(self, since: float) -> float:
-        return self.facts.age(since, self.now)
-
-    @property
-    def heartbeat_is_fresh(self) -> bool:
-        beat = self.rank.heartbeat_at
-        return beat is not None and self.age(beat) < self.settings.suspect_time
-
-    def faulty(self, status: Status) -> list[str]:
-        return [
-            name
-            for name, seen in self.facts.processes.items()
-            if seen is status and (dp_rank_of(name) in (None, self.number))
-        ]
-
-    def due_since(self) -> float | None:
-        """Since when progress is owed; None if nothing is asked of the rank."""
-        rank = self.rank
-        marks = [] if rank.canary_due_since is None else [rank.canary_due_since]
-        # A long whole answer, or a long queue, is silent too. Only a canary can tell.
-        if marks or not self.facts.canary_usable:
-            marks += [NEVER for stream in self.streams if not stream.has_tools]
-            if rank.heartbeat_at is not None and not self.heartbeat_is_fresh:
-                marks.append(max(rank.heartbeat_at, rank.worked_at))
-        if rank.canary_due_since is not None:
-            marks += [max(request.sent_at, rank.worked_at) for request in self.requests]
-        elif not self.facts.canary_usable and rank.waiting_since is not None and not rank.running:
-            marks.append(max(rank.waiting_since, rank.worked_at))
-        return max(min(marks), self.delivered_at) if marks else None
+_BETWEEN = (Reason.TRANSFER_STALLED, Reason.PEER_STUCK)
 
 
 def judge_rank(view: RankView) -> RankAssessment:
@@ -106,17 +43,22 @@ def judge_rank(view: RankView) -> RankAssessment:
             return RankAssessment(view.number, State.WEDGED, reason, summary, True, view.age(due))
     quiet_since = max(due, view.rank.worked_at, view.rank.heartbeat_at or NEVER)
     samples = [sample for sample in view.facts.samples if sample.at > quiet_since]
-    excuses = [_maintenance(view, view.maintenance, due), _compiling(view, samples, due)]
+    excuses = [by_maintenance(view, view.maintenance, due), by_compiling(view, samples, due)]
     if not any(excuse and excuse.until > view.now for excuse in excuses):
         if proof := desync.out_of_step(samples, view.number):
             reason = Reason.RANKS_OUT_OF_STEP
             return RankAssessment(view.number, State.WEDGED, reason, proof, True, view.age(due))
-        excuses += [_straggler(view, samples, due), _peer(view, due), _working(view, due)]
+        excuses += [
+            by_long_step(view, samples, due),
+            by_straggler(view, samples, due),
+            by_peer(view, due),
+            by_working(view, due),
+        ]
     return _weigh(view, _stall(view, samples, due), [excuse for excuse in excuses if excuse])
 
 
 def _weigh(view: RankView, stall: Stall, excuses: list[Excuse]) -> RankAssessment:
-    since = stall.since
+    since = max(stall.since, view.rank.busy_at - view.settings.suspect_time)
     for excuse in excuses:
         if view.age(excuse.until) < view.settings.suspect_time and not (
             excuse.then and excuse.until < view.now
@@ -143,7 +85,7 @@ def _unremarkable(view: RankView, due: float | None) -> RankAssessment:
     going_on = view.maintenance and view.maintenance.until is None
     if (
         going_on
-        and (excuse := _maintenance(view, view.maintenance, view.now))
+        and (excuse := by_maintenance(view, view.maintenance, view.now))
         and excuse.until > view.now
     ):
         return verdict(State.BUSY, excuse.reason, excuse.summary)
@@ -168,108 +110,6 @@ def _silent(view: RankView, request: OpenRequest) -> bool:
     return view.age(request.last_output or request.sent_at) >= view.settings.suspect_time
 
 
-def _maintenance(view: RankView, work: Maintenance | None, due: float) -> Excuse | None:
-    limits = view.settings.busy_limits
-    if work is None or (work.until is not None and work.until < due):
-        work = Maintenance(Reason.PAUSED, due, None) if view.facts.says_paused else None
-    if work is None:
-        return None
-    paused = work.reason is Reason.PAUSED
-    # A resume may have gone straight to the engine, so a later token ends a pause too.
-    resumed = view.delivered_at > work.since + view.settings.suspect_time
-    if paused and work.until is None and resumed and not view.facts.says_paused:
-        return None
-    until = work.since + (limits.paused if paused else limits.weight_update)
-    summary = "It has been paused." if paused else "Its weights are being updated."
-    return Excuse(work.reason, summary, min(until, work.until or until))
-
-
-def _compiling(view: RankView, samples: list[Sample], due: float) -> Excuse | None:
-    limit, signs = due + view.settings.busy_limits.compiling, view.facts.signs
-    seen = [sample for sample in samples if desync.compiling(sample, view.number)]
-    if seen:
-        names = desync.name_ranks(desync.compiling(seen[-1], view.number))
-        until = limit if seen[-1] is samples[-1] else min(limit, seen[-1].at)
-        return Excuse(Reason.COMPILING, f"It is compiling kernels, in {names}.", until)
-    logged = signs.get(Sign.COMPILING, NEVER)
-    if logged >= due - _COMPILE_LOG_LEAD and logged > max(
-        signs.get(Sign.STEP, NEVER), view.delivered_at
-    ):
-        return Excuse(Reason.COMPILING, "It is compiling kernels.", limit)
-    return None
-
-
-def _straggler(view: RankView, samples: list[Sample], due: float) -> Excuse | None:
-    if not samples or not (names := desync.stragglers(samples[-1], view.number)):
-        return None
-    settings = view.settings
-    summary = (
-        f"The other ranks wait while {desync.name_ranks(names)} works, as in a garbage collection."
-    )
-    until = due + settings.limit(settings.busy_limits.garbage_collection)
-    return Excuse(Reason.GARBAGE_COLLECTION, summary, until)
-
-
-def _peer(view: RankView, due: float) -> Excuse | None:
-    waited_for = [
-        n for n, peer in view.facts.peers.items() if peer.state in (State.STARTING, State.BUSY)
-    ]
-    if view.facts.role is not Role.ROUTER or not waited_for:
-        return None
-    summary = f"It waits for {', '.join(waited_for)}, which is starting or busy."
-    return Excuse(Reason.WAITING_FOR_PEER, summary, due + view.settings.startup_limit)
-
-
-def _working(view: RankView, due: float) -> Excuse | None:
-    """The scheduler works, so the canary may only be waiting for its turn."""
-    rank, limits = view.rank, view.settings.busy_limits
-    if rank.canary_status == 429 and rank.heartbeat_at is None:
-        return Excuse(
-            Reason.QUEUE_FULL, "It turns requests away as overloaded.", due + limits.queue_full
-        )
-    if rank.worked_at <= due or _output_is_stuck(view, due):
-        return None
-    if rank.decode_at <= due and view.facts.role is not Role.PREFILL:
-        summary, limit = "It is prefilling long prompts.", due + limits.long_prefill
-        then = Stall(Reason.DECODE_STALLED, "Prefill goes on, and nothing is decoded.", limit)
-        reason = Reason.LONG_PREFILL
-    else:
-        summary, limit = "It works, and requests wait in its queue.", due + limits.queue_full
-        then = Stall(Reason.NO_PROGRESS, "It works, and finishes nothing.", limit)
-        reason = Reason.QUEUE_FULL
-        if _slots_are_held(view, due):
-            limit = due + view.settings.limit(limits.slots_held)
-            then = Stall(
-                Reason.SLOTS_HELD,
-                "Requests whose clients left hold its slots, and the queue waits.",
-                limit,
-            )
-        elif view.age(view.facts.traffic.last_output or NEVER) < view.settings.wedged_after:
-            limit = view.now  # Tokens of no known rank may be this one's.
-    return Excuse(
-        reason, summary, min(limit, rank.worked_at), then if limit < rank.worked_at else None
-    )
-
-
-def _output_is_stuck(view: RankView, due: float) -> bool:
-    """Tokens are decoded and do not arrive. One move of the counter may only be a late report."""
-    rank = view.rank
-    decoding = len(rank.decode_times) == 3 and rank.decode_times[0] > due
-    unheard = any(not stream.has_tools for stream in view.streams)
-    return decoding and (rank.canary_admitted_at is not None or unheard)
-
-
-def _slots_are_held(view: RankView, due: float) -> bool:
-    rank, facts = view.rank, view.facts
-    if not (rank.running and rank.waiting) or rank.prefill_at > due or view.streams:
-        return False
-    left = sum(
-        at > max(view.now - _CANCELS_REMEMBERED, facts.launched_at) for at in facts.traffic.cancels
-    )
-    all_ours_wait = len(facts.ranks) == 1 and len(view.requests) <= rank.waiting
-    return facts.signs.get(Sign.LOST_ABORT, NEVER) > due or (all_ours_wait and left >= rank.running)
-
-
 def _stall(view: RankView, samples: list[Sample], due: float) -> Stall:
     rank, facts = view.rank, view.facts
     if (
@@ -288,7 +128,7 @@ def _stall(view: RankView, samples: list[Sample], due: float) -> Stall:
         )
     if rank.canary_status:
         return Stall(Reason.CANARY_FAILS, f"Canaries fail with HTTP {rank.canary_status}.", due)
-    if _output_is_stuck(view, due) or (view.heartbeat_is_fresh and rank.waiting == 0):
+    if output_is_stuck(view, due) or (view.heartbeat_is_fresh and rank.waiting == 0):
         admitted = rank.canary_admitted_at
         queued = (
             admitted
@@ -332,6 +172,3 @@ def _transfer(view: RankView) -> RankAssessment | None:
     return RankAssessment(
         view.number, State.WEDGED, reason, summary, False, stalled, bool(facts.peers) and not failed
     )
-
-
-_BETWEEN = (Reason.TRANSFER_STALLED, Reason.PEER_STUCK)

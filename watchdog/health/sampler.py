@@ -66,6 +66,7 @@ class Sampler:
             asyncio.to_thread(stacks.sample, tree.processes if tree.sure else ())
         )
         remote = await self.ask_workers()
+        before = {stack.name: stack.frames for stack in self.stacks}
         self.stacks = found = [*await local, *remote]
         self.forbidden = any(stack.forbidden for stack in found)
         self.compiler_runs = bool(tree.processes) and await asyncio.to_thread(
@@ -76,7 +77,13 @@ class Sampler:
             ranks = [stack for stack in ranks if stack.name.startswith("Worker")]
         sites = {stack.name: site_of(stack.frames) for stack in ranks if stack.frames}
         complete = len(sites) >= max(len(ranks), self.expected_ranks) and not self.silent_workers
-        self.samples.append(Sample(began, sites, complete))
+        moved = frozenset(
+            stack.name
+            for stack in ranks
+            if stack.name in sites and sites[stack.name].in_step
+            if before.get(stack.name) and before[stack.name] != stack.frames
+        )
+        self.samples.append(Sample(began, sites, complete, moved))
 
     async def read_gpus(self) -> None:
         self.gpus = [gpu._asdict() for gpu in await asyncio.to_thread(read_gpus)]
