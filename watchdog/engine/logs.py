@@ -38,7 +38,7 @@ _SIGNS = {
     r"|Signal SIGTERM received|Fatal Python error",
     Sign.COMPILING: r"DeepGEMM (?:JIT|warmup)|JIT (?:Pre-)?[Cc]ompil|torch\.compile"
     r"|Compiling (?:a|the) graph"
-    r"|Capture \w*\s?(?:cuda|CUDA) graph begin|Capturing (?:batches|CUDA graph)|[Aa]utotun(?:e"
+    r"|Capture [\w -]{0,40}(?:cuda|CUDA) graph begin|Capturing (?:batches|CUDA graph)|[Aa]utotun(?:e"
     r"|ing)",
     Sign.LOADING: r"Load weight (?:begin|end)|Loading \w+ checkpoint shards|Init torch distributed"
     r"|(?:Start u|U)pdate[_ ](?:engine )?weights",
