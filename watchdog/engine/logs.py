@@ -38,8 +38,8 @@ _SIGNS = {
     r"|Signal SIGTERM received|Fatal Python error",
     Sign.COMPILING: r"DeepGEMM (?:JIT|warmup)|JIT (?:Pre-)?[Cc]ompil|torch\.compile"
     r"|Compiling (?:a|the) graph"
-    r"|Capture [\w -]{0,40}(?:cuda|CUDA) graph begin|Capturing (?:batches|CUDA graph)|[Aa]utotun(?:e"
-    r"|ing)",
+    r"|Capture [\w -]{0,40}(?:cuda|CUDA) graph begin|Capturing (?:batches|CUDA graph)"
+    r"|[Aa]utotun(?:e|ing)",
     Sign.LOADING: r"Load weight (?:begin|end)|Loading \w+ checkpoint shards|Init torch distributed"
     r"|(?:Start u|U)pdate[_ ](?:engine )?weights",
     Sign.OTHER: r"fired up and ready|KV cache pool is full|Dropping (?:unclosed|malformed) DeepSeek"
