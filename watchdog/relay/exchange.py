@@ -32,8 +32,7 @@ def answer(
     reply: Reply, refusal: Refusal, api: Api | None = None, *, to_head: bool = False
 ) -> None:
     body = error_body(api, refusal.status, refusal.code, str(refusal))
-    reply.start(own_response(refusal.status, body, to_head=to_head))
-    reply.send(body)
+    reply.start(own_response(refusal.status, body, to_head=to_head), body)
 
 
 def _why_unreachable(error: OSError) -> str:
@@ -205,14 +204,13 @@ class Exchange:
         self.upstream = upstream
         self.sent_at = monotonic()
         head = request.to_engine(self._body, link.pool.authority, link.settings.rewrite_host)
-        upstream.begin(self, head, to_head=request.method == b"HEAD")
+        upstream.begin(self, head, self._body or b"", to_head=request.method == b"HEAD")
         upstream.set_reading(not self._client.blocked)
         self._note_admin_call(ended_at=None)
         if self._body is None:
             self._client.upload_may_flow()
         else:
             self._uploaded = True
-            upstream.write(self._body)
 
     def _release_upstream(self) -> None:
         upstream, self.upstream = self.upstream, None

@@ -109,9 +109,9 @@ class Generation(Exchange):
     def _is_open_stream(self, head: Response) -> bool:
         return head.is_event_stream and not head.encoding and head.length is None
 
-    def _start_reply(self, head: Response) -> None:
+    def _start_reply(self, head: Response, first: bytes = b"") -> None:
         self._reply.keep_alive &= self.request.complete and not self._link.closing
-        self._reply.start(head, unsized=self._events)
+        self._reply.start(head, first, unsized=self._events)
 
     def _begin_inspection(self, head: Response) -> None:
         if self._body is None:
@@ -143,20 +143,16 @@ class Generation(Exchange):
             self.upstream.go_express(self._reply.write, check)
 
     def _forward(self, data: bytes) -> None:
-        if not self._delivered:
-            data = self._lead_in(data)
-        self._last_sent = data
-        self._reply.send(data)
-
-    def _lead_in(self, data: bytes) -> bytes:
-        if self._splice:
+        if self._splice and not self._delivered:
             data = self._splice.admit(data)
             self._delivered = self._splice.has_output
         else:
             self._delivered = True
-            if self._head and not self._reply.started:
-                self._start_reply(self._head)
-        return data
+        self._last_sent = data
+        if self._reply.started:
+            self._reply.send(data)
+        elif self._head:
+            self._start_reply(self._head, data)
 
     def _note_output(self, data: bytes) -> None:
         last = self._last_output

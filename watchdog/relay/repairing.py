@@ -152,15 +152,16 @@ class Repairing(Generation):
             self._deliver(repairer, ending)
 
     def _deliver(self, repairer: Repairer, ending: Ending) -> None:
-        if self._head and not self._reply.started:
-            if ending.changed:
-                actions = ", ".join(dict.fromkeys(action for action, _ in repairer.actions))
-                header = b"X-Watchdog-Repaired: %b\r\n" % actions.encode()
-                self._reply.start_changed(self._head, len(ending.data), header)
-            elif self._first_head:
+        whole = not self._reply.started
+        if whole and ending.changed and self._head:
+            actions = ", ".join(dict.fromkeys(action for action, _ in repairer.actions))
+            header = b"X-Watchdog-Repaired: %b\r\n" % actions.encode()
+            self._reply.start_changed(self._head, ending.data, header)
+        else:
+            if whole and self._first_head:
                 self._head = self._first_head  # The retry was no better: this is the first answer.
-        if ending.data:
-            self._forward(ending.data)
+            if ending.data:
+                self._forward(ending.data)
         self._count(repairer)
         self._end_response()
 

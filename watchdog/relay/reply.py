@@ -21,12 +21,15 @@ class Reply:
         if self._http11 and not self.started:
             self._put(head.to_client())
 
-    def start(self, head: Response, *, unsized: bool = False) -> None:
-        """Send the head. With `unsized`, the body need not be as long as the engine's."""
+    def start(self, head: Response, first: bytes = b"", *, unsized: bool = False) -> None:
+        """Send the head, and the `first` of the body in the same write.
+
+        With `unsized`, the body need not be as long as the engine's.
+        """
         added = b""
         if head.status == 101:
             self.keep_alive = False
-            self._begin(head.to_client(WEBSOCKET))
+            self._begin(head.to_client(WEBSOCKET), first)
             return
         self._bodiless = head.bodiless
         if not head.bodiless and (unsized or head.length is None):
@@ -34,12 +37,12 @@ class Reply:
             self.keep_alive &= self._http11
             added = CHUNKED if self.chunked else b""
         without = (b"content-length",) if unsized else ()
-        self._begin(head.to_client(added + self._connection(), without))
+        self._begin(head.to_client(added + self._connection(), without), first)
 
-    def start_changed(self, head: Response, length: int, added: bytes) -> None:
-        """Send the head for a plain body that replaces the engine's."""
-        added += b"Content-Length: %d\r\n%b" % (length, self._connection())
-        self._begin(head.to_client(added, (b"content-length", b"content-encoding", b"etag")))
+    def start_changed(self, head: Response, body: bytes, added: bytes) -> None:
+        """Send a plain body that replaces the engine's."""
+        added += b"Content-Length: %d\r\n%b" % (len(body), self._connection())
+        self._begin(head.to_client(added, (b"content-length", b"content-encoding", b"etag")), body)
 
     def send(self, data: bytes) -> None:
         if data and not self._bodiless:
@@ -49,8 +52,10 @@ class Reply:
         if self.chunked:
             self._put(LAST_CHUNK)
 
-    def _begin(self, head: bytes) -> None:
+    def _begin(self, head: bytes, first: bytes) -> None:
         self.started = True
+        if first and not self._bodiless:
+            head += chunk(first) if self.chunked else first
         self._put(head)
 
     def _connection(self) -> bytes:

@@ -74,15 +74,15 @@ class Upstream(asyncio.Protocol):
         self._done = False
         self._unread = False
 
-    def begin(self, listener: Listener, head: bytes, *, to_head: bool) -> None:
+    def begin(self, listener: Listener, head: bytes, body: bytes, *, to_head: bool) -> None:
         self._reset(to_head=to_head)
         self._listener = listener
         self.reusable = False
-        self.write(head)
+        self.write(head, body)
 
-    def write(self, data: bytes) -> None:
+    def write(self, *parts: bytes) -> None:
         try:  # noqa: SIM105 (a context manager costs more than the write)
-            self._transport.write(data)
+            self._transport.writelines(parts)
         except RuntimeError:
             pass  # The socket has failed, and `connection_lost` follows.
 
