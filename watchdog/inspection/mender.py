@@ -46,6 +46,11 @@ class Mender:
         texts = self.inspector.texts.values()
         return bool(self._held) or any(text.leaks and text.leaks.holding for text in texts)
 
+    def is_steady(self, place: Place) -> bool:
+        """Whether more text that begins no markup would be released there as it is."""
+        begun = place is Place.REASONING or self._answering
+        return begun and place is self._place and not (self._thinking or self.holding)
+
     def feed(self, place: Place, text: str) -> list[Piece] | None:
         """What to release now. None means this very piece, unchanged."""
         judged = self.inspector.text(place).feed(text)

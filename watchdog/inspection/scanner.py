@@ -16,7 +16,7 @@ _LEAD = 160
 SIGN_STARTS = "<|[]{=｜‖◁"
 """Text without these characters begins no markup."""
 _FIRST = r"<[^\s\d=<>-]|< [|｜‖│/cipD]|< ?\Z|[|｜‖](?:[|｜‖D]|\Z)|\[(?:[TIe/{\s]|\Z)|\](?:<|\Z)"
-_FIRST += r'|\{(?:[\s"]|\Z)|=(?:f|\Z)|◁'
+_FIRST += r'|\{(?<!\S\{)(?<!\S \{)(?:[\s"]|\Z)|=(?<![^o]=)(?<![^t]o=)(?:f|\Z)|◁'
 """Where a sign could begin. It spares nearly all text the full patterns."""
 
 
@@ -52,6 +52,11 @@ def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], regex.Pattern[
     return re.compile(first), regex.compile("|".join(f"(?P<{k}>{v})" for k, v in signs.items()))
 
 
+def may_begin_markup(lead: str, text: str) -> bool:
+    """Two characters of `lead` are enough. With fewer, the answer errs towards True."""
+    return _patterns(())[0].search(lead + text, len(lead)) is not None
+
+
 class Scanner:
     """Joined together, the segments are the text. Only what may be markup is kept back."""
 
@@ -71,11 +76,12 @@ class Scanner:
 
     def passes(self, text: str) -> bool:
         """The path of nearly every token: True if it is prose and has been taken."""
-        if self._held or self.reader or self._first.search(text):
+        joined = self._lead + text
+        if self._held or self.reader or self._first.search(joined, len(self._lead)):
             return False
         self._quotes.add(text)
         self._offset += len(text)
-        self._lead = (self._lead + text)[-_LEAD:]
+        self._lead = joined[-_LEAD:]
         return True
 
     def feed(self, text: str, final: bool = False) -> list[Segment]:

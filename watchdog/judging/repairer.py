@@ -28,7 +28,7 @@ class Repairer(ABC):
         self.runaway = False
         """The relay should close the engine's connection and call `end`."""
         self.lane: Lane | None = None
-        """Until the next `feed`, a frame that it matches may pass with no decision."""
+        """While it is set, a frame that it takes may pass with no call of `feed`."""
         self._subject = subject
         self._request_body = request_body
         self._retrying = False
@@ -37,9 +37,8 @@ class Repairer(ABC):
     def holding(self) -> bool:
         return False
 
-    def catch_up(self, frames: bytes) -> None:
-        """Take frames that `lane` let through, and that the client already has."""
-        raise NotImplementedError
+    def catch_up(self) -> None:  # noqa: B027 (only a stream has a lane)
+        """Inspect what `lane` has taken, which the client already has."""
 
     @abstractmethod
     def feed(self, data: bytes) -> bytes:

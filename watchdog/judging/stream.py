@@ -8,7 +8,6 @@ from contextlib import suppress
 
 from ..inspection.mender import Mended, Mender, Piece
 from ..inspection.output import Finish
-from ..inspection.verdicts import Place
 from ..wire import sse
 from ..wire.api import Api
 from ..wire.decoding import MAX_DOCUMENT, TooLarge, Unreadable
@@ -16,9 +15,9 @@ from ..wire.deltas import CallPiece, Delta, Done, Failure, Stop, Text
 from ..wire.errors import error_event
 from ..wire.formats import READERS, WRITERS
 from .actions import Action, Ending, Outcome
-from .lane import lane_after
+from .lane import Lane, lane_like
 from .repairer import MayRetry, Repairer, actions_of, texts_of, turn_of
-from .transcript import Subject, Transcript
+from .transcript import Subject, Transcript, place_of
 
 MAX_WAITING = 4 * MAX_DOCUMENT
 """Bytes of frames that wait for the end. Past it, the rest of the stream passes unrepaired."""
@@ -58,6 +57,7 @@ class StreamRepairer(Repairer):
         self._answered = False
         self._introduced = False
         self._may_defer = subject.api is Api.CHAT and not subject.settings.markers
+        self._last_lane: Lane | None = None
         self._unread: list[bytes] = []
         self._out: list[bytes] = []
         self._single = subject.request is not None and subject.request.choices == 1
@@ -66,16 +66,17 @@ class StreamRepairer(Repairer):
     def holding(self) -> bool:
         return not self._passing and self._attempt.holding
 
-    def catch_up(self, frames: bytes) -> None:
-        for delta in self._attempt.reader.frames(frames):
-            if isinstance(delta, Text):
-                self._mend(self._attempt, delta)
+    def catch_up(self) -> None:
+        lane = self._last_lane
+        if lane and (text := lane.drain()):
+            self._mend(self._attempt, Text(0, text, lane.reasoning))
+            if self._has_run_away():
+                self.lane = None
 
     def feed(self, data: bytes) -> bytes:
         if self._passing:
             return data
         attempt = self._attempt
-        self.lane = None
         try:
             frames = attempt.splitter.feed(data)
             one = frames.find(b"\n\n") == len(frames) - 2
@@ -83,20 +84,19 @@ class StreamRepairer(Repairer):
             while unread:
                 self._take(attempt, unread[-1])
                 unread.pop()
+            self.catch_up()
         except Unreadable as error:
             attempt.transcript.give_up(error)
             self._passing = True
             return self.abandon()
         if attempt.splitter.rest:
             self.lane = None
-        if self._single:
-            choices = attempt.transcript.choices.values()
-            self.runaway = any(c.inspector.runaway and not c.reason for c in choices)
+        self.runaway = self._has_run_away()
         out, self._out = self._out, []
         return out[0] if len(out) == 1 else b"".join(out)
 
     def abandon(self) -> bytes:
-        attempt = self._attempt
+        attempt, self.lane = self._attempt, None
         frames = self._out
         with suppress(Exception):  # The fault that brought us here may strike again.
             for index, mender in attempt.menders.items():
@@ -107,7 +107,8 @@ class StreamRepairer(Repairer):
         return b"".join(frames)
 
     def end(self, *, complete: bool, may_retry: MayRetry) -> Ending:
-        attempt = self._attempt
+        self.catch_up()
+        attempt, self.lane = self._attempt, None
         rest = attempt.splitter.flush()
         data = self.feed(rest) if complete and rest else b""
         transcript = attempt.transcript
@@ -136,7 +137,15 @@ class StreamRepairer(Repairer):
         self._rewriting = self._first_rewriting or bool(self._attempt.menders)
         return Ending(self._ending(self._first))
 
+    def _has_run_away(self) -> bool:
+        choice = self._attempt.transcript.choices.get(0) if self._single else None
+        return bool(choice and not choice.reason and choice.inspector.runaway)
+
     def _take(self, attempt: Attempt, frame: bytes) -> None:
+        if self.lane and self.lane.takes(frame, 0, len(frame)):
+            self._out.append(frame)
+            return
+        self.catch_up()
         self.lane = None
         deltas = attempt.reader.frame(frame)
         if not self._introduced:
@@ -146,14 +155,24 @@ class StreamRepairer(Repairer):
             pieces = self._mend(attempt, text)
             if pieces is None and not (self._rewriting or attempt.waiting):
                 self._pass_text(frame, text)
-                if self._may_defer and not text.choice and not attempt.menders[0].holding:
-                    self.lane = lane_after(frame)
             else:
                 self._write(attempt, text, pieces)
                 if b'"logprobs":{' in frame:
                     self._take_other(attempt, self._writer.without_text(frame), [])
+            if self._may_defer and not (text.choice or self._rewriting or attempt.waiting):
+                self._open_lane(attempt.menders[0], frame, text)
         else:
             self._take_mixed(attempt, frame, deltas)
+
+    def _open_lane(self, mender: Mender, frame: bytes, text: Text) -> None:
+        if not mender.is_steady(place_of(text)):
+            return
+        lane = self._last_lane
+        if not (lane and lane.fits(frame)):
+            lane = lane_like(frame, reasoning=text.reasoning)
+        if lane:
+            lane.lead = text.text[-2:]
+        self.lane = self._last_lane = lane
 
     def _take_mixed(self, attempt: Attempt, frame: bytes, deltas: list[Delta]) -> None:
         texts = [delta for delta in deltas if isinstance(delta, Text)]
@@ -195,8 +214,7 @@ class StreamRepairer(Repairer):
 
     def _mend(self, attempt: Attempt, text: Text) -> list[Piece] | None:
         attempt.transcript.keep(text)
-        place = Place.REASONING if text.reasoning else Place.CONTENT
-        return attempt.mender(text.choice).feed(place, text.text)
+        return attempt.mender(text.choice).feed(place_of(text), text.text)
 
     def _pass_text(self, frame: bytes, *texts: Text) -> None:
         self._out.append(frame)

@@ -18,6 +18,11 @@ MAX_CHOICES = 128
 MAX_KEPT = 256 << 10
 """Characters of one response that are kept as evidence. All of it is inspected."""
 _FINISHES = {finish.value: finish for finish in Finish}
+_PLACES = (Place.CONTENT, Place.REASONING)
+
+
+def place_of(text: Text) -> Place:
+    return _PLACES[text.reasoning]
 
 
 class Subject:
@@ -79,8 +84,7 @@ class Transcript:
     def add(self, delta: Delta) -> None:
         match delta:
             case Text():
-                place = Place.REASONING if delta.reasoning else Place.CONTENT
-                self.keep(delta).inspector.text(place).feed(delta.text)
+                self.keep(delta).inspector.text(place_of(delta)).feed(delta.text)
             case CallPiece():
                 choice = self.choice(delta.choice)
                 choice.inspector.call(delta.index, delta.name, delta.arguments)

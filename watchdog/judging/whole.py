@@ -1,7 +1,6 @@
 """Repairs a response that is not streamed."""
 
 from ..inspection.mender import Mended, Mender
-from ..inspection.verdicts import Place
 from ..wire.compression import Inflater, is_plain
 from ..wire.decoding import MAX_DOCUMENT, TooLarge, Unreadable
 from ..wire.deltas import Text
@@ -9,7 +8,7 @@ from ..wire.formats import READERS, WRITERS
 from .actions import Action, Ending, Outcome
 from .judgement import Skip
 from .repairer import MayRetry, Repairer, actions_of, turn_of
-from .transcript import Subject, Transcript
+from .transcript import Subject, Transcript, place_of
 
 
 class WholeRepairer(Repairer):
@@ -95,8 +94,7 @@ class WholeRepairer(Repairer):
         }
         for delta in deltas:
             if isinstance(delta, Text):
-                place = Place.REASONING if delta.reasoning else Place.CONTENT
-                menders[delta.choice].feed(place, delta.text)
+                menders[delta.choice].feed(place_of(delta), delta.text)
         usage = transcript.own_usage
         return {
             i: mender.finish(transcript.choices[i].finish, usage) for i, mender in menders.items()

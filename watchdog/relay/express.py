@@ -9,7 +9,7 @@ from collections.abc import Callable
 from .http import chunk
 
 BATCH = 64
-"""Events after which one takes the full path, and the batch is handed over."""
+"""Events after which the listener is told of them."""
 END = b"\n\n\r\n"
 STARTS = {
     len(chunk(bytes(size))): (b"%x\r\nd" % size, b"%x\r\ne" % size) for size in range(8, 2048)
@@ -17,8 +17,8 @@ STARTS = {
 """How a read of each length begins if it is one chunk with a `data` or an `event` line first."""
 
 Write = Callable[[bytes], None]
-Check = Callable[[bytes, int, int], object]
-"""Whether the frame between these two offsets may pass."""
+Take = Callable[[bytes, int, int], bool]
+"""Whether the frame between these two offsets may pass. It keeps what it needs of one that does."""
 Writes = list[tuple[Write, bytes]]
 """The events that one turn of the loop has read. They are written together as that turn ends:
 it waits for no further event, and wakes a reader on the same host once, not once for each."""

@@ -10,7 +10,7 @@ from ..wire.errors import error_event
 from ..wire.preamble import carries_output
 from ..wire.request import Peek, peek
 from .exchange import Client, Exchange
-from .express import Check
+from .express import Take
 from .gate import held_too_long, unavailable
 from .http import Refusal, Request, Response
 from .inspector import BATCH, Circumstances, Tap
@@ -137,10 +137,10 @@ class Generation(Exchange):
             if len(tap.pending) >= BATCH:
                 self._link.inspector.flush(tap)
 
-    def _go_express(self, check: Check | None) -> None:
+    def _go_express(self, take: Take | None) -> None:
         steady = self._delivered and self._events and self._last_output is not None
         if steady and self._reply.chunked and self.upstream:
-            self.upstream.go_express(self._reply.write, check)
+            self.upstream.go_express(self._reply.write, take)
 
     def _forward(self, data: bytes) -> None:
         if self._splice and not self._delivered:

@@ -82,17 +82,19 @@ class Repairing(Generation):
         elif released is not data and repairer.holding:
             self._keep_alive()
         elif repairer.lane:
-            self._go_express(repairer.lane)
+            self._go_express(repairer.lane.takes)
 
-    def _copy(self, data: bytes) -> None:
+    def on_passed(self, data: bytes, times: list[float]) -> None:
+        super().on_passed(data, times)
         repairer = self._repairer
         if repairer is None:
-            super()._copy(data)
             return
         try:
-            repairer.catch_up(data)
+            repairer.catch_up()
         except Exception as error:
             self._abandon(repairer, error)
+        if repairer.lane is None and self.upstream:
+            self.upstream.hand_over()
 
     def on_end(self) -> None:
         self._release_upstream()

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol, cast
 
 import httptools
 
-from .express import BATCH, END, STARTS, Check, Write, Writes, flush, unchunked
+from .express import BATCH, END, STARTS, Take, Write, Writes, flush, unchunked
 from .flow import set_reading
 from .http import Headers, Response
 
@@ -37,12 +37,12 @@ class Listener(Protocol):
 
 class Upstream(asyncio.Protocol):
     # These lie in the object itself, and the rest in its dictionary.
-    __slots__ = ("__dict__", "_check", "_chunks", "_express", "_writes", "times")
+    __slots__ = ("__dict__", "_chunks", "_express", "_take", "_writes", "times")
 
     def __init__(self, max_head: int, writes: Writes) -> None:
         self._writes = writes
         self._express: Write | None = None
-        self._check: Check | None = None
+        self._take: Take | None = None
         self._chunks: list[bytes] = []
         self.times: list[float] = []
         """When each event passed that the listener has not been told of."""
@@ -55,9 +55,8 @@ class Upstream(asyncio.Protocol):
         self._abandoned = False
         self._reading = True
         self._parts: list[bytes] = []
-        self.on_body = (
-            self._parts.append
-        )  # The parser calls it for each event, with no Python frame.
+        # The parser calls it for each event, with no Python frame.
+        self.on_body = self._parts.append
         self._parser = httptools.HttpResponseParser(self)
         self._reset(to_head=False)
 
@@ -91,15 +90,21 @@ class Upstream(asyncio.Protocol):
             self._reading = wanted
             set_reading(self._transport, wanted)
 
-    def go_express(self, write: Write, check: Check | None) -> None:
-        """Until the next call of the listener, lone events go straight to `write`."""
+    def go_express(self, write: Write, take: Take | None) -> None:
+        """Lone events go straight to `write`, until something else comes or `take` refuses one.
+
+        Without `take`, the listener gets their bytes afterwards.
+        """
         if self._between_chunks and not self._done:
-            self._express, self._check = write, check
+            self._express, self._take = write, take
 
     def hand_over(self) -> None:
         """Leave the express path, and tell the listener what has passed on it."""
         self._express = None
-        if self._chunks:
+        self._report_passed()
+
+    def _report_passed(self) -> None:
+        if self.times:
             flush(self._writes)  # Whatever the listener writes next must follow these.
             chunks, times, self._chunks, self.times = self._chunks, self.times, [], []
             if self._listener:
@@ -126,21 +131,23 @@ class Upstream(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         if write := self._express:
-            starts, check = STARTS.get(len(data)), self._check
+            starts, take = STARTS.get(size := len(data)), self._take
             if (
                 starts
                 and data.startswith(starts)
                 and data.endswith(END)
-                and len(self._chunks) < BATCH
-                and (check is None or check(data, len(starts[0]) - 1, len(data) - 2))
+                and (take is None or take(data, len(starts[0]) - 1, size - 2))
             ):
                 # A whole chunk would leave the parser as it is.
-                writes = self._writes
+                writes, times = self._writes, self.times
                 if not writes:
                     asyncio.get_running_loop().call_soon(flush, writes)
                 writes.append((write, data))
-                self._chunks.append(data)
-                self.times.append(monotonic())
+                times.append(monotonic())
+                if take is None:
+                    self._chunks.append(data)
+                if len(times) == BATCH:
+                    asyncio.get_running_loop().call_soon(self._report_passed)
                 return
             self.hand_over()
         listener = self._listener

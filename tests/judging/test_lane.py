@@ -1,0 +1,107 @@
+import json
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from sglang_watchdog.inspection.settings import InspectionSettings
+from sglang_watchdog.judging.judge import Judge
+from sglang_watchdog.wire.api import Api
+from support.clients import WITH_TOOLS, block, dsml
+from support.judging import DONE, ROLE, content_of, deltas_of, event, pieces
+
+LEAK = block(dsml("read", path="a"))
+BARE = '{"name": "read", "arguments": {"path": "a"}}'
+WORDS = st.sampled_from(
+    [
+        *pieces(LEAK, [9]), LEAK, BARE, "{", BARE[1:], "[", "]", "|", "a", " b", " ", "\n", "é，",
+        "😀", "`", "```", '"', "\\", "<think>", "</think>", "commentary t", "o", "=", "functions.",
+    ]
+)  # fmt: skip
+FIELDS = st.sampled_from(["content"] * 6 + ["reasoning_content"])
+
+
+def stream_after(*texts):
+    request = json.dumps(WITH_TOOLS).encode()
+    stream = Judge(InspectionSettings()).repairer(Api.CHAT, request, "text/event-stream")
+    for frame in (ROLE, *(event({"content": text}) for text in texts)):
+        stream.feed(frame)
+    return stream
+
+
+def takes(stream, frame):
+    return bool(stream.lane and stream.lane.takes(frame, 0, len(frame)))
+
+
+def escaped(frame):
+    return b"data: %b\n\n" % json.dumps(json.loads(frame[6:]), separators=(",", ":")).encode()
+
+
+def in_content(*texts):
+    return [("content", text) for text in texts]
+
+
+@settings(max_examples=400)
+@given(words=st.lists(st.tuples(FIELDS, WORDS), min_size=4), ascii_only=st.booleans())
+@example(words=in_content("a", "commentary t", "o", "=", "functions.", " b"), ascii_only=False)
+@example(words=in_content("a", " b", "\n", " ", "{", BARE[1:]), ascii_only=False)
+@example(words=in_content("a", " b", *pieces(LEAK, [1])), ascii_only=True)
+def test_the_lane_changes_nothing(words, ascii_only):
+    frames = [event({field: text}) for field, text in words] + [event(finish="stop")]
+    frames = [*map(escaped, frames), DONE] if ascii_only else [*frames, DONE]
+
+    def played(way):
+        stream, sent = stream_after(), b""
+        for frame in [b"".join(frames)] if way == "in one read" else frames:
+            if way == "without the lane":
+                stream.lane = None
+            sent += frame if takes(stream, frame) else stream.feed(frame)
+        sent += stream.end(complete=True, may_retry=lambda: False).data
+        deltas = [choice["delta"] for choice in deltas_of(sent)]
+        calls = [call["function"] for delta in deltas for call in delta.get("tool_calls", ())]
+        return content_of(sent), content_of(sent, "reasoning_content"), calls, stream.judgement
+
+    assert played("one by one") == played("without the lane") == played("in one read")
+
+
+@pytest.mark.parametrize(
+    ("before", "text", "passes"),
+    [
+        ("So", " b\n", True),
+        ("So", "，", True),
+        ("So", ' "b"', True),
+        ("if x", " =", True),
+        ("if x", " {", True),
+        ("if x", " <= y[0].", True),
+        ("So", "<", False),
+        ("So", "｜", False),
+        ("So\n", "{", False),
+        ("commentary to", "=", False),
+        ("o", "=", False),
+    ],
+)
+def test_it_takes_only_text_that_can_begin_no_markup(before, text, passes):
+    assert takes(stream_after("A ", before), event({"content": text})) is passes
+
+
+def test_it_takes_only_frames_of_the_same_shape():
+    stream = stream_after("So")
+    assert not takes(stream, event({"content": "c"}, "stop"))
+    assert not takes(stream, event({"reasoning_content": "c"}))
+    assert not takes(stream, event({"content": "c", "refusal": "d"}))
+    assert not takes(stream, event({"content": "c"}, index=1))
+    assert takes(stream, event({"content": "c"}))
+
+
+def test_it_opens_again_with_the_frame_that_releases_held_text():
+    assert stream_after("a", " [").lane is None
+    assert takes(stream_after("a", " [", "0"), event({"content": "1"}))
+
+
+def test_it_closes_on_a_runaway():
+    stream, frame = stream_after("So"), event({"content": " and again"})
+    assert all(takes(stream, frame) for _ in range(400))
+    stream.catch_up()
+    assert stream.lane is None
+    stream.feed(frame)
+    assert stream.runaway
