@@ -21,7 +21,7 @@ def row_of(engine: str, judgement: Judgement, met: Circumstances, at: float) -> 
     return Response(
         at,
         engine,
-        met.api.value,
+        str(met.api),
         str(judgement.verdict),
         judgement.findings[0].cause.value if judgement.bad else None,
         met.concurrency,

@@ -6,7 +6,8 @@ import sqlite3
 import time
 from collections import deque
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +24,18 @@ MAX_WAITING_ROWS = 50_000
 MAX_WAITING_CAPTURES = 256
 MAX_WAITING_BYTES = 64 << 20
 _TIDY_INTERVAL = 60.0
-# One statement for a batch: the thread then takes the interpreter's lock once, and not once a row.
-_FIELDS = [f"json_extract(value, '$[{number}]')" for number in range(len(Response._fields) - 1)]
-_INSERT_ROWS = (
-    f"INSERT INTO responses SELECT {', '.join(_FIELDS)}, coalesce((SELECT max(id) FROM epochs"
-    f" WHERE began_at <= {_FIELDS[0]} AND engine = {_FIELDS[1]}), 0) FROM json_each(?)"
-)
+_STATEMENT_SIZES = (64, 8, 1)
+"""Rows in one statement, for which the thread takes the interpreter's lock once."""
+
+
+@cache
+def _insert_rows(count: int) -> str:
+    """The last field, the epoch, is looked up."""
+    width = len(Response._fields)
+    columns = ", ".join(f"column{number}" for number in range(1, width))
+    values = ", ".join([f"({', '.join('?' * width)})"] * count)
+    epoch = "SELECT max(id) FROM epochs WHERE began_at <= column1 AND engine = column2"
+    return f"INSERT INTO responses SELECT {columns}, coalesce(({epoch}), 0) FROM (VALUES {values})"
 
 
 class Recorder:
@@ -112,7 +119,12 @@ class Recorder:
             (self._metrics.captures if stored else self._metrics.dropped.labels("capture")).inc()
 
     def _store_rows(self, rows: list[Response], connection: sqlite3.Connection) -> None:
-        connection.execute(_INSERT_ROWS, (msgspec.json.encode(rows).decode(),))
+        done = 0
+        for size in _STATEMENT_SIZES:
+            while len(rows) - done >= size:
+                values = list(chain.from_iterable(rows[done : done + size]))
+                connection.execute(_insert_rows(size), values)
+                done += size
         retention.trim_responses(connection, self.settings, time.time())
 
     def _store_capture(self, make: Callable[[], Capture], connection: sqlite3.Connection) -> None:
