@@ -200,3 +200,11 @@ def test_memory_does_not_grow_with_the_text():
     for _ in range(100):
         decay.feed(prose(3000))
     assert decay.finding is None and len(decay._window) + len(decay._pending) < WINDOW + 1024
+
+
+@pytest.mark.parametrize("before", [9000, 9300, 9700, 30_000])
+@pytest.mark.parametrize("period", [130, 6000])
+def test_forgetting_old_text_hides_no_loop_that_begins_late(before, period):
+    report = judge(prose(before) + LEAD + prose(period) * max(5, 2400 // period))
+    assert report.findings[0].cause == "loop"
+    assert abs(report.findings[0].offset - before - len(LEAD)) <= 3

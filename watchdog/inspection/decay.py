@@ -4,7 +4,16 @@ It looks at fixed offsets and at the end, so the result does not depend on how t
 """
 
 from .excuses import Excuses
-from .loops import MAX_PERIOD, Repeat, counted_loop, exact_loop, reworded_loop
+from .loops import (
+    MAX_PERIOD,
+    REACH,
+    SHORTEST_LOOP,
+    Repeat,
+    counted_loop,
+    exact_loop,
+    recurs,
+    reworded_loop,
+)
 from .salad import BYTE_LEVEL, find_salad
 from .verdicts import Cause, Excerpt, Finding, Place
 
@@ -14,6 +23,7 @@ WINDOW = 4 * MAX_PERIOD + WIDE_STRIDE
 _OVERLAP = 128
 _SHORTEST = 24
 _CLOSING = 48
+_NEEDED = REACH + _CLOSING
 _REWORDED_SPAN = 3072
 _REWORDED_SPAN_AT_LIMIT = 1280
 
@@ -54,17 +64,23 @@ class Decay:
             self._consider(exact_loop(self._window), at_limit=False)
             if self.seen % WIDE_STRIDE == 0:
                 self._look_wider(at_limit=False)
+                if len(self._window) > _NEEDED and not recurs(self._window):
+                    self._window = self._window[-_NEEDED:]  # No loop reaches further back.
 
     def finish(self, *, at_limit: bool) -> None:
         self._take(self._pending)
         self._pending = ""
+        if self.seen < SHORTEST_LOOP:
+            if self.seen >= _SHORTEST:
+                self._look_for_salad(self._window)
+            return
         if self.finding is None and self.seen >= STRIDE + _CLOSING:
             # A few last words, or the quote that closes a string, must not hide a loop.
             self._window, closing = self._window[:-_CLOSING], self._window[-_CLOSING:]
             self.seen -= _CLOSING
             self._consider(exact_loop(self._window), at_limit=False)
             self._take(closing)
-        if self.runaway_from is None and self.seen >= _SHORTEST:
+        if self.runaway_from is None:
             self._consider(exact_loop(self._window), at_limit=at_limit)
             self._look_wider(at_limit=at_limit)
 

@@ -11,6 +11,9 @@ _PATIENCE = 1 << 15
 _NEVER = 1 << 62
 _ORDINAL = re.compile(r"[.)] .*\n", re.S)
 _PROBE = 96
+REACH = MAX_PERIOD + _PROBE
+"""How far back the search for a loop's period looks."""
+SHORTEST_LOOP = 128
 _CANDIDATES = 12
 _NUMBER = re.compile(r"\d+")
 _DATA_WORDS = re.compile(
@@ -49,7 +52,7 @@ def exact_loop(window: str) -> Repeat | None:
     if not unit.strip() or (period == 1 and unit in _RULES):
         return Repeat(Cause.FLOOD, length, period, 1024, 400)
     if period == 1 and unit not in _PADDING:
-        return Repeat(Cause.FLOOD, length, period, 320, 128)
+        return Repeat(Cause.FLOOD, length, period, 320, SHORTEST_LOOP)
     cause = Cause.FLOOD if period == 1 else Cause.LOOP
     if _is_data(unit):
         return Repeat(cause, length, period, _PATIENCE, max(768, 6 * period), data=True)
@@ -108,12 +111,17 @@ def reworded_loop(window: str, span: int) -> Repeat | None:
     return None
 
 
+def recurs(window: str) -> bool:
+    """Whether the window's end has been there before, as it has in every loop."""
+    return window.rfind(window[-_PROBE:], -REACH, -1) >= 0
+
+
 def _period(window: str) -> tuple[int, int] | None:
     """The period of the longest loop that ends the window, and that loop's length."""
     size = len(window)
     probe, end, best = window[-_PROBE:], size - 1, None
     for _ in range(_CANDIDATES):
-        at = window.rfind(probe, max(0, size - _PROBE - MAX_PERIOD), end)
+        at = window.rfind(probe, max(0, size - REACH), end)
         if at < 0:
             break
         period = size - len(probe) - at

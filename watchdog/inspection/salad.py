@@ -97,10 +97,10 @@ def _mojibake(text: str) -> Salad | None:
 
 def _scripts(text: str) -> Salad | None:
     """Real text changes script between words or lines. Salad does it inside them, in many ways."""
-    scripts = text.translate(_SCRIPT_OF)
-    count = len(set(scripts) - {" ", "."})
+    count = len(set("".join(set(text)).translate(_SCRIPT_OF)) - {" ", "."})
     if count < 3:
         return None
+    scripts = text.translate(_SCRIPT_OF)
     glued: list[tuple[int, frozenset[str]]] = []
     spaced: list[tuple[int, frozenset[str]]] = []
     for left, right in pairwise(_RUNS.finditer(scripts)):
