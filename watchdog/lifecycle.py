@@ -80,6 +80,7 @@ async def _live(
         log.info("ready", status_page=f"http://{config.admin}/", state_dir=str(state_dir))
         systemd.notify("READY=1")
         gc.freeze()  # What start-up has made lives for ever, and need not be searched again.
+        gc.collect()  # Or the collector would still count it, and put off full collections.
         asked = asyncio.create_task(signals.stop.wait())
         ended, _ = await asyncio.wait([asked, *tasks], return_when=asyncio.FIRST_COMPLETED)
         status = (
@@ -96,9 +97,8 @@ async def _live(
         return status
     finally:
         server.stop()
-        for task in tasks[
-            :-2
-        ]:  # The monitors end first, or the engine's stop would be an incident.
+        # The monitors end first, or the engine's stop would be an incident.
+        for task in tasks[:-2]:
             task.cancel()
         await app.recovery.stop(signals.number)
         await asyncio.gather(*tasks[:-1], return_exceptions=True)

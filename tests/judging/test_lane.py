@@ -77,20 +77,10 @@ def test_the_lane_changes_nothing(words, ascii_only):
         ("So", "｜", False),
         ("So\n", "{", False),
         ("commentary to", "=", False),
-        ("o", "=", False),
     ],
 )
 def test_it_takes_only_text_that_can_begin_no_markup(before, text, passes):
     assert takes(stream_after("A ", before), event({"content": text})) is passes
-
-
-def test_it_takes_only_frames_of_the_same_shape():
-    stream = stream_after("So")
-    assert not takes(stream, event({"content": "c"}, "stop"))
-    assert not takes(stream, event({"reasoning_content": "c"}))
-    assert not takes(stream, event({"content": "c", "refusal": "d"}))
-    assert not takes(stream, event({"content": "c"}, index=1))
-    assert takes(stream, event({"content": "c"}))
 
 
 def test_it_opens_again_with_the_frame_that_releases_held_text():

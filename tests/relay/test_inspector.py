@@ -2,6 +2,9 @@
 
 import asyncio
 import contextlib
+import gc
+import random
+import time
 
 import httpx
 import pytest
@@ -12,20 +15,24 @@ from sglang_watchdog.inspection.decay import Decay
 from sglang_watchdog.inspection.settings import InspectionSettings
 from sglang_watchdog.judging.judge import Judge
 from sglang_watchdog.judging.settings import RepairSettings
+from sglang_watchdog.relay.inspector import pace
 from sglang_watchdog.relay.link import Link
 from sglang_watchdog.relay.metrics import EngineMetrics, RelayMetrics
+from sglang_watchdog.relay.reader import RequestReader
 from sglang_watchdog.relay.relay import Relay
 from sglang_watchdog.relay.settings import RelaySettings
+from sglang_watchdog.relay.upstream import Upstream
 from support.clients import CHAT, HELLO
-from support.judging import chat_body, chat_stream, content_of, pieces
+from support.judging import DONE, ROLE, chat_body, chat_stream, content_of, event, pieces
 from support.raw_engine import LAST_CHUNK, STREAM_HEAD, RawEngine, chunk, reply
 from support.waiting import eventually
 
 TEXT = "One <b>two</b> three FAULT four five."
+SKIPPED = "responses_not_inspected_total"
 
 
 @contextlib.asynccontextmanager
-async def relaying(answer, *, repair=False, **settings):
+async def relaying(answer, *, repair=False, report=lambda *_: None, **settings):
     registry = CollectorRegistry()
     with RawEngine() as engine:
         engine.answer = lambda _: answer
@@ -36,7 +43,7 @@ async def relaying(answer, *, repair=False, **settings):
             RelaySettings(**settings),
             Judge(InspectionSettings()),
             metrics,
-            lambda *_: None,
+            report,
         )
         link.repair = RepairSettings() if repair else None
         relay, listener = Relay(link), listen_on(Address("127.0.0.1", 0), "a test")
@@ -46,12 +53,10 @@ async def relaying(answer, *, repair=False, **settings):
                 f"http://127.0.0.1:{listener.getsockname()[1]}{CHAT}", json=HELLO
             )
 
-        def skipped(reason):
-            return registry.get_sample_value(
-                "sglang_watchdog_responses_not_inspected_total", {"engine": "e", "reason": reason}
-            )
+        def metric(name, **labels):
+            return registry.get_sample_value("sglang_watchdog_" + name, {"engine": "e", **labels})
 
-        yield response.content, skipped
+        yield response.content, metric
         await relay.shut_down(asyncio.Event())
 
 
@@ -70,16 +75,78 @@ async def test_a_fault_in_inspection_is_counted_and_never_touches_the_traffic(
         if stream
         else [reply(chat_body(TEXT))]
     )
-    async with relaying(answer, repair=repair) as (body, skipped):
+    async with relaying(answer, repair=repair) as (body, metric):
         assert content_of(body) == TEXT if stream else body == chat_body(TEXT)
-        await eventually(lambda: skipped("inspection_error") == 1)
+        await eventually(lambda: metric(SKIPPED, reason="inspection_error") == 1)
 
 
 async def test_when_inspection_cannot_keep_up_traffic_wins():
     data = chat_stream(" ".join(map(str, range(3000))))
     async with relaying([STREAM_HEAD + chunk(data) + LAST_CHUNK], inspection_backlog=1) as (
         body,
-        skipped,
+        metric,
     ):
         assert body == data
-        await eventually(lambda: skipped("overload") == 1)
+        await eventually(lambda: metric(SKIPPED, reason="overload") == 1)
+
+
+def one_by_one(frames):
+    """Nearly every event is read alone, as a real engine's are."""
+    yield STREAM_HEAD
+    for frame in frames:
+        time.sleep(0.0003)
+        yield chunk(frame)
+    yield LAST_CHUNK
+
+
+def words(count):
+    dice = random.Random(count)
+    marks = ["", "", "", '"', "\\", "\n", "é", " = "]
+    return [f" {dice.randbytes(6).hex()}{dice.choice(marks)}" for _ in range(count)]
+
+
+@pytest.mark.parametrize("repair", [False, True])
+@pytest.mark.parametrize("count", [10, 700, 9000])
+async def test_the_express_path_loses_no_byte_no_text_and_no_gap(repair, count):
+    thought, said, judgements = words(300), words(count), []
+    frames = [event({"reasoning_content": word}) for word in thought]
+    frames += [event({"content": word}) for word in said]
+    frames = [ROLE, *frames, event(finish="stop"), DONE]
+    async with relaying(
+        one_by_one(frames), repair=repair, report=lambda judgement, *_: judgements.append(judgement)
+    ) as (body, metric):
+        assert body == b"".join(frames)
+        await eventually(lambda: judgements)
+        assert 0 < metric("token_gap_seconds_count") < len(frames)
+        assert metric("token_gap_seconds_sum") >= 0.0003 * count / 2
+    [choice] = judgements[0].choices
+    assert (choice.output.reasoning, choice.output.content) == ("".join(thought), "".join(said))
+    assert judgements[0].verdict == "clean"
+
+
+async def test_a_stream_that_is_cut_on_the_express_path_keeps_its_fault():
+    frames = [ROLE, *(event({"content": piece}) for piece in ["So", " then", "<tool_call>", " a"])]
+    cut = (data if data != LAST_CHUNK else None for data in one_by_one(frames))
+    async with relaying(cut) as (body, metric):
+        assert body.startswith(b"".join(frames)) and b'"error"' in body
+        await eventually(lambda: metric("responses_total", verdict="leak") == 1)
+
+
+async def test_closed_connections_are_freed_without_the_collector():
+    def alive():
+        return sum(type(each) in (RequestReader, Upstream) for each in gc.get_objects())
+
+    gc.collect()
+    before = alive()
+    gc.disable()
+    try:
+        async with relaying([reply(chat_body("Hi"))]):
+            assert alive() > before
+        await eventually(lambda: alive() == before)
+    finally:
+        gc.enable()
+
+
+def test_inspection_rests_between_short_slices_until_it_falls_behind():
+    assert pace(1)[0] < pace(30)[0] < pace(8000)[0] <= 0.0005
+    assert pace(1)[1] > 0 and pace(8000)[1] == 0

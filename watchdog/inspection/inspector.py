@@ -51,6 +51,12 @@ class Text:
     def flush(self) -> list[Judged]:
         return self.leaks.feed("", final=True) if self.leaks and self.leaks.holding else []
 
+    def finish(self, *, at_limit: bool) -> bool:
+        """True if the text holds neither markup nor decay."""
+        self.flush()
+        self.decay.finish(at_limit=at_limit)
+        return self.decay.finding is None and (self.leaks is None or self.leaks.found_nothing)
+
 
 class Inspector:
     def __init__(self, context: Context, settings: InspectionSettings = DEFAULTS) -> None:
@@ -95,18 +101,24 @@ class Inspector:
     def finish(self, finish: Finish, usage: Usage = NO_USAGE) -> Report:
         """Call it once, after the last piece."""
         last = Place.CONTENT if Place.CONTENT in self.texts else Place.REASONING
-        found: list[Finding] = []
+        at_limit = finish is Finish.LENGTH and not self._calls
+        sound = not self._calls
         for place, text in self.texts.items():
-            text.flush()
-            text.decay.finish(
-                at_limit=finish is Finish.LENGTH and place is last and not self._calls
-            )
+            sound &= text.finish(at_limit=at_limit and place is last)
+        content = self._leaks(Place.CONTENT)
+        answered = self.other_output or bool(content and content.answered)
+        expected = finish.normal and not self._context.raw
+        if sound and not (expected and self._swallowed(answered, usage)):
+            return _CLEAN
+        return self._report(finish, usage, answered)
+
+    def _report(self, finish: Finish, usage: Usage, answered: bool) -> Report:
+        found: list[Finding] = []
         for index, call in self._calls.items():
             found += call.findings(self._context.offer, finish, last=index == max(self._calls))
         broken = unusable(found)
         usable = [call for index, call in self.calls.items() if index not in broken]
         content, reasoning = (self._leaks(place) for place in (Place.CONTENT, Place.REASONING))
-        answered = self.other_output or bool(content and content.answered)
         leaked = content.decided_calls() if content else []
         found += content.findings(finish) if content else []
         # Markup that is drafted while thinking harms nobody if an answer or a call follows.

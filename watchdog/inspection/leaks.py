@@ -65,8 +65,11 @@ class Leaks:
         return self.scanner.holding or bool(self._bare)
 
     def passes(self, text: str) -> bool:
-        settled = self.has_prose and self._first is None and not self._bare
-        return settled and self.scanner.passes(text)
+        settled = self._first is None and not self._bare and (self.has_prose or text.strip())
+        if not (settled and self.scanner.passes(text)):
+            return False
+        self.has_prose = self.prose_after_calls = True
+        return True
 
     def feed(self, text: str, final: bool = False) -> list[Judged]:
         judged: list[Judged] = []
@@ -140,6 +143,10 @@ class Leaks:
     @property
     def answered(self) -> bool:
         return self.has_prose and not self._thinking
+
+    @property
+    def found_nothing(self) -> bool:
+        return self._first is None and not self._tokens
 
     def begins_after(self, offset: int) -> bool:
         return self._first is None or self._first.block.offset > offset

@@ -1,8 +1,9 @@
 """What an engine produced for one choice, in no API's format."""
 
-from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
+
+from msgspec import Struct
 
 
 class Finish(StrEnum):
@@ -17,7 +18,10 @@ class Finish(StrEnum):
     @property
     def normal(self) -> bool:
         """Whether the model itself chose to end."""
-        return self is Finish.STOP or self is Finish.TOOL_CALLS
+        return self in _NORMAL
+
+
+_NORMAL = frozenset((Finish.STOP, Finish.TOOL_CALLS))
 
 
 class Call(NamedTuple):
@@ -27,7 +31,7 @@ class Call(NamedTuple):
     arguments: str
 
 
-class Usage(NamedTuple):
+class Usage(Struct, frozen=True, gc=False):
     """Token counts of this choice alone; None where they are unknown or shared among choices."""
 
     completion_tokens: int | None = None
@@ -37,8 +41,7 @@ class Usage(NamedTuple):
 NO_USAGE = Usage()
 
 
-@dataclass(frozen=True, slots=True)
-class Output:
+class Output(Struct, frozen=True, gc=False):
     """One whole choice."""
 
     content: str = ""

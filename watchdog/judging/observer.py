@@ -1,11 +1,18 @@
 """Judges a response from a copy of its bytes."""
 
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
 from ..wire import sse
 from ..wire.compression import Inflater, is_plain
 from ..wire.decoding import MAX_DOCUMENT, TooLarge, Unreadable
+from ..wire.deltas import Text
 from ..wire.formats import READERS
 from .judgement import Judgement, Skip
 from .transcript import Subject, Transcript
+
+_STEP = 1024
 
 
 class Observer:
@@ -39,18 +46,29 @@ class Observer:
 
     def finish(self, complete: bool) -> Judgement:
         """`complete`: the HTTP body came to its end."""
+        for _ in self.read_rest(complete):
+            pass
+        return self.transcript.judge()
+
+    def read_rest(self, complete: bool) -> Iterator[None]:
+        """All of `finish` but the judgement, in short steps however long the response is."""
         transcript = self.transcript
         try:
             if self._reading and not complete and not self._splitter:
                 transcript.skipped = Skip.CUT_SHORT
             elif self._reading and complete and self._splitter:
+                yield
                 self._read_frames(self._splitter.flush())
             elif self._reading and complete:
                 for delta in self.reader.whole(bytes(self._body)):
-                    transcript.add(delta)
+                    if type(delta) is Text and len(delta.text) > _STEP:
+                        for start in range(0, len(delta.text), _STEP):
+                            transcript.add(replace(delta, text=delta.text[start : start + _STEP]))
+                            yield
+                    else:
+                        transcript.add(delta)
         except Unreadable as error:
             self.stop(error)
-        return transcript.judge()
 
     def _take(self, data: bytes) -> None:
         if self._splitter:

@@ -15,7 +15,7 @@ from ..wire.deltas import CallPiece, Delta, Done, Failure, Stop, Text
 from ..wire.errors import error_event
 from ..wire.formats import READERS, WRITERS
 from .actions import Action, Ending, Outcome
-from .lane import Lane, lane_like
+from .lane import Lane
 from .repairer import MayRetry, Repairer, actions_of, texts_of, turn_of
 from .transcript import Subject, Transcript, place_of
 
@@ -68,7 +68,7 @@ class StreamRepairer(Repairer):
 
     def catch_up(self) -> None:
         lane = self._last_lane
-        if lane and (text := lane.drain()):
+        if lane and (text := lane.drain_text()):
             self._mend(self._attempt, Text(0, text, lane.reasoning))
             if self._has_run_away():
                 self.lane = None
@@ -169,7 +169,7 @@ class StreamRepairer(Repairer):
             return
         lane = self._last_lane
         if not (lane and lane.fits(frame)):
-            lane = lane_like(frame, reasoning=text.reasoning)
+            lane = Lane.like(frame)
         if lane:
             lane.lead = text.text[-2:]
         self.lane = self._last_lane = lane

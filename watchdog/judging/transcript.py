@@ -9,7 +9,7 @@ from ..inspection.verdicts import Place, Report, Verdict
 from ..wire.api import Api
 from ..wire.decoding import TooLarge, UnknownEncoding, Unreadable
 from ..wire.deltas import CallPiece, Delta, Done, Failure, Opaque, Stop, Text, Usage
-from ..wire.reading import merged
+from ..wire.reading import NO_USAGE, merged
 from ..wire.request import Request
 from .contexts import context_for, facts_of
 from .judgement import JudgedChoice, Judgement, RequestFacts, Skip
@@ -18,6 +18,7 @@ MAX_CHOICES = 128
 MAX_KEPT = 256 << 10
 """Characters of one response that are kept as evidence. All of it is inspected."""
 _FINISHES = {finish.value: finish for finish in Finish}
+_INTERRUPTED = Finish.INTERRUPTED
 _PLACES = (Place.CONTENT, Place.REASONING)
 
 
@@ -39,7 +40,7 @@ class Subject:
 
 
 class Choice:
-    __slots__ = ("ids", "inspector", "kept", "reason", "truncated")
+    __slots__ = ("finish", "ids", "inspector", "kept", "reason", "truncated")
 
     def __init__(self, subject: Subject) -> None:
         self.inspector = Inspector(subject.context, subject.settings)
@@ -48,17 +49,20 @@ class Choice:
         self.truncated = False
         self.ids: dict[int, str] = {}
         self.reason: str | None = None
+        self.finish = _INTERRUPTED
 
-    @property
-    def finish(self) -> Finish:
-        return _FINISHES.get(self.reason or "", Finish.INTERRUPTED)
+    def judged(self, index: int, report: Report, usage: output.Usage) -> JudgedChoice:
+        content, reasoning = self.kept
+        calls = tuple(self.inspector.calls.values())
+        produced = Output(content.decode(), reasoning.decode(), calls, self.finish, usage)
+        return JudgedChoice(index, produced, report, self.reason, self.truncated)
 
 
 class Transcript:
     def __init__(self, subject: Subject, *, streamed: bool) -> None:
         self.subject = subject
         self.choices: dict[int, Choice] = {}
-        self.usage = Usage()
+        self.usage = NO_USAGE
         self.done = False
         self.skipped: Skip | None = None
         self._streamed = streamed
@@ -82,24 +86,25 @@ class Transcript:
         return choice
 
     def add(self, delta: Delta) -> None:
-        match delta:
-            case Text():
-                self.keep(delta).inspector.text(place_of(delta)).feed(delta.text)
-            case CallPiece():
-                choice = self.choice(delta.choice)
-                choice.inspector.call(delta.index, delta.name, delta.arguments)
-                if delta.id:
-                    choice.ids.setdefault(delta.index, delta.id)
-            case Opaque():
-                self.choice(delta.choice).inspector.other_output = True
-            case Stop():
-                self.choice(delta.choice).reason = delta.reason
-            case Usage():
-                self.usage = merged(self.usage, delta)
-            case Failure():
-                self.skipped = Skip.ENGINE_ERROR
-            case Done():
-                self.done = True
+        if type(delta) is Text:
+            self.keep(delta).inspector.text(place_of(delta)).feed(delta.text)
+        elif type(delta) is Stop:
+            choice = self.choice(delta.choice)
+            choice.reason = delta.reason
+            choice.finish = _FINISHES.get(delta.reason, _INTERRUPTED)
+        elif type(delta) is Usage:
+            self.usage = merged(self.usage, delta)
+        elif type(delta) is Done:
+            self.done = True
+        elif type(delta) is CallPiece:
+            choice = self.choice(delta.choice)
+            choice.inspector.call(delta.index, delta.name, delta.arguments)
+            if delta.id:
+                choice.ids.setdefault(delta.index, delta.id)
+        elif type(delta) is Opaque:
+            self.choice(delta.choice).inspector.other_output = True
+        elif type(delta) is Failure:
+            self.skipped = Skip.ENGINE_ERROR
 
     def give_up(self, error: Unreadable) -> None:
         skips = {TooLarge: Skip.TOO_LARGE, UnknownEncoding: Skip.UNKNOWN_ENCODING}
@@ -116,25 +121,23 @@ class Transcript:
 
     def judge(self, reports: dict[int, Report] | None = None) -> Judgement:
         """`reports` is for a caller that has already finished the inspectors."""
-        if reports is None:
-            usage = self.own_usage
-            reports = {i: c.inspector.finish(c.finish, usage) for i, c in self.choices.items()}
-        verdicts = [report.verdict for report in reports.values()]
-        verdict = min(verdicts, key=lambda verdict: verdict.rank, default=Verdict.CLEAN)
-        skipped = self.skipped
-        if not skipped and any(c.finish is Finish.INTERRUPTED for c in self.choices.values()):
-            skipped = Skip.CUT_SHORT
+        usage, skipped, verdict = self.own_usage, self.skipped, Verdict.CLEAN
+        judged = []
+        for index, choice in self.choices.items():
+            if reports is None:
+                judged.append(
+                    choice.judged(index, choice.inspector.finish(choice.finish, usage), usage)
+                )
+            elif index in reports:
+                judged.append(choice.judged(index, reports[index], usage))
+            if choice.finish is _INTERRUPTED:
+                skipped = skipped or Skip.CUT_SHORT
         if not (skipped or self.choices):
             skipped = Skip.UNREADABLE if self.done else Skip.CUT_SHORT
-        facts, usage_seen = self.subject.facts, self.usage
-        if verdict is Verdict.CLEAN and skipped:
-            return Judgement(None, skipped, (), facts, usage_seen, self._streamed)
-        choices = tuple(self._judged(index, report) for index, report in reports.items())
-        return Judgement(verdict, None, choices, facts, usage_seen, self._streamed)
-
-    def _judged(self, index: int, report: Report) -> JudgedChoice:
-        choice = self.choices[index]
-        content, reasoning = (text.decode() for text in choice.kept)
-        calls = tuple(choice.inspector.calls.values())
-        produced = Output(content, reasoning, calls, choice.finish, self.own_usage)
-        return JudgedChoice(index, produced, report, choice.reason, choice.truncated)
+        if faults := [each.report.verdict for each in judged if each.report.findings]:
+            verdict = min(faults, key=lambda verdict: verdict.rank)
+        elif skipped:
+            return Judgement(None, skipped, (), self.subject.facts, self.usage, self._streamed)
+        return Judgement(
+            verdict, None, tuple(judged), self.subject.facts, self.usage, self._streamed
+        )

@@ -115,7 +115,7 @@ class Exchange:
     def on_body(self, data: bytes) -> None:
         self._reply.send(data)
 
-    def on_passed(self, data: bytes, times: list[float]) -> None:
+    def on_passed(self, data: bytes, last_at: float) -> None:
         """Only a generation goes express."""
 
     def on_end(self) -> None:
@@ -168,8 +168,10 @@ class Exchange:
         if self._pending:
             self._pending.cancel()
             self._pending = None
-        self._drop_upstream()
-        self._note_admin_call(ended_at=monotonic())
+        if self.upstream:
+            self._drop_upstream()
+        if self.api is None:
+            self._note_admin_call(ended_at=monotonic())
         self._link.metrics.requests[self.api or OTHER_ROUTE, outcome].inc()
         self._client.exchange_done(keep_alive and self._reply.keep_alive)
 
@@ -205,8 +207,10 @@ class Exchange:
         self.sent_at = monotonic()
         head = request.to_engine(self._body, link.pool.authority, link.settings.rewrite_host)
         upstream.begin(self, head, self._body or b"", to_head=request.method == b"HEAD")
-        upstream.set_reading(not self._client.blocked)
-        self._note_admin_call(ended_at=None)
+        if self._client.blocked:
+            upstream.set_reading(False)
+        if self.api is None:
+            self._note_admin_call(ended_at=None)
         if self._body is None:
             self._client.upload_may_flow()
         else:
@@ -222,7 +226,7 @@ class Exchange:
         return self._head is not None and self._head.status == 101
 
     def _note_admin_call(self, ended_at: float | None) -> None:
-        if self.api is None and self.sent_at and self.request.method in (b"POST", b"PUT"):
+        if self.sent_at and self.request.method in (b"POST", b"PUT"):
             status = self._head.status if self._head else None
             call = AdminCall(self.request.path[:128], self.sent_at, ended_at, status)
             self._link.note_admin_call(call)

@@ -4,33 +4,46 @@ What costs here is not the instructions but the objects that they touch, since e
 processor's caches cold. So an event is only written and noted, and all else is done for a batch.
 """
 
-from collections.abc import Callable
+import asyncio
+from time import monotonic
 
 from .http import chunk
+from .metrics import Gaps
 
-BATCH = 64
-"""Events after which the listener is told of them."""
 END = b"\n\n\r\n"
-STARTS = {
-    len(chunk(bytes(size))): (b"%x\r\nd" % size, b"%x\r\ne" % size) for size in range(8, 2048)
-}
-"""How a read of each length begins if it is one chunk with a `data` or an `event` line first."""
-
-Write = Callable[[bytes], None]
-Take = Callable[[bytes, int, int], bool]
-"""Whether the frame between these two offsets may pass. It keeps what it needs of one that does."""
-Writes = list[tuple[Write, bytes]]
-"""The events that one turn of the loop has read. They are written together as that turn ends:
-it waits for no further event, and wakes a reader on the same host once, not once for each."""
+SIZE_LINES = {len(chunk(bytes(size))): b"%x\r\n" % size for size in range(8, 2048)}
+"""How a read of each length begins if it is one chunk."""
+FIELD_STARTS = b"de"
+"""Of `data` and `event`. A comment is no sign of progress, so it takes the full path."""
 
 
-def flush(writes: Writes) -> None:
-    for write, data in writes:
-        try:  # noqa: SIM105 (a context manager costs more than the write)
-            write(data)
-        except RuntimeError:
-            pass  # uvloop closes a failed socket one turn before it reports the loss.
-    writes.clear()
+class Turn:
+    """The events that one turn of the loop has read from an engine.
+
+    They are written together as that turn ends: it waits for no further event, and wakes a reader
+    on the same host once, not once for each.
+    """
+
+    __slots__ = ("_histogram", "began_at", "gaps", "writes")
+
+    def __init__(self, histogram: Gaps) -> None:
+        self.began_at = 0.0
+        self.writes: list[tuple[asyncio.Transport, bytes]] = []
+        self.gaps = histogram.unsorted
+        self._histogram = histogram
+
+    def begin(self) -> None:
+        self.began_at = monotonic()
+        asyncio.get_running_loop().call_soon(self.flush)
+
+    def flush(self) -> None:
+        for client, data in self.writes:
+            try:  # noqa: SIM105 (a context manager costs more than the write)
+                client.write(data)
+            except RuntimeError:
+                pass  # uvloop closes a failed socket one turn before it reports the loss.
+        self.writes.clear()
+        self._histogram.settle_if_full()
 
 
 def unchunked(chunks: list[bytes]) -> bytes:

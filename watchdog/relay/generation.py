@@ -1,19 +1,18 @@
 """An exchange on a generation route: it is timed and inspected, and can outlive the engine."""
 
 import asyncio
-from functools import cached_property
 from time import monotonic
 
 from ..common.traffic import OpenRequest
 from ..wire.api import Api
 from ..wire.errors import error_event
+from ..wire.folding import Fold
 from ..wire.preamble import carries_output
 from ..wire.request import Peek, peek
 from .exchange import Client, Exchange
-from .express import Take
 from .gate import held_too_long, unavailable
 from .http import Refusal, Request, Response
-from .inspector import BATCH, Circumstances, Tap
+from .inspector import Circumstances, Tap
 from .link import Link
 from .metrics import Outcome, Unseen
 from .reply import Reply
@@ -23,6 +22,10 @@ from .upstream import Loss
 MAX_RESENDS = 2
 RESEND_DELAY = 1.0
 """Seconds in which the health monitor can notice a failure, before the next attempt."""
+
+BATCH = 64
+"""Events that pass on the express path before they are looked at."""
+FOLDED_BATCH = 256
 
 _COLON = ord(":")
 _FRAME_ENDS = (b"\n\n", b"\r\n\r\n")
@@ -39,7 +42,6 @@ class Generation(Exchange):
         self.api = api
         self.hold_until: float | None = None
         self._arrived_at = monotonic()
-        self._gaps = link.metrics.gaps
         self._last_output: float | None = None
         self._succeeding = False
         self._events = False
@@ -51,6 +53,10 @@ class Generation(Exchange):
         self._resends = 0
         self._concurrency = 0
         self._tap: Tap | None = None
+        self._fold: Fold | None = None
+        self._peeked: Peek | None = None
+        rank = request.text(b"x-data-parallel-rank")
+        self._header_rank = int(rank) if rank and rank.isdecimal() and len(rank) < 6 else None
 
     def start(self) -> None:
         if self._link.gate.draining:
@@ -59,10 +65,10 @@ class Generation(Exchange):
             self._enter()
 
     def describe(self) -> OpenRequest:
-        passed = self.upstream.times if self.upstream else ()
+        passed_at = self.upstream.passed_at if self.upstream else 0.0
         return OpenRequest(
             self.sent_at,
-            passed[-1] if passed else self._last_output,
+            max(passed_at, self._last_output or 0.0) or None,
             self._events or self._peek.stream,
             self._peek.has_tools,
             self._dp_rank(),
@@ -122,25 +128,29 @@ class Generation(Exchange):
     def on_body(self, data: bytes) -> None:
         self._forward(data)
         self._note_output(data)
-        self._copy(data)
-        self._go_express(None)
+        if self._tap:
+            self._link.inspector.copy(self._tap, data)
+        if self._events:
+            self._fold = fold = self._fold_after(data)
+            self._go_express(fold, FOLDED_BATCH if fold else BATCH)
 
-    def on_passed(self, data: bytes, times: list[float]) -> None:
-        self._gaps.observe_between([self._last_output or times[0], *times])
-        self._last_sent, self._last_output = data[-64:], times[-1]
-        self._link.last_output = max(self._link.last_output or 0, times[-1])
-        self._copy(data)
+    def on_passed(self, data: bytes, last_at: float) -> None:
+        self._last_sent, self._last_output = data[-64:], last_at
+        self._link.last_output = max(self._link.last_output or 0, last_at)
+        folded = self._fold.drain() if self._fold else b""
+        if self._tap:
+            self._link.inspector.copy(self._tap, folded or data, dense=bool(folded))
 
-    def _copy(self, data: bytes) -> None:
-        if tap := self._tap:
-            tap.pending += data
-            if len(tap.pending) >= BATCH:
-                self._link.inspector.flush(tap)
+    def _fold_after(self, data: bytes) -> Fold | None:
+        if self.api is not Api.CHAT or data[-2:] != b"\n\n":
+            return None
+        last = data[data.rfind(b"\n\ndata:") + 1 :].lstrip()
+        return self._fold if self._fold and self._fold.fits(last) else Fold.like(last)
 
-    def _go_express(self, take: Take | None) -> None:
-        steady = self._delivered and self._events and self._last_output is not None
-        if steady and self._reply.chunked and self.upstream:
-            self.upstream.go_express(self._reply.write, take)
+    def _go_express(self, fold: Fold | None, batch: int) -> None:
+        last = self._last_output
+        if last is not None and self._delivered and self._reply.chunked and self.upstream:
+            self.upstream.go_express(self._reply.transport, fold, last, batch)
 
     def _forward(self, data: bytes) -> None:
         if self._splice and not self._delivered:
@@ -159,7 +169,7 @@ class Generation(Exchange):
         if last is not None and data[0] != _COLON:
             self._last_output = self._link.last_output = now = monotonic()
             if self._events:
-                self._gaps.observe(now - last)
+                self._link.metrics.gaps.observe(now - last)
         elif self._succeeding and (not self._events or carries_output(self.api, data)):
             # A role chunk or a proxy's keep-alive comment proves no progress.
             self._last_output = self._link.last_output = now = monotonic()
@@ -223,7 +233,8 @@ class Generation(Exchange):
     def _enter(self) -> None:
         self._pending = None
         self._link.gate.enter(self, monotonic())
-        self._link.tend_gate()
+        if self._link.gate.held:
+            self._link.tend_gate()
 
     def _end_with(self, refusal: Refusal, outcome: Outcome = Outcome.FAILED) -> None:
         if self.upstream:
@@ -253,7 +264,8 @@ class Generation(Exchange):
         link = self._link
         if self.upstream:
             self.upstream.hand_over()
-        self._end_inspection(complete=False)
+        if self._tap:
+            self._end_inspection(complete=False)
         if self._last_output is not None and (rank := self._known_dp_rank()) is not None:
             link.note_rank_output(rank, self._last_output)
         link.gate.leave(self)
@@ -263,28 +275,24 @@ class Generation(Exchange):
 
     # Facts about the request.
 
-    @cached_property
+    @property
     def _peek(self) -> Peek:
-        return peek(self.request.body or b"")
-
-    def _header_dp_rank(self) -> int | None:
-        value = self.request.fields.get(b"x-data-parallel-rank", b"").strip()
-        return int(value) if value.isdigit() and len(value) < 6 else None
+        self._peeked = self._peeked or peek(self.request.body or b"")
+        return self._peeked
 
     def _dp_rank(self) -> int | None:
-        rank = self._header_dp_rank()
-        return self._peek.dp_rank if rank is None else rank
+        return self._peek.dp_rank if self._header_rank is None else self._header_rank
 
     def _known_dp_rank(self) -> int | None:
         """The rank, without reading a large body only for that."""
-        return self._dp_rank() if "_peek" in self.__dict__ else self._header_dp_rank()
+        return self._dp_rank() if self._peeked else self._header_rank
 
     def _circumstances(self) -> Circumstances:
         fields = self.request.fields
         return Circumstances(
             self.api,
             self._concurrency,
-            self._header_dp_rank(),
+            self._header_rank,
             b"x-watchdog-replay" in fields,
             fields.get(b"authorization") or fields.get(b"x-api-key", b""),
         )

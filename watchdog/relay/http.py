@@ -1,9 +1,11 @@
 """HTTP/1 message heads as the relay passes them on. No I/O."""
 
 from http import HTTPStatus
+from operator import itemgetter
 
 Headers = list[tuple[bytes, bytes, bytes]]
 """Each header as its lower-case name, its name as sent, and its value."""
+_FIELD, _AS_SENT = itemgetter(0, 2), itemgetter(1, 2)
 
 LAST_CHUNK = b"0\r\n\r\n"
 CHUNKED = b"Transfer-Encoding: chunked\r\n"
@@ -37,13 +39,13 @@ class Head:
 
     def __init__(self, headers: Headers) -> None:
         self.headers = headers
-        self.fields = fields = {lower: value for lower, _, value in headers}
+        self.fields = fields = dict(map(_FIELD, headers))
         self.length = int(fields[b"content-length"]) if b"content-length" in fields else None
         self.chunked = b"transfer-encoding" in fields
 
     def text(self, name: bytes) -> str:
         """A header's value in lower case, or "" if it is absent."""
-        return self.fields.get(name, b"").strip().lower().decode("latin-1")
+        return self.fields[name].strip().lower().decode("latin-1") if name in self.fields else ""
 
     def has_unknown_coding(self) -> bool:
         return self.chunked and [
@@ -54,16 +56,13 @@ class Head:
 
     def lines(self, without: tuple[bytes, ...] = ()) -> bytes:
         """The end-to-end headers, in their order and spelling."""
-        dropped = _HOP_BY_HOP.union(without) if without else _HOP_BY_HOP
-        if b"connection" in self.fields:
-            dropped = dropped | self._named_by_connection()
-        return b"".join(
-            [
-                b"%b: %b\r\n" % (name, value)
-                for low, name, value in self.headers
-                if low not in dropped
-            ]
-        )
+        kept = self.headers
+        if without or not _HOP_BY_HOP.isdisjoint(self.fields):
+            dropped = _HOP_BY_HOP.union(without) if without else _HOP_BY_HOP
+            if b"connection" in self.fields:
+                dropped = dropped | self._named_by_connection()
+            kept = [header for header in kept if header[0] not in dropped]
+        return b"\r\n".join(map(b": ".join, map(_AS_SENT, kept))) + b"\r\n" if kept else b""
 
     def _named_by_connection(self) -> set[bytes]:
         values = b",".join([value for low, _, value in self.headers if low == b"connection"])
@@ -79,9 +78,9 @@ class Request(Head):
     )  # fmt: skip
 
     def __init__(
-        self, method: bytes, target: bytes, headers: Headers, *, http11: bool, keep_alive: bool
+        self, method: bytes, target: bytes, headers: Headers, http11: bool, keep_alive: bool
     ) -> None:
-        super().__init__(headers)
+        Head.__init__(self, headers)
         self.method = method
         self.target = target
         self.path = target.partition(b"?")[0].decode("latin-1")
@@ -116,26 +115,17 @@ class Request(Head):
 
 
 class Response(Head):
-    __slots__ = ("bodiless", "phrase", "status")
+    __slots__ = ("bodiless", "content_type", "encoding", "is_event_stream", "phrase", "status")
 
-    def __init__(self, status: int, phrase: bytes, headers: Headers, *, to_head: bool) -> None:
-        super().__init__(headers)
+    def __init__(self, status: int, phrase: bytes, headers: Headers, to_head: bool) -> None:
+        Head.__init__(self, headers)
         self.status = status
         self.phrase = phrase
         self.bodiless = to_head or status < 200 or status in (204, 304)
-
-    @property
-    def content_type(self) -> str:
-        return self.text(b"content-type")
-
-    @property
-    def encoding(self) -> str:
+        self.content_type = self.text(b"content-type")
+        self.is_event_stream = self.content_type[:17] == "text/event-stream"
         coding = self.text(b"content-encoding")
-        return "" if coding == "identity" else coding
-
-    @property
-    def is_event_stream(self) -> bool:
-        return self.content_type.startswith("text/event-stream")
+        self.encoding = "" if coding == "identity" else coding
 
     def to_client(self, added: bytes = b"", without: tuple[bytes, ...] = ()) -> bytes:
         return b"HTTP/1.1 %d %b\r\n%b%b\r\n" % (

@@ -10,6 +10,7 @@ from ..judging.judge import Judge
 from ..judging.settings import RepairSettings
 from . import cancels, gate
 from .budget import RetryBudget
+from .express import Turn
 from .inspector import Inspector, Report
 from .metrics import EngineMetrics
 from .pool import Pool
@@ -42,7 +43,7 @@ class Link:
         """The engine, or one rank of it, is wedged or down, so routers should move on."""
         self.closing = False
         """The watchdog is shutting down."""
-        self.pool = Pool(upstream, settings)
+        self.pool = Pool(upstream, settings, Turn(metrics.gaps))
         self.gate = gate.Gate(settings)
         self.inspector = Inspector(name, judge, settings, metrics, report)
         self.budget = RetryBudget()

@@ -4,7 +4,6 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from enum import StrEnum
 from itertools import accumulate
-from operator import sub
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import HistogramMetricFamily
@@ -18,6 +17,7 @@ from ..wire.api import Api
 _PREFIX = "sglang_watchdog_"
 _FIRST_TOKEN_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320)
 _GAP_BUCKETS = (0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
+_GAP_BATCH = 256
 _CONCURRENCY_LIMITS = (1, 4, 16, 32, 64, 128, 256)
 CONCURRENCY_BANDS = ("1", "2-4", "5-16", "17-32", "33-64", "65-128", "129-256", "257+")
 _REFUSALS = (
@@ -47,19 +47,26 @@ class Unseen(StrEnum):
 class Gaps:
     """A histogram that is cheap enough to observe on every event; the library's takes locks."""
 
-    __slots__ = ("counts", "total")
+    __slots__ = ("counts", "total", "unsorted")
 
     def __init__(self) -> None:
+        self.unsorted: list[float] = []
+        """Gaps that are not counted yet."""
         self.counts = [0] * (len(_GAP_BUCKETS) + 1)
         self.total = 0.0
 
     def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(_GAP_BUCKETS, seconds)] += 1
-        self.total += seconds
+        self.unsorted.append(seconds)
+        self.settle_if_full()
 
-    def observe_between(self, times: list[float]) -> None:
-        gaps = sorted(map(sub, times[1:], times))
-        self.total += times[-1] - times[0]
+    def settle_if_full(self) -> None:
+        if len(self.unsorted) >= _GAP_BATCH:
+            self.settle()
+
+    def settle(self) -> None:
+        gaps = self.unsorted
+        gaps.sort()
+        self.total += sum(gaps)
         counted = 0
         while counted < len(gaps):
             bucket = bisect_left(_GAP_BUCKETS, gaps[counted])
@@ -67,6 +74,7 @@ class Gaps:
             end = len(gaps) if last else bisect_right(gaps, _GAP_BUCKETS[bucket])
             self.counts[bucket] += end - counted
             counted = end
+        gaps.clear()
 
 
 class _GapCollector(Collector):
@@ -81,6 +89,7 @@ class _GapCollector(Collector):
         )
         bounds = [*map(str, _GAP_BUCKETS), "+Inf"]
         for engine, gaps in self.engines.items():
+            gaps.settle()
             buckets = list(zip(bounds, accumulate(gaps.counts), strict=True))
             family.add_metric([engine], buckets, gaps.total)
         yield family
@@ -181,6 +190,9 @@ class EngineMetrics:
         if judgement.request.tools:
             self._tool_responses[verdict].inc()
         band = CONCURRENCY_BANDS[bisect_left(_CONCURRENCY_LIMITS, concurrency)]
-        self._by_concurrency[band, "clean" if verdict is Verdict.CLEAN else "bad"].inc()
+        if verdict is Verdict.CLEAN:
+            self._by_concurrency[band, "clean"].inc()
+            return
+        self._by_concurrency[band, "bad"].inc()
         for pair in {(finding.verdict, finding.cause) for finding in judgement.findings}:
             self._findings[pair].inc()

@@ -6,7 +6,7 @@ from collections import deque
 from time import monotonic
 from urllib.parse import urlsplit
 
-from .express import Writes
+from .express import Turn
 from .settings import RelaySettings
 from .upstream import Upstream
 
@@ -14,14 +14,14 @@ MAX_IDLE = 512
 
 
 class Pool:
-    def __init__(self, url: str, settings: RelaySettings) -> None:
+    def __init__(self, url: str, settings: RelaySettings, turn: Turn) -> None:
         parts = urlsplit(url)
         self.settings = settings
         self.authority = parts.netloc.encode("idna")
         self._tls = ssl.create_default_context() if parts.scheme == "https" else None
         self._host = parts.hostname or ""
         self._port = parts.port or (443 if self._tls else 80)
-        self._writes: Writes = []
+        self._turn = turn
         self._idle: deque[Upstream] = deque()
 
     def take(self) -> Upstream | None:
@@ -37,7 +37,7 @@ class Pool:
     async def connect(self) -> Upstream:
         async with asyncio.timeout(self.settings.connect_timeout):
             _, upstream = await asyncio.get_running_loop().create_connection(
-                lambda: Upstream(self.settings.max_head, self._writes),
+                lambda: Upstream(self.settings.max_head, self._turn),
                 self._host,
                 self._port,
                 ssl=self._tls,

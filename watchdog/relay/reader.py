@@ -1,6 +1,7 @@
 """Turns a client's bytes into requests, and refuses what is ambiguous or too large. No I/O."""
 
 from collections import deque
+from contextlib import suppress
 
 import httptools
 
@@ -22,7 +23,7 @@ class RequestReader:
         self._target = b""
         self._headers: Headers = []
         self._current: Request | None = None
-        self._framing_bytes = 0
+        self._framing_bytes = self._header_bytes = 0
         self._resuming = False
 
     def feed(self, data: bytes) -> None:
@@ -48,7 +49,9 @@ class RequestReader:
             )
 
     def close(self) -> None:
-        """Free the bodies now: the parser and this object form a cycle that is collected late."""
+        """Nothing is fed after this. The parser and this object form a cycle, so it goes too."""
+        with suppress(AttributeError):
+            del self._parser
         self.requests.clear()
         self._current = None
 
@@ -81,20 +84,19 @@ class RequestReader:
         limit = self._settings.max_head.human_readable()
         return Refusal(431, "head_too_large", f"The headers exceed relay.max_head ({limit}).")
 
-    def _check_body(self, size: int) -> None:
-        if size > self._settings.max_body:
-            limit = self._settings.max_body.human_readable()
-            raise Refusal(413, "body_too_large", f"The body exceeds relay.max_body ({limit}).")
+    def _body_too_large(self) -> Refusal:
+        limit = self._settings.max_body.human_readable()
+        return Refusal(413, "body_too_large", f"The body exceeds relay.max_body ({limit}).")
 
     def _check_head(self, request: Request) -> None:
-        size = len(request.target) + sum([len(n) + len(v) + 4 for _, n, v in request.headers])
-        if size > self._settings.max_head:
+        if len(request.target) + self._header_bytes > self._settings.max_head:
             raise self._head_too_large()
-        if request.has_unknown_coding() or (request.chunked and not request.http11):
+        if request.chunked and (request.has_unknown_coding() or not request.http11):
             raise Refusal(400, "bad_request", "Only chunked HTTP/1.1 transfer coding is accepted.")
         if request.method == b"CONNECT":
             raise Refusal(405, "bad_request", "The relay is not a forward proxy.")
-        self._check_body(request.length or 0)
+        if (request.length or 0) > self._settings.max_body:
+            raise self._body_too_large()
 
     # The parser's callbacks.
 
@@ -102,6 +104,7 @@ class RequestReader:
         self.in_head = True
         self._target = b""
         self._headers = []
+        self._header_bytes = 0
 
     def on_url(self, piece: bytes) -> None:
         self._target += piece
@@ -109,6 +112,7 @@ class RequestReader:
     def on_header(self, name: bytes, value: bytes) -> None:
         if self.in_head:  # Otherwise it is a trailer, and those end at this hop.
             self._headers.append((name.lower(), name, value))
+            self._header_bytes += len(name) + len(value) + 4
 
     def on_headers_complete(self) -> None:
         self.in_head = False
@@ -121,8 +125,8 @@ class RequestReader:
             parser.get_method(),
             self._target,
             self._headers,
-            http11=parser.get_http_version() == "1.1",
-            keep_alive=parser.should_keep_alive(),
+            parser.get_http_version() == "1.1",
+            parser.should_keep_alive(),
         )
         self._check_head(request)
         self._current = request
@@ -132,7 +136,8 @@ class RequestReader:
         self._framing_bytes = 0
         if request := self._current:
             request.size += len(data)
-            self._check_body(request.size)
+            if request.size > self._settings.max_body:
+                raise self._body_too_large()
             request.parts.append(data)
 
     def on_message_complete(self) -> None:

@@ -8,7 +8,7 @@ from ..judging.repairer import Repairer
 from ..judging.settings import RepairSettings
 from ..wire.api import Api
 from .exchange import Client
-from .generation import Generation
+from .generation import BATCH, Generation
 from .http import Refusal, Request, Response
 from .link import Link
 from .metrics import Outcome, Unseen
@@ -82,10 +82,10 @@ class Repairing(Generation):
         elif released is not data and repairer.holding:
             self._keep_alive()
         elif repairer.lane:
-            self._go_express(repairer.lane.takes)
+            self._go_express(repairer.lane, BATCH)
 
-    def on_passed(self, data: bytes, times: list[float]) -> None:
-        super().on_passed(data, times)
+    def on_passed(self, data: bytes, last_at: float) -> None:
+        super().on_passed(data, last_at)
         repairer = self._repairer
         if repairer is None:
             return

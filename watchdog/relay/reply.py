@@ -6,10 +6,10 @@ from .http import CHUNKED, LAST_CHUNK, WEBSOCKET, Request, Response, chunk
 
 
 class Reply:
-    __slots__ = ("_bodiless", "_http11", "chunked", "keep_alive", "started", "write")
+    __slots__ = ("_bodiless", "_http11", "chunked", "keep_alive", "started", "transport")
 
     def __init__(self, transport: Transport, request: Request | None) -> None:
-        self.write = transport.write
+        self.transport = transport
         self._http11 = request is None or request.http11
         self.chunked = False
         self._bodiless = False
@@ -65,6 +65,6 @@ class Reply:
 
     def _put(self, data: bytes) -> None:
         try:  # noqa: SIM105 (a context manager costs more than the write)
-            self.write(data)
+            self.transport.write(data)
         except RuntimeError:
             pass  # uvloop closes a failed socket one turn before it reports the loss.

@@ -5,14 +5,17 @@ import fcntl
 import sys
 import termios
 from contextlib import suppress
-from time import monotonic
 from typing import NamedTuple, Protocol, cast
 
 import httptools
 
-from .express import BATCH, END, STARTS, Take, Write, Writes, flush, unchunked
+from ..wire.folding import Fold
+from .express import END, FIELD_STARTS, SIZE_LINES, Turn, unchunked
 from .flow import set_reading
 from .http import Headers, Response
+
+_JOINED = 64 * 1024
+"""A body up to this size goes with its head, since the copy costs less than a second write."""
 
 
 class Loss(NamedTuple):
@@ -29,7 +32,7 @@ class Loss(NamedTuple):
 class Listener(Protocol):
     def on_head(self, head: Response) -> None: ...
     def on_body(self, data: bytes) -> None: ...
-    def on_passed(self, data: bytes, times: list[float]) -> None: ...
+    def on_passed(self, data: bytes, last_at: float) -> None: ...
     def on_end(self) -> None: ...
     def on_lost(self, loss: Loss) -> None: ...
     def on_writable(self) -> None: ...
@@ -37,15 +40,16 @@ class Listener(Protocol):
 
 class Upstream(asyncio.Protocol):
     # These lie in the object itself, and the rest in its dictionary.
-    __slots__ = ("__dict__", "_chunks", "_express", "_take", "_writes", "times")
+    __slots__ = ("__dict__", "_chunks", "_express", "_fold", "_room", "_turn", "passed_at")
 
-    def __init__(self, max_head: int, writes: Writes) -> None:
-        self._writes = writes
-        self._express: Write | None = None
-        self._take: Take | None = None
+    def __init__(self, max_head: int, turn: Turn) -> None:
+        self._turn = turn
+        self._express: asyncio.Transport | None = None
+        self._fold: Fold | None = None
         self._chunks: list[bytes] = []
-        self.times: list[float] = []
-        """When each event passed that the listener has not been told of."""
+        self._batch = self._room = 0
+        self.passed_at = 0.0
+        """When the last event passed on the express path."""
         self.open = False
         self.writable = True
         self.reusable = False
@@ -60,7 +64,8 @@ class Upstream(asyncio.Protocol):
         self._parser = httptools.HttpResponseParser(self)
         self._reset(to_head=False)
 
-    def _reset(self, *, to_head: bool) -> None:
+    def _reset(self, to_head: bool) -> None:
+        self.passed_at = 0.0
         self._between_chunks = False
         self._to_head = to_head
         self._new_heads: list[Response] = []
@@ -74,14 +79,18 @@ class Upstream(asyncio.Protocol):
         self._unread = False
 
     def begin(self, listener: Listener, head: bytes, body: bytes, *, to_head: bool) -> None:
-        self._reset(to_head=to_head)
+        self._reset(to_head)
         self._listener = listener
         self.reusable = False
-        self.write(head, body)
+        if len(body) <= _JOINED:
+            self.write(head + body)
+        else:
+            self.write(head)
+            self.write(body)
 
-    def write(self, *parts: bytes) -> None:
+    def write(self, data: bytes) -> None:
         try:  # noqa: SIM105 (a context manager costs more than the write)
-            self._transport.writelines(parts)
+            self._transport.write(data)
         except RuntimeError:
             pass  # The socket has failed, and `connection_lost` follows.
 
@@ -90,25 +99,29 @@ class Upstream(asyncio.Protocol):
             self._reading = wanted
             set_reading(self._transport, wanted)
 
-    def go_express(self, write: Write, take: Take | None) -> None:
-        """Lone events go straight to `write`, until something else comes or `take` refuses one.
+    def go_express(
+        self, client: asyncio.Transport, fold: Fold | None, last_at: float, batch: int
+    ) -> None:
+        """Lone events go straight to the client, until something else comes or `fold` refuses one.
 
-        Without `take`, the listener gets their bytes afterwards.
+        The listener is told after each `batch` of them. Without a fold, it gets their bytes.
         """
         if self._between_chunks and not self._done:
-            self._express, self._take = write, take
+            self._express, self._fold, self.passed_at = client, fold, last_at
+            self._batch = self._room = batch
 
     def hand_over(self) -> None:
         """Leave the express path, and tell the listener what has passed on it."""
         self._express = None
         self._report_passed()
+        self._fold = None
 
     def _report_passed(self) -> None:
-        if self.times:
-            flush(self._writes)  # Whatever the listener writes next must follow these.
-            chunks, times, self._chunks, self.times = self._chunks, self.times, [], []
+        if self._room != self._batch:
+            self._turn.flush()  # Whatever the listener writes next must follow these.
+            chunks, self._chunks, self._room = self._chunks, [], self._batch
             if self._listener:
-                self._listener.on_passed(unchunked(chunks), times)
+                self._listener.on_passed(unchunked(chunks), self.passed_at)
 
     def abandon(self) -> None:
         """Nobody wants the answer. Discard it until `close`, so that the engine is not blocked."""
@@ -130,23 +143,27 @@ class Upstream(asyncio.Protocol):
         self.open = True
 
     def data_received(self, data: bytes) -> None:
-        if write := self._express:
-            starts, take = STARTS.get(size := len(data)), self._take
+        if (client := self._express) is not None:
+            line, fold = SIZE_LINES.get(size := len(data), b""), self._fold
+            start = len(line)
             if (
-                starts
-                and data.startswith(starts)
-                and data.endswith(END)
-                and (take is None or take(data, len(starts[0]) - 1, size - 2))
+                line
+                and data[:start] == line
+                and data[start] in FIELD_STARTS
+                and data[-4:] == END
+                and (fold is None or fold.takes(data, start, size - 2))
             ):
                 # A whole chunk would leave the parser as it is.
-                writes, times = self._writes, self.times
-                if not writes:
-                    asyncio.get_running_loop().call_soon(flush, writes)
-                writes.append((write, data))
-                times.append(monotonic())
-                if take is None:
+                turn = self._turn
+                if not turn.writes:
+                    turn.begin()
+                turn.writes.append((client, data))
+                turn.gaps.append(turn.began_at - self.passed_at)
+                self.passed_at = turn.began_at
+                if fold is None:
                     self._chunks.append(data)
-                if len(times) == BATCH:
+                self._room -= 1
+                if not self._room:
                     asyncio.get_running_loop().call_soon(self._report_passed)
                 return
             self.hand_over()
@@ -214,6 +231,7 @@ class Upstream(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.open = self.reusable = False
+        del self._parser  # It refers to this object, and cycles are collected late.
         self.hand_over()
         listener, self._listener = self._listener, None
         head = self._head
@@ -254,8 +272,8 @@ class Upstream(asyncio.Protocol):
 
     def on_headers_complete(self) -> None:
         status = self._parser.get_status_code()
-        head = Response(status, self._phrase, self._headers, to_head=self._to_head)
-        if head.has_unknown_coding():
+        head = Response(status, self._phrase, self._headers, self._to_head)
+        if head.chunked and head.has_unknown_coding():
             raise ValueError("a transfer coding other than chunked")
         self._new_heads.append(head)
         if status >= 200 or status == 101:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from . import sse
 from .deltas import Delta, Done, Usage
 
-_NO_USAGE = Usage()
+NO_USAGE = Usage()
 
 
 class Reader(ABC):
@@ -28,15 +28,16 @@ class Reader(ABC):
         return [delta for frame in sse.split(frames) for delta in self.frame(frame)]
 
 
-def count(fields: object, *path: str) -> int | None:
-    for name in path:
-        fields = fields.get(name) if isinstance(fields, dict) else None
-    return fields if type(fields) is int else None
+def count(fields: object, name: str, inner: str | None = None) -> int | None:
+    value = fields.get(name) if type(fields) is dict else None
+    if type(value) is int and inner is None:
+        return value
+    return count(value, inner) if value and inner else None
 
 
 def merged(old: Usage, new: Usage) -> Usage:
     """Counts arrive in parts, and a later one replaces an earlier one."""
-    if old == _NO_USAGE:
+    if old is NO_USAGE:
         return new
     pairs = ((getattr(old, name), getattr(new, name)) for name in Usage.__struct_fields__)
     return Usage(*(before if after is None else after for before, after in pairs))

@@ -2,6 +2,7 @@
 
 import zlib
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from msgspec import Raw, Struct
@@ -28,6 +29,8 @@ _SAMPLING = (
     "ignore_eos",
     "skip_special_tokens",
 )
+_sampling = attrgetter(*_SAMPLING)
+_NUMBERS = frozenset((int, float, bool))
 
 
 class Peek(NamedTuple):
@@ -241,18 +244,19 @@ class Request:
 
     def _read_sampling(self) -> dict[str, float]:
         nested = self._body.sampling_params
-        if isinstance(nested, dict):
-            given = [nested.get(name) for name in _SAMPLING]
-        else:
-            given = [getattr(self._body, name) for name in _SAMPLING]
+        given = map(nested.get, _SAMPLING) if isinstance(nested, dict) else _sampling(self._body)
         pairs = zip(_SAMPLING, given, strict=True)
-        return {name: value for name, value in pairs if isinstance(value, int | float)}
+        return {
+            name: value for name, value in pairs if value is not None and type(value) in _NUMBERS
+        }
 
     def _read_functions(self) -> dict[str, _Function]:
         # SGLang also lets a system or developer message declare tools.
         declared = list(self._body.tools or ())
         for message in self._messages:
             declared += message.tools or ()
+        if not declared:
+            return {}
         if self._api is Api.RESPONSES:  # its other kinds of tool are not called with JSON
             declared = [tool for tool in declared if tool.type in (None, "function")]
         functions = [tool.function or tool for tool in declared]
