@@ -4,7 +4,9 @@ import asyncio
 from importlib.metadata import version
 from time import monotonic
 
-from prometheus_client import CollectorRegistry, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, ProcessCollector
+
+from ..common.metrics import NAMESPACE, Families
 
 LAG_INTERVAL = 0.25
 _LAG_BUCKETS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
@@ -12,22 +14,21 @@ _LAG_BUCKETS = (0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 
 class ProcessMetrics:
     def __init__(self, registry: CollectorRegistry) -> None:
-        def gauge(name: str, text: str, *labels: str) -> Gauge:
-            return Gauge(f"sglang_watchdog_{name}", text, labels, registry=registry)
-
-        ProcessCollector(namespace="sglang_watchdog", registry=registry)
-        build = gauge("build_info", "Always 1; the label is the watchdog's version.", "version")
+        make = Families(registry)
+        ProcessCollector(namespace=NAMESPACE, registry=registry)
+        build = make.gauge(
+            "build_info", "Always 1; the label is the watchdog's version.", "version"
+        )
         build.labels(version("sglang-watchdog")).set(1)
-        self.reload_success = gauge(
+        self.reload_success = make.gauge(
             "config_reload_success", "0 if the last reload failed, so the old settings hold."
         )
         self.reload_success.set(1)
-        self._tasks = gauge("tasks", "Tasks on the event loop.")
-        self._lag = Histogram(
-            "sglang_watchdog_event_loop_lag_seconds",
+        self._tasks = make.gauge("tasks", "Tasks on the event loop.")
+        self._lag = make.histogram(
+            "event_loop_lag_seconds",
             "How late a timer fires, four times a second. Every token can be delayed as much.",
-            buckets=_LAG_BUCKETS,
-            registry=registry,
+            _LAG_BUCKETS,
         )
 
     async def run(self) -> None:

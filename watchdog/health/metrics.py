@@ -2,12 +2,12 @@
 
 from enum import StrEnum
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry
 
+from ..common.metrics import Families
 from .assessment import Assessment, Reason, State
 from .facts import Facts
 
-_PREFIX = "sglang_watchdog_"
 _REASONS = list(Reason)
 _WEDGE_REASONS = _REASONS[_REASONS.index(Reason.PROCESS_DEAD) : _REASONS.index(Reason.PROCESS_GONE)]
 
@@ -22,35 +22,34 @@ class CanaryOutcome(StrEnum):
 
 class HealthMetrics:
     def __init__(self, registry: CollectorRegistry) -> None:
-        def gauge(name: str, text: str, *labels: str) -> Gauge:
-            return Gauge(_PREFIX + name, text, ("engine", *labels), registry=registry)
-
-        def counter(name: str, text: str, *labels: str) -> Counter:
-            return Counter(_PREFIX + name, text, ("engine", *labels), registry=registry)
-
-        self._state = gauge("engine_state", "1 for the engine's state, 0 for the others.", "state")
-        self._reason = gauge("engine_reason", "1 for the reason for that state.", "reason")
-        self._stall = gauge("seconds_without_progress", "How long progress has been overdue.")
-        self._key = gauge("engine_key_refused", "1 while the engine refuses the probes' API key.")
-        self._rank_state = gauge("rank_state", "1 for each DP rank's state.", "dp_rank", "state")
-        self._rank_stall = gauge(
+        make = Families(registry, "engine")
+        self._state = make.gauge(
+            "engine_state", "1 for the engine's state, 0 for the others.", "state"
+        )
+        self._reason = make.gauge("engine_reason", "1 for the reason for that state.", "reason")
+        self._stall = make.gauge("seconds_without_progress", "How long progress has been overdue.")
+        self._key = make.gauge(
+            "engine_key_refused", "1 while the engine refuses the probes' API key."
+        )
+        self._rank_state = make.gauge(
+            "rank_state", "1 for each DP rank's state.", "dp_rank", "state"
+        )
+        self._rank_stall = make.gauge(
             "rank_seconds_without_progress",
             "How long a DP rank's progress has been overdue.",
             "dp_rank",
         )
-        self._heartbeat = gauge(
+        self._heartbeat = make.gauge(
             "rank_heartbeat_age_seconds",
             "Time since a DP rank's scheduler last reported.",
             "dp_rank",
         )
-        self._wedges = counter("wedges", "Times that the engine became wedged.", "reason")
-        self.canaries = counter("canaries", "One-token probes that have ended.", "outcome")
-        self.canary_duration = Histogram(
-            _PREFIX + "canary_duration_seconds",
+        self._wedges = make.counter("wedges", "Times that the engine became wedged.", "reason")
+        self.canaries = make.counter("canaries", "One-token probes that have ended.", "outcome")
+        self.canary_duration = make.histogram(
+            "canary_duration_seconds",
             "How long good canaries took.",
-            ("engine",),
-            buckets=(0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120),
-            registry=registry,
+            (0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120),
         )
         self._shown: dict[str, tuple[object, ...]] = {}
         self._ranks: dict[str, set[int]] = {}

@@ -2,8 +2,9 @@
 
 from enum import StrEnum
 
-from prometheus_client import CollectorRegistry, Counter, Gauge
+from prometheus_client import CollectorRegistry
 
+from ..common.metrics import Families
 from .settings import Remedy
 
 
@@ -15,34 +16,28 @@ class Outcome(StrEnum):
 
 class RecoveryMetrics:
     def __init__(self, registry: CollectorRegistry) -> None:
-        def gauge(name: str, text: str) -> Gauge:
-            return Gauge(f"sglang_watchdog_{name}", text, ["engine"], registry=registry)
-
-        def counter(name: str, text: str, *labels: str) -> Counter:
-            return Counter(f"sglang_watchdog_{name}", text, ["engine", *labels], registry=registry)
-
-        self.restarts = counter(
+        make = Families(registry, "engine")
+        self.restarts = make.counter(
             "restarts_total",
             "Restarts, counted once their outcome is known: the engine recovered, the action "
             "failed, or the action ended well and the engine was not cured.",
             "outcome",
         )
-        self.remedies = counter(
+        self.remedies = make.counter(
             "spike_remedies_total", "Remedies that were begun for a leak spike.", "remedy"
         )
-        self.last_restart = gauge(
+        self.last_restart = make.gauge(
             "last_restart_timestamp_seconds", "When the last restart began, or 0 if none has."
         )
-        self.restarts_in_window = gauge(
+        self.restarts_in_window = make.gauge(
             "restarts_in_window", "Automatic restarts that count against the budget now."
         )
-        self.gave_up = gauge("recovery_gave_up", "1 while no more restarts are tried.")
-        self.paused = gauge("recovery_paused", "1 while an operator has paused recovery.")
-        self.drained = gauge("drained", "1 while an operator has drained the engine.")
-        self.history_saved = Gauge(
-            "sglang_watchdog_restart_history_saved",
+        self.gave_up = make.gauge("recovery_gave_up", "1 while no more restarts are tried.")
+        self.paused = make.gauge("recovery_paused", "1 while an operator has paused recovery.")
+        self.drained = make.gauge("drained", "1 while an operator has drained the engine.")
+        self.history_saved = Families(registry).gauge(
+            "restart_history_saved",
             "0 while the restart history cannot be written to the state directory.",
-            registry=registry,
         )
 
     def add_engine(self, engine: str) -> None:

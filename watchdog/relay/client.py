@@ -7,7 +7,7 @@ from typing import cast
 
 from ..wire.api import api_for
 from .exchange import Exchange, answer
-from .flow import set_reading
+from .flow import Valve
 from .generation import Generation
 from .http import Refusal, Request
 from .link import Link
@@ -29,7 +29,6 @@ class ClientConnection(asyncio.Protocol):
         self._link = link
         self._connections = connections
         self._reader = RequestReader(link.settings)
-        self._reading = True
         self._closed_at: float | None = None
         self._continued = False
         self._kept = 0
@@ -39,6 +38,7 @@ class ClientConnection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._reading = Valve(self._transport)
         self._connections.add(self)
         if len(self._connections) > self._link.settings.max_connections:
             message = "The relay has too many connections (relay.max_connections)."
@@ -89,7 +89,7 @@ class ClientConnection(asyncio.Protocol):
         request = self._reader.requests.popleft()
         if not (keep_alive and request.complete) or self._link.closing:
             self._close(linger=not (request.complete or request.websocket))
-        elif self._reader.requests or self._reader.refusal or not self._reading:
+        elif self._reader.requests or self._reader.refusal or not self._reading.open:
             self._advance_soon()
 
     # From the relay.
@@ -125,7 +125,7 @@ class ClientConnection(asyncio.Protocol):
         if not self._reader.requests:
             return True
         request = self._reader.requests[0]
-        return self._reading and not (request.complete or request.websocket)
+        return self._reading.open and not (request.complete or request.websocket)
 
     # Requests.
 
@@ -145,7 +145,7 @@ class ClientConnection(asyncio.Protocol):
         elif request and not self.blocked:
             self._consider(request)
         if self._closed_at is None:
-            self._set_reading(self._wants_more())
+            self._reading.set(self._wants_more())
 
     def _wants_more(self) -> bool:
         """Reading goes on during a response, since that is how a hang-up is noticed."""
@@ -203,19 +203,14 @@ class ClientConnection(asyncio.Protocol):
     def _set_blocked(self, blocked: bool) -> None:
         self.blocked = blocked
         if self.exchange and self.exchange.upstream:
-            self.exchange.upstream.set_reading(not blocked)
-
-    def _set_reading(self, wanted: bool) -> None:
-        if wanted != self._reading:
-            self._reading = wanted
-            set_reading(self._transport, wanted)
+            self.exchange.upstream.reading.set(not blocked)
 
     def _close(self, *, linger: bool) -> None:
         """With `linger`, discard input for a while: closing on it would reset the answer away."""
         self._closed_at = monotonic()
         self._forget_requests()
         if linger:
-            self._set_reading(True)
+            self._reading.set(True)
             with suppress(RuntimeError):
                 self._transport.write_eof()
         else:

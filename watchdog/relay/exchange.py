@@ -208,7 +208,7 @@ class Exchange:
         head = request.to_engine(self._body, link.pool.authority, link.settings.rewrite_host)
         upstream.begin(self, head, self._body or b"", to_head=request.method == b"HEAD")
         if self._client.blocked:
-            upstream.set_reading(False)
+            upstream.reading.set(False)
         if self.api is None:
             self._note_admin_call(ended_at=None)
         if self._body is None:

@@ -5,16 +5,16 @@ from collections.abc import Iterable, Iterator
 from enum import StrEnum
 from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter
 from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from ..common.metrics import NAMESPACE, Families
 from ..inspection.verdicts import Cause, Verdict
 from ..judging.actions import PAIRS
 from ..judging.judgement import Judgement, Skip
 from ..wire.api import Api
 
-_PREFIX = "sglang_watchdog_"
 _FIRST_TOKEN_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320)
 _GAP_BUCKETS = (0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
 _GAP_BATCH = 256
@@ -83,7 +83,7 @@ class _GapCollector(Collector):
 
     def collect(self) -> Iterator[HistogramMetricFamily]:
         family = HistogramMetricFamily(
-            _PREFIX + "token_gap_seconds",
+            f"{NAMESPACE}_token_gap_seconds",
             "Time between two pieces of one streamed answer.",
             labels=["engine"],
         )
@@ -97,51 +97,52 @@ class _GapCollector(Collector):
 
 class RelayMetrics:
     def __init__(self, registry: CollectorRegistry) -> None:
-        def counter(name: str, text: str, *labels: str) -> Counter:
-            return Counter(_PREFIX + name, text, ("engine", *labels), registry=registry)
-
-        def gauge(name: str, text: str) -> Gauge:
-            return Gauge(_PREFIX + name, text, ("engine",), registry=registry)
-
-        self.responses = counter(
+        make = Families(registry, "engine")
+        self.responses = make.counter(
             "responses", "Inspected responses, by what the engine first produced.", "verdict"
         )
-        self.tool_responses = counter(
+        self.tool_responses = make.counter(
             "tool_responses", "The same, for requests that declare tools.", "verdict"
         )
-        self.findings = counter(
+        self.findings = make.counter(
             "findings", "Responses with a finding of this verdict and cause.", "verdict", "cause"
         )
-        self.by_concurrency = counter(
+        self.by_concurrency = make.counter(
             "responses_by_concurrency",
             "Inspected responses, by how many requests were open as they arrived.",
             "concurrency",
             "quality",
         )
-        self.not_inspected = counter(
+        self.not_inspected = make.counter(
             "responses_not_inspected", "Generation responses that got no verdict.", "reason"
         )
-        self.inspection_errors = counter(
+        self.inspection_errors = make.counter(
             "inspection_errors", "Faults in inspection or repair. Traffic passes regardless."
         )
-        self.repairs = counter("repairs", "Repairs tried in repair mode.", "action", "outcome")
-        self.repairable = counter(
+        self.repairs = make.counter("repairs", "Repairs tried in repair mode.", "action", "outcome")
+        self.repairable = make.counter(
             "repairable_responses", "Turns that repair mode would have saved, in observe mode."
         )
-        self.requests = counter("requests", "Finished client requests.", "route", "outcome")
-        self.resent = counter("resent_requests", "Requests sent again after the engine lost them.")
-        self.refused = counter("refused_requests", "Requests that the relay turned away.", "reason")
-        self.cancellations = counter("cancellations", "Generation requests whose client hung up.")
-        self.storms = counter("cancel_storms", "Bursts of hang-ups of relay.storm_size or more.")
-        self.in_flight = gauge("requests_in_flight", "Generation requests open at the engine.")
-        self.held = gauge("held_requests", "Generation requests that wait in the relay.")
-        self.connections = gauge("client_connections", "Open client connections.")
-        self.first_token = Histogram(
-            _PREFIX + "time_to_first_token_seconds",
+        self.requests = make.counter("requests", "Finished client requests.", "route", "outcome")
+        self.resent = make.counter(
+            "resent_requests", "Requests sent again after the engine lost them."
+        )
+        self.refused = make.counter(
+            "refused_requests", "Requests that the relay turned away.", "reason"
+        )
+        self.cancellations = make.counter(
+            "cancellations", "Generation requests whose client hung up."
+        )
+        self.storms = make.counter(
+            "cancel_storms", "Bursts of hang-ups of relay.storm_size or more."
+        )
+        self.in_flight = make.gauge("requests_in_flight", "Generation requests open at the engine.")
+        self.held = make.gauge("held_requests", "Generation requests that wait in the relay.")
+        self.connections = make.gauge("client_connections", "Open client connections.")
+        self.first_token = make.histogram(
+            "time_to_first_token_seconds",
             "Time from a streamed request's arrival to its first output, holding included.",
-            ("engine",),
-            buckets=_FIRST_TOKEN_BUCKETS,
-            registry=registry,
+            _FIRST_TOKEN_BUCKETS,
         )
         self.gaps = _GapCollector()
         registry.register(self.gaps)

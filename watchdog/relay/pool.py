@@ -49,7 +49,7 @@ class Pool:
     def give_back(self, upstream: Upstream) -> None:
         if upstream.reusable and upstream.writable and len(self._idle) < MAX_IDLE:
             upstream.idle_since = monotonic()
-            upstream.set_reading(True)
+            upstream.reading.set(True)
             self._idle.append(upstream)
         else:
             upstream.close()

@@ -1,7 +1,9 @@
 """A generation in repair mode: the response passes through a `Repairer` on its way."""
 
 import asyncio
+from collections.abc import Callable
 from time import monotonic
+from typing import ParamSpec, TypeVar
 
 from ..judging.actions import Ending
 from ..judging.repairer import Repairer
@@ -14,6 +16,9 @@ from .link import Link
 from .metrics import Outcome, Unseen
 from .reply import Reply
 from .upstream import Loss
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _KEEP_ALIVE = b": keep-alive\n\n"
 
@@ -69,10 +74,8 @@ class Repairing(Generation):
             super().on_body(data)
             return
         self._note_output(data)
-        try:
-            released = repairer.feed(data)
-        except Exception as error:
-            self._abandon(repairer, error)
+        released = self._guarded(repairer, repairer.feed, data)
+        if released is None:
             return
         if released:
             self._forward(released)
@@ -89,10 +92,7 @@ class Repairing(Generation):
         repairer = self._repairer
         if repairer is None:
             return
-        try:
-            repairer.catch_up()
-        except Exception as error:
-            self._abandon(repairer, error)
+        self._guarded(repairer, repairer.catch_up)
         if repairer.lane is None and self.upstream:
             self.upstream.hand_over()
 
@@ -113,10 +113,8 @@ class Repairing(Generation):
             self._give_up_retry(loss)
 
     def _conclude(self, repairer: Repairer, *, complete: bool) -> None:
-        try:
-            ending = repairer.end(complete=complete, may_retry=self._may_retry)
-        except Exception as error:
-            self._abandon(repairer, error)
+        ending = self._guarded(repairer, repairer.end, complete=complete, may_retry=self._may_retry)
+        if ending is None:
             if complete:
                 self._end_response()
             else:
@@ -142,16 +140,10 @@ class Repairing(Generation):
     def _give_up_retry(self, loss: Loss | None = None) -> None:
         repairer = self._repairer
         self._head = self._first_head
-        if repairer is None:
-            self._fail(loss or Loss("refused a retry"))
-            return
-        try:
-            ending = repairer.retry_failed()
-        except Exception as error:
-            self._abandon(repairer, error)
-            self._fail(loss or Loss("refused a retry"))
-        else:
+        if repairer and (ending := self._guarded(repairer, repairer.retry_failed)):
             self._deliver(repairer, ending)
+        else:
+            self._fail(loss or Loss("refused a retry"))
 
     def _deliver(self, repairer: Repairer, ending: Ending) -> None:
         whole = not self._reply.started
@@ -167,13 +159,19 @@ class Repairing(Generation):
         self._count(repairer)
         self._end_response()
 
-    def _abandon(self, repairer: Repairer, error: Exception) -> None:
-        """Repair itself failed: pass on what it holds, and the rest of the response as it comes."""
-        self._repairer = None
-        self._link.inspector.fault(error)
-        self._link.inspector.skip(Unseen.ERROR)
-        if held := repairer.abandon():
-            self._forward(held)
+    def _guarded(
+        self, repairer: Repairer, step: Callable[P, T], *given: P.args, **named: P.kwargs
+    ) -> T | None:
+        """If repair itself fails, what it holds is passed on, and the rest follows as it comes."""
+        try:
+            return step(*given, **named)
+        except Exception as error:
+            self._repairer = None
+            self._link.inspector.fault(error)
+            self._link.inspector.skip(Unseen.ERROR)
+            if held := repairer.abandon():
+                self._forward(held)
+            return None
 
     def _count(self, repairer: Repairer) -> None:
         self._repairer = None
@@ -194,10 +192,8 @@ class Repairing(Generation):
         repairer = self._repairer
         if repairer is None:
             return
-        try:
-            ending = repairer.end(complete=False, may_retry=lambda: False)
-        except Exception as error:
-            self._abandon(repairer, error)
+        ending = self._guarded(repairer, repairer.end, complete=False, may_retry=lambda: False)
+        if ending is None:
             return
         if self._events and ending.data:
             self._forward(ending.data)

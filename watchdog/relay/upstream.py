@@ -11,7 +11,7 @@ import httptools
 
 from ..wire.folding import Fold
 from .express import END, FIELD_STARTS, SIZE_LINES, Turn, unchunked
-from .flow import set_reading
+from .flow import Valve
 from .http import Headers, Response
 
 _JOINED = 64 * 1024
@@ -57,7 +57,6 @@ class Upstream(asyncio.Protocol):
         self._max_head = max_head
         self._listener: Listener | None = None
         self._abandoned = False
-        self._reading = True
         self._parts: list[bytes] = []
         # The parser calls it for each event, with no Python frame.
         self.on_body = self._parts.append
@@ -94,11 +93,6 @@ class Upstream(asyncio.Protocol):
         except RuntimeError:
             pass  # The socket has failed, and `connection_lost` follows.
 
-    def set_reading(self, wanted: bool) -> None:
-        if wanted != self._reading:
-            self._reading = wanted
-            set_reading(self._transport, wanted)
-
     def go_express(
         self, client: asyncio.Transport, fold: Fold | None, last_at: float, batch: int
     ) -> None:
@@ -128,7 +122,7 @@ class Upstream(asyncio.Protocol):
         self.hand_over()
         self._listener = None
         self._abandoned = True
-        self.set_reading(True)
+        self.reading.set(True)
 
     def close(self) -> None:
         self.hand_over()
@@ -140,6 +134,7 @@ class Upstream(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self.reading = Valve(self._transport)
         self.open = True
 
     def data_received(self, data: bytes) -> None:
