@@ -10,6 +10,8 @@ from .settings import SystemdSettings
 from .way import RestartError, Status, Supervision, Way, inherited_environment
 
 _CALL_TIMEOUT = 30.0
+_MOMENTS = tuple(f"{m}TimestampMonotonic" for m in ("ExecMainStart", "ActiveExit", "ExecMainExit"))
+_PROPERTIES = ("LoadState", "ActiveState", "SubState", "InvocationID", "Result", *_MOMENTS)
 _STATUS = {
     "active": Status.RUNNING,
     "reloading": Status.RUNNING,
@@ -65,12 +67,12 @@ class BySystemd(Way):
     async def supervision(self) -> Supervision:
         unit = await self._show()
         status = _STATUS.get(unit["ActiveState"], Status.UNKNOWN)
+        if status is Status.DEAD and was_told_to_stop(unit):
+            status = Status.STOPPED
         return Supervision(status, unit.get("InvocationID") or None)
 
     async def _show(self) -> dict[str, str]:
-        shown = await self._systemctl(
-            "show", "--property=LoadState,ActiveState,SubState,InvocationID"
-        )
+        shown = await self._systemctl("show", f"--property={','.join(_PROPERTIES)}")
         unit = dict(line.partition("=")[::2] for line in shown.splitlines())
         if unit.get("LoadState") != "loaded" or "ActiveState" not in unit:
             raise RestartError(
@@ -106,6 +108,16 @@ class BySystemd(Way):
                 "org.freedesktop.systemd1.manage-units on this unit.",
             )
         return done.stdout
+
+
+def was_told_to_stop(unit: dict[str, str]) -> bool:
+    """A stop leaves the unit `failed`, as a crash does, if the engine ends by SIGKILL.
+
+    Only in a stop does the unit cease to be active before its process has ended.
+    """
+    started, left_active, ended = (int(unit.get(moment) or 0) for moment in _MOMENTS)
+    by_systemd_itself = unit.get("Result") in ("watchdog", "oom-kill")
+    return started < left_active < ended and not by_systemd_itself
 
 
 def _is_down(unit: dict[str, str]) -> bool:
