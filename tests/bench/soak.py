@@ -1,6 +1,7 @@
 """A soak: cancel storms, leaks, wedges, restarts, dead receivers, a full disk and few descriptors.
 
-Every request must end in its own answer or a clear error, and the counters must add up.
+Every request must end in its own answer or a clear error, the counters must add up, and memory,
+descriptors and tasks must stay flat.
 """
 
 import argparse
@@ -9,7 +10,8 @@ import json
 import random
 import resource
 import time
-from collections import Counter
+from collections import Counter, namedtuple
+from statistics import median
 
 import aiohttp
 import psutil
@@ -21,6 +23,8 @@ from support.receiver import HANG, Receiver
 from support.simulator import Simulator
 
 AGENTS = 24
+Use = namedtuple("Use", "mib descriptors tasks")
+FLAT = Use(1.0, 4, 4)
 
 
 class Soak:
@@ -97,7 +101,7 @@ class Soak:
 
 
 async def soak(product, engine, seconds):
-    process, began = psutil.Process(product.process.pid), time.monotonic()
+    process, began, uses = psutil.Process(product.process.pid), time.monotonic(), []
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         run = Soak(product, engine, session)
         agents = [asyncio.create_task(run.agent()) for _ in range(AGENTS)]
@@ -105,16 +109,28 @@ async def soak(product, engine, seconds):
             for fault in (run.storm, run.wedge, run.full_disk, run.crash, run.few_descriptors):
                 await fault()
                 await run.settle()
+            uses.append(
+                Use(process.memory_info().rss / 2**20, process.num_fds(), product.metric("tasks"))
+            )
             print(
-                f"{time.monotonic() - began:5.0f} s: {process.memory_info().rss / 2**20:.0f} MiB, "
-                f"{process.num_fds()} descriptors, {product.metric('tasks'):.0f} tasks, "
+                f"{time.monotonic() - began:5.0f} s: {uses[-1].mib:.1f} MiB, "
+                f"{uses[-1].descriptors} descriptors, {uses[-1].tasks:.0f} tasks, "
                 f"{product.metric('restarts_total'):.0f} restarts, {dict(run.ends)}",
                 flush=True,
             )
         run.running = False
         await asyncio.gather(*agents)
         await asyncio.sleep(2)
-    return run.ends
+    return run.ends, uses
+
+
+def growth(uses):
+    """From the middle third to the last. In the first, windows and caches fill."""
+    third = max(len(uses) // 3, 1)
+    middle, last = (
+        zip(*part, strict=True) for part in (uses[third : 2 * third] or uses, uses[-third:])
+    )
+    return Use(*(median(late) - median(early) for early, late in zip(middle, last, strict=True)))
 
 
 def main():
@@ -129,7 +145,7 @@ def main():
         flags = ("--mode", "repair", "--wedged-after", "4s", "--restart-after", "5s")
         with Product(None, *flags, config=config, command=engine.command) as product:
             product.wait_state("healthy")
-            ends = asyncio.run(soak(product, engine, seconds))
+            ends, uses = asyncio.run(soak(product, engine, seconds))
             counted = {
                 "requests": (product.metric("requests_total", route="chat"), ends.total()),
                 "cancelled": (product.metric("cancellations_total"), ends["cancelled"]),
@@ -143,8 +159,11 @@ def main():
                 if '"fault"' in line
             )
     print(dict(ends), "(counted by the watchdog, seen from outside):", counted, dict(faults))
+    print("growth:", grown := growth(uses))
     raise SystemExit(
-        any(own != seen for own, seen in counted.values()) or any(end[0].isupper() for end in ends)
+        any(own != seen for own, seen in counted.values())
+        or any(end[0].isupper() for end in ends)
+        or any(more > allowed for more, allowed in zip(grown, FLAT, strict=True))
     )
 
 

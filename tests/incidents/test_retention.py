@@ -1,19 +1,57 @@
 import os
 
-from sglang_watchdog.incidents import retention, text_files
-from sglang_watchdog.incidents.records import CaptureSummary
+import msgspec
+import pytest
+
+from sglang_watchdog.incidents import database, retention, text_files
+from sglang_watchdog.incidents.records import Capture, Response
 
 
-def summary(number, cause):
-    return CaptureSummary(
-        id=f"{cause}{number}", at=number, engine="e", verdict="leak", cause=cause, size=10
-    )
+@pytest.fixture
+def store(tmp_path):
+    connection = database.open_for_writing(tmp_path)
+    yield connection
+    connection.close()
 
 
-def test_a_flood_pushes_out_only_its_own_kind():
-    captures = [summary(0, "rare"), *(summary(n, "flood") for n in range(1, 500))]
-    evicted = retention.to_evict(captures, max_size=1000, max_count=10_000)
-    assert len(evicted) == 400 and "rare0" not in evicted and "flood499" not in evicted
+def write(folder, number, cause, size=0):
+    row = Response(number, "e", "chat", "leak", cause, 1, 1, 0, None, None, None, None, None)
+    fields = {"sampling": {}, "load": {}, "findings": [], "outputs": [], "request": "x" * size}
+    capture = Capture(id=f"cap-{number:010}", response=row, path="/", streamed=False, **fields)
+    path = text_files.capture_path(folder, capture.id)
+    text_files.write_private(path, msgspec.json.encode(capture))
+    return path
+
+
+def indexed(store):
+    return [int(found[4:]) for (found,) in store.execute("SELECT id FROM captures ORDER BY id")]
+
+
+@pytest.mark.parametrize("growth", [0, 20])
+def test_a_flood_pushes_out_only_its_own_oldest(store, tmp_path, growth):
+    write(tmp_path, 0, "rare")
+    for number in range(1, 200):
+        write(tmp_path, number, "flood", growth * number)
+    retention.reindex_captures(store, tmp_path)
+    retention.fit_captures(store, tmp_path, max_size=40_000)
+    kept, files = indexed(store), list((tmp_path / text_files.CAPTURES).iterdir())
+    assert kept == [0, *range(kept[1], 200)] and len(files) == len(kept)
+    assert 30_000 < sum(path.stat().st_size for path in files) <= 40_000
+
+
+def test_the_busiest_period_pays_for_too_many_captures():
+    quiet, busy = retention.Heap("e", "loop", 1, 5, 50), retention.Heap("e", "loop", 2, 100, 1000)
+    assert retention.to_evict([quiet, busy], max_size=10**6, max_count=25) == {busy: 80}
+
+
+def test_the_index_follows_the_files(store, tmp_path):
+    first, _ = write(tmp_path, 1, "a"), write(tmp_path, 2, "a")
+    retention.reindex_captures(store, tmp_path)
+    half_written = first.rename(first.with_name(f"{first.name}.part"))
+    write(tmp_path, 3, "a")
+    write(tmp_path, 4, "a").write_text("{")
+    retention.reindex_captures(store, tmp_path)
+    assert indexed(store) == [2, 3] and not half_written.exists()
 
 
 def test_old_text_expires_and_other_peoples_files_stay(tmp_path):

@@ -1,8 +1,9 @@
 """Keeps the store within its limits, and deletes its text on request. It all blocks."""
 
 import contextlib
+import os
 import sqlite3
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import msgspec
 
 from ..common.errors import UserError
 from . import database, text_files
-from .records import Capture, CaptureSummary
+from .records import Capture
 from .settings import CaptureSettings
 from .store import Store
 
@@ -29,26 +30,37 @@ class Purged(NamedTuple):
     size: int
 
 
-def to_evict(captures: Sequence[CaptureSummary], max_size: int, max_count: int) -> list[str]:
-    """Which captures must go, so that a flood pushes out only its own.
+class Heap(NamedTuple):
+    """The captures of one kind from one period of ten minutes."""
 
-    The kind that takes the most room pays, from its busiest ten minutes, oldest first.
+    engine: str
+    cause: str
+    period: int
+    captures: int
+    size: int
+
+
+def to_evict(heaps: Sequence[Heap], max_size: int, max_count: int) -> Counter[Heap]:
+    """How many captures of each heap must go, so that a flood pushes out only its own.
+
+    The kind that takes the most room pays, from its busiest ten minutes.
     """
-    kinds: dict[tuple[str, str], dict[float, deque[CaptureSummary]]] = defaultdict(dict)
+    kinds: dict[tuple[str, str], Counter[Heap]] = defaultdict(Counter)
     sizes: Counter[tuple[str, str]] = Counter()
     counts: Counter[tuple[str, str]] = Counter()
-    for capture in sorted(captures, key=lambda capture: capture.at):
-        kind = (capture.engine, capture.cause)
-        kinds[kind].setdefault(capture.at // _PERIOD, deque()).append(capture)
-        sizes[kind] += capture.size
-        counts[kind] += 1
-    evicted = []
+    for heap in sorted(heaps, key=lambda heap: heap.period):
+        kind = (heap.engine, heap.cause)
+        kinds[kind][heap] = heap.captures
+        sizes[kind] += heap.size
+        counts[kind] += heap.captures
+    evicted: Counter[Heap] = Counter()
     while (is_too_large := sizes.total() > max_size) or counts.total() > max_count:
         [(kind, _)] = (sizes if is_too_large else counts).most_common(1)
-        capture = max(kinds[kind].values(), key=len).popleft()
-        sizes[kind] -= capture.size
+        [(heap, left)] = kinds[kind].most_common(1)
+        kinds[kind][heap] -= 1
+        sizes[kind] -= heap.size * left // heap.captures - heap.size * (left - 1) // heap.captures
         counts[kind] -= 1
-        evicted.append(capture.id)
+        evicted[heap] += 1
     return evicted
 
 
@@ -62,36 +74,56 @@ def index_capture(connection: sqlite3.Connection, capture: Capture, size: int) -
 
 def reindex_captures(connection: sqlite3.Connection, state_dir: Path) -> None:
     """Make the index agree with the files, after a crash or when a new database has begun."""
-    unseen = {found for (found,) in connection.execute("SELECT id FROM captures")}
-    for path in text_files.listed(state_dir, text_files.CAPTURES):
-        if path.stem in unseen:
-            unseen.remove(path.stem)
-        elif path.suffix == ".part":
-            path.unlink(missing_ok=True)
+    files = 0
+    for entry in text_files.listed(state_dir, text_files.CAPTURES):
+        known = "SELECT 1 FROM captures WHERE id = ?"
+        if entry.name.endswith(".part"):
+            Path(entry).unlink(missing_ok=True)
+        elif connection.execute(known, (entry.name.removesuffix(".json"),)).fetchone():
+            files += 1
         else:
-            # One that cannot be read is left for `expire`.
+            # One that cannot be read is left for `expire_text`.
             with contextlib.suppress(OSError, msgspec.DecodeError, UnicodeError):
-                data = path.read_bytes()
+                data = Path(entry).read_bytes()
                 index_capture(connection, msgspec.json.decode(data, type=Capture), len(data))
-    _delete_captures(connection, state_dir, list(unseen))
+                files += 1
+    if connection.execute("SELECT count(*) FROM captures").fetchone() != (files,):
+        folder = state_dir / text_files.CAPTURES
+        indexed = connection.execute("SELECT id FROM captures")
+        gone = [found for (found,) in indexed if not os.path.exists(f"{folder}/{found}.json")]
+        _delete_captures(connection, state_dir, gone)
 
 
 def fit_captures(connection: sqlite3.Connection, state_dir: Path, max_size: int) -> None:
-    size, count = connection.execute("SELECT total(size), count(*) FROM captures").fetchone()
-    if size > max_size or count > MAX_CAPTURES:
+    over = "SELECT total(size) > ? OR count(*) > ? FROM captures"
+    period = f"CAST(at / {_PERIOD} AS INTEGER)"
+    heaps = f"SELECT engine, cause, {period}, count(*), sum(size) FROM captures GROUP BY 1, 2, 3"
+    oldest = (
+        "SELECT id FROM captures WHERE engine = ? AND cause = ? AND at >= ? AND at < ?"
+        " ORDER BY at LIMIT ?"
+    )
+    # A heap's oldest captures may be smaller than its mean, so one round may not be enough.
+    while connection.execute(over, (min(max_size, 2**62), MAX_CAPTURES)).fetchone()[0]:
+        found = list(map(Heap._make, connection.execute(heaps)))
         # Make a little more room than is needed, or every new capture would cost this search.
-        captures = Store(connection, state_dir).captures(limit=-1)
-        evicted = to_evict(captures, int(max_size * 0.95), int(MAX_CAPTURES * 0.95))
-        _delete_captures(connection, state_dir, evicted)
+        evicted = to_evict(found, int(max_size * 0.95), int(MAX_CAPTURES * 0.95))
+        ids = []
+        for heap, count in evicted.items():
+            during = heap.period * _PERIOD, (heap.period + 1) * _PERIOD
+            rows = connection.execute(oldest, (heap.engine, heap.cause, *during, count))
+            ids += [capture_id for (capture_id,) in rows]
+        if not ids:
+            return
+        _delete_captures(connection, state_dir, ids)
 
 
 def expire_text(state_dir: Path, max_age: float, now: float) -> None:
     """This needs no database, so text grows no older than its limit whatever befalls that."""
     for folder in (text_files.CAPTURES, text_files.LOGS):
-        for path in text_files.listed(state_dir, folder):
+        for entry in text_files.listed(state_dir, folder):
             with contextlib.suppress(FileNotFoundError):
-                if path.stat().st_mtime < now - max_age:
-                    path.unlink()
+                if entry.stat().st_mtime < now - max_age:
+                    os.unlink(entry)
 
 
 def trim_responses(connection: sqlite3.Connection, settings: CaptureSettings, now: float) -> None:
@@ -124,13 +156,13 @@ def trim_history(connection: sqlite3.Connection) -> None:
 def purge(state_dir: Path) -> Purged:
     """Delete every capture and stored log line, even when the database is beyond use."""
     try:
-        captures = text_files.listed(state_dir, text_files.CAPTURES)
-        logs = text_files.listed(state_dir, text_files.LOGS)
+        captures = list(text_files.listed(state_dir, text_files.CAPTURES))
+        logs = list(text_files.listed(state_dir, text_files.LOGS))
         size = 0
-        for path in captures + logs:
+        for entry in captures + logs:
             with contextlib.suppress(FileNotFoundError):
-                size += path.stat().st_size
-                path.unlink()
+                size += entry.stat().st_size
+                os.unlink(entry)
     except OSError as error:
         raise UserError(f"cannot delete {error.filename}: {error.strerror}") from None
     try:

@@ -5,6 +5,8 @@ The database holds none, so deleting these files leaves no remains in its free p
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 CAPTURES = "captures"
@@ -22,12 +24,13 @@ def log_path(state_dir: Path, incident_id: str, slot: int) -> Path:
     return state_dir / LOGS / f"{incident_id}.{slot}.json"
 
 
-def listed(state_dir: Path, folder: str) -> list[Path]:
-    """Our files in a folder, half-written ones included, and nobody else's."""
-    try:
-        return [path for path in (state_dir / folder).iterdir() if _OURS.fullmatch(path.name)]
-    except FileNotFoundError:
-        return []
+def listed(state_dir: Path, folder: str) -> Iterator[os.DirEntry[str]]:
+    """Our files in a folder, half-written ones included, and nobody else's.
+
+    One at a time: ten thousand paths, made each minute, would take megabytes.
+    """
+    with suppress(FileNotFoundError), os.scandir(state_dir / folder) as entries:
+        yield from (entry for entry in entries if _OURS.fullmatch(entry.name))
 
 
 def write_private(path: Path, data: bytes) -> None:
