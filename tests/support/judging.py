@@ -1,8 +1,9 @@
 """Judging without sockets."""
 
 import json
+import sys
 
-from sglang_watchdog.inspection.inspector import Inspector, inspect_output
+from sglang_watchdog.inspection.inspector import Inspector
 from sglang_watchdog.inspection.output import Call, Finish, Output, Usage
 from sglang_watchdog.inspection.verdicts import Place
 
@@ -18,7 +19,11 @@ def judge(
     output = Output(
         content, reasoning, tuple(Call(*call) for call in calls), Finish(finish), Usage(*tokens)
     )
-    return inspect_output(output, context_of(request))
+    return judge_whole(output, request)
+
+
+def judge_whole(output, request):
+    return judge_in_pieces(output, request, [sys.maxsize])
 
 
 def cause(*arguments, **options):

@@ -12,6 +12,7 @@ from ..engine.roles import Role
 from ..engine.sites import Site
 from .assessment import Assessment
 
+_MAX_EXCUSED = 32
 NEVER = -math.inf
 
 
@@ -85,6 +86,12 @@ class Facts:
     peers: Mapping[str, Assessment] = field(default_factory=dict)
     excused: list[tuple[float, float]] = field(default_factory=list)
     """Stretches in which the watchdog itself was stalled or blind, oldest first."""
+
+    def excuse(self, start: float, end: float) -> None:
+        """Leave a stretch of time out of every age."""
+        if self.excused and self.excused[-1][1] >= start:
+            start = self.excused.pop()[0]
+        self.excused[:] = [*self.excused[-_MAX_EXCUSED:], (start, end)]
 
     def age(self, since: float, now: float) -> float:
         """The time since then for which the engine can be held to account."""

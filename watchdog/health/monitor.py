@@ -11,7 +11,6 @@ import structlog
 
 from ..common.logs import describe_fault
 from ..common.traffic import Traffic
-from ..engine import processes
 from ..engine.client import Answer, EngineClient, Identity, Trouble
 from ..engine.logs import Sign
 from ..engine.processes import SERVER, EngineProcess, Status, Tree
@@ -21,6 +20,7 @@ from .decision import assess
 from .evidence import evidence_of, notes_on
 from .facts import NEVER, Facts
 from .logs import Log
+from .lookout import Lookout
 from .metrics import HealthMetrics
 from .reports import Reports
 from .sampler import Sampler
@@ -31,7 +31,6 @@ log = structlog.get_logger()
 
 _OWN_STALL = 1.0
 """A tick that is later than this shows that the watchdog itself did not run."""
-_MAX_EXCUSED = 32
 _QUICK_SAMPLES = 8
 _TROUBLE = (State.SUSPECT, State.WEDGED)
 
@@ -69,7 +68,7 @@ class Monitor:
         self._found_running = True
         """It was there before the watchdog, so its counters may show that it has served."""
         metrics.add_engine(name)
-        self._last_tree = Tree()
+        self._lookout = Lookout(client.url, None, Tree())
         self._begin(None)
         self.assessment = assess(self._facts, settings, monotonic())
         metrics.show(name, self.assessment, self._facts, monotonic())
@@ -109,7 +108,7 @@ class Monitor:
 
     def described(self) -> Assessment:
         """The assessment with its evidence, which costs too much to build on every tick."""
-        tree = self._tree if self._searched else None
+        tree = self._tree if self._lookout.searched else None
         notes = notes_on(self._facts, tree, self._sampler, self._canaries.problem, self.log.problem)
         evidence = evidence_of(self._facts, self._tree, self._sampler, self.log, monotonic())
         return replace(self.assessment, notes=notes, evidence=evidence)
@@ -149,21 +148,23 @@ class Monitor:
                 await step()
             except Exception as error:
                 log.error("a probe failed", engine=self.name, fault=describe_fault(error))
-                self._excuse(monotonic(), monotonic() + 1)
+                self._facts.excuse(monotonic(), monotonic() + 1)
                 await asyncio.sleep(1)
 
     def _begin(self, pid: int | None) -> None:
         self._facts = Facts(monotonic(), self._own.role, signs=self.log.signs)
         self._asked_at = self._facts.launched_at
-        self._pid = pid
-        self._tree = Tree()
+        self._lookout = Lookout(self.client.url, pid, self._lookout.last_seen)
         self._identity: Identity | None = None
         self._introduced = False
-        self._searched = False
         self._reports = Reports(self._facts)
         self._samples_taken = 0
         self._canaries.forget()
         self._sampler.clear(new_engine=True)
+
+    @property
+    def _tree(self) -> Tree:
+        return self._lookout.tree
 
     @property
     def _interval(self) -> float:
@@ -181,7 +182,7 @@ class Monitor:
         self._wake.clear()
         if monotonic() - due > _OWN_STALL:
             # What arrived meanwhile has not been read yet, either.
-            self._excuse(due - pause, monotonic() + self._interval)
+            self._facts.excuse(due - pause, monotonic() + self._interval)
         self._decide()
         if self._identity and self.settings.canary and self._identity.generates:
             # A request to an engine that has released its memory can crash it.
@@ -216,12 +217,6 @@ class Monitor:
         if good and self.assessment.state is not State.HEALTHY:
             self._wake.set()
 
-    def _excuse(self, start: float, end: float) -> None:
-        excused = self._facts.excused
-        if excused and excused[-1][1] >= start:
-            start = excused.pop()[0]
-        excused[:] = [*excused[-_MAX_EXCUSED:], (start, end)]
-
     # The engine's HTTP server.
 
     async def _poll(self) -> None:
@@ -244,7 +239,7 @@ class Monitor:
         if facts is not self._facts or answer.trouble is Trouble.DROPPED:
             return
         if answer.trouble is Trouble.OWN:
-            self._excuse(began - self._interval, monotonic() + self._interval)
+            self._facts.excuse(began - self._interval, monotonic() + self._interval)
         elif not answer.trouble and self.assessment.state is State.DOWN:
             self._found_running = self.assessment.reason is Reason.UNREACHABLE
             self._begin(None)  # Its port is open again, so it is another engine.
@@ -300,11 +295,13 @@ class Monitor:
         if not self._introduced and facts.has_served and self._identity and state is not State.DOWN:
             await self._introduce(facts, self._identity)
         elif facts.died_first and state is State.HEALTHY and self._has_outlived(facts):
-            self._tree, self._introduced = Tree(), False
+            self._lookout.tree, self._introduced = Tree(), False
         elif state is State.DOWN or facts.processes.get(SERVER) is Status.DEAD:
             await self._look_for_successor(facts)
-        elif state is State.STARTING and (self._pid or self._identity or not self._tree.sure):
-            await self._find_processes(facts)
+        elif state is State.STARTING and (
+            self._lookout.pid or self._identity or not self._tree.sure
+        ):
+            await self._lookout.find(loading=self._identity is None)
         overdue = state in _TROUBLE or (state is State.BUSY and bool(self._sampler.samples))
         if overdue and self.settings.stacks and facts.has_served and not self.assessment.proven:
             await self._sampler.take(self._tree)
@@ -325,38 +322,19 @@ class Monitor:
         )
         return heard > facts.died_at + self.settings.wedged_after
 
-    async def _find_processes(self, facts: Facts) -> None:
-        if self._pid:
-            tree = await asyncio.to_thread(processes.process_tree, self._pid, own=True)
-        elif self._identity is None:  # It is loading, so its port cannot lead to it.
-            tree = await asyncio.to_thread(processes.find_successor, self._last_tree)
-            if facts is self._facts and tree.sure:
-                self._tree = tree
-            return
-        else:
-            tree = await asyncio.to_thread(processes.find_engine, self.client.url)
-        if facts is self._facts:
-            self._searched = True
-            if tree.processes:
-                self._tree = self._last_tree = tree.after(self._tree)
-
     async def _look_for_successor(self, facts: Facts) -> None:
-        tree = (
-            await asyncio.to_thread(processes.find_successor, self._tree)
-            if not self._pid
-            else Tree()
-        )
+        tree = await self._lookout.successor()
         if facts is not self._facts:
             return
-        if tree.processes and tree.sure and self.assessment.state is not State.HEALTHY:
+        if tree and self.assessment.state is not State.HEALTHY:
             self.launched(None)
-            self._tree = tree
-        elif self.assessment.state is State.STARTING and self._tree.sure and not self._pid:
+            self._lookout.tree = tree
+        elif self.assessment.state is State.STARTING and self._tree.sure and not self._lookout.pid:
             self.launch_failed()
 
     async def _introduce(self, facts: Facts, identity: Identity) -> None:
         if not self._tree.processes or self.assessment.state is State.HEALTHY:
-            await self._find_processes(facts)
+            await self._lookout.find(loading=self._identity is None)
         # The schedulers answer this themselves, so a stuck one would never.
         told = (
             await self.client.settings()

@@ -7,7 +7,7 @@ from .context import Context
 from .decay import Decay
 from .excuses import Excuses
 from .leaks import Judged, Leaks
-from .output import NO_USAGE, Call, Finish, Output, Usage
+from .output import NO_USAGE, Call, Finish, Usage
 from .salvage import identity
 from .scanner import markup_spans
 from .settings import InspectionSettings
@@ -185,16 +185,3 @@ class Inspector:
     def _history_leaked(self) -> bool:
         recent = self._context.prompt.assistant[-64:]
         return not self._context.raw and any(markup_spans(text[-8192:]) for text in recent)
-
-
-def inspect_output(
-    output: Output, context: Context | None = None, settings: InspectionSettings = DEFAULTS
-) -> Report:
-    """Judge one whole choice."""
-    inspector = Inspector(context or Context.unknown(), settings)
-    for place, text in ((Place.REASONING, output.reasoning), (Place.CONTENT, output.content)):
-        if text:
-            inspector.text(place).feed(text)
-    for index, call in enumerate(output.calls):
-        inspector.call(index, *call)
-    return inspector.finish(output.finish, output.usage)

@@ -13,6 +13,7 @@ from ..common.errors import UserError
 from ..common.logs import describe_fault
 from ..common.settings import format_duration
 from ..health.assessment import State
+from . import remedies
 from .by_liveness import ByLiveness
 from .events import EventKind, RecoveryEvent
 from .groups import group_of
@@ -20,7 +21,7 @@ from .history import History
 from .metrics import RecoveryMetrics
 from .policy import Decision, Reason, Situation, decide
 from .ports import Engine
-from .restart import Restart, let_requests_finish
+from .restart import Restart
 from .settings import RecoverySettings, Remedy
 from .ward import Ward
 from .way import RestartError
@@ -200,7 +201,7 @@ class Recovery:
                 ward.tell(
                     EventKind.GAVE_UP_ENDED, "It serves again, so restarts are allowed again."
                 )
-        self._tend_cap(ward, now)
+        remedies.tend_cap(ward, self.settings, now)
         self._show(name, now)
         if ward.observe(now) and not self._stopping:
             await self._follow(
@@ -259,32 +260,9 @@ class Recovery:
         records[engine.name] = records[engine.name].attempted(remedy, time.monotonic())
         await self._history.save()
         if remedy is Remedy.CAP_CONCURRENCY:
-            engine.relay.cap(self.settings.concurrency_cap)
-            ward.capped_until = time.monotonic() + self.settings.cap_for
-            ward.tell(
-                EventKind.REMEDY_APPLIED, f"Capped concurrency at {self.settings.concurrency_cap}."
-            )
-            return
-        engine.relay.hold(True)  # SGLang flushes only when it is idle.
-        try:
-            await let_requests_finish(ward, self.settings.drain_timeout)
-            await engine.monitor.flush_cache()
-        except OSError as error:
-            ward.tell(EventKind.REMEDY_FAILED, f"The cache was not flushed: {error}.")
+            remedies.cap_concurrency(ward, self.settings)
         else:
-            ward.tell(EventKind.REMEDY_APPLIED, "Flushed the engine's cache.")
-        finally:
-            engine.relay.hold(False)
-
-    def _tend_cap(self, ward: Ward, now: float) -> None:
-        if ward.capped_until is None:
-            return
-        if ward.spike_since is not None:
-            ward.capped_until = now + self.settings.cap_for
-        elif now >= ward.capped_until:
-            ward.capped_until = None
-            ward.engine.relay.cap(None)
-            ward.tell(EventKind.CAP_LIFTED, "Lifted the cap on concurrency.")
+            await remedies.flush_cache(ward, self.settings)
 
     def _show(self, name: str, now: float) -> None:
         record, metrics = self._history.records[name], self._metrics

@@ -101,10 +101,7 @@ def mark(
     if as_json:
         print_json({"epochs": [{"id": e.id, "engine": e.engine, "note": e.note} for e in begun]})
     for epoch in () if as_json else begun:
-        say(
-            f"Epoch {epoch.id} of {epoch.engine} has begun; `sglang-watchdog compare` will judge "
-            "it."
-        )
+        say(f"Epoch {epoch.id} of {epoch.engine} has begun; `sglang-watchdog compare` judges it.")
 
 
 def purge(state_dir: StateDir = None, config: ConfigFile = None, as_json: AsJson = False) -> None:
@@ -116,10 +113,7 @@ def purge(state_dir: StateDir = None, config: ConfigFile = None, as_json: AsJson
     if as_json:
         print_json(purged._asdict())
     else:
-        say(
-            f"Deleted {purged.captures} captures and {purged.logs} logs, {purged.size:,} bytes in "
-            "all."
-        )
+        say(f"Deleted {purged.captures} captures and {purged.logs} logs ({purged.size:,} bytes).")
 
 
 def register(app: typer.Typer) -> None:

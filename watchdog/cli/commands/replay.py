@@ -78,6 +78,7 @@ def replay(
     from ...forensics.conditions import MAX_CONCURRENCY, Condition, Factor, every_combination
     from ...forensics.sender import Sender
     from ...forensics.workload import ROUNDS
+    from ..replay_outcome import show_outcome
 
     settings, limit = load_config(config), seconds(timeout, "--timeout")
     own = settings.engines[0]
@@ -138,60 +139,7 @@ def replay(
             }
         return tallies, after
 
-    raise typer.Exit(_conclude(*asyncio.run(send()), max_bad / 100, as_json))
-
-
-def _conclude(
-    tallies: dict["Condition", "Tally"], after_storm: dict[str, str], max_bad: float, as_json: bool
-) -> int:
-    from ...forensics.conclusion import conclude
-    from ...forensics.conditions import Factor
-    from ..output import RATE_HEAD, print_json, print_table, rate_cells, say
-
-    conclusion = conclude({condition: tally.rate for condition, tally in tallies.items()})
-    failed = any(after_storm.values()) or any(
-        t.problems or t.rate.share > max_bad for t in tallies.values()
-    )
-    if as_json:
-        rows = [
-            {
-                **{f.value: c.level(f) for f in Factor},
-                **t.rate.to_json(),
-                "causes": dict(t.causes),
-                "errors": dict(t.problems),
-            }
-            for c, t in tallies.items()
-        ]
-        factors = [effect.factor for effect in conclusion.effects]
-        storms = {url: problem or "answers" for url, problem in after_storm.items()}
-        print_json(
-            {
-                "conditions": rows,
-                "result": conclusion.result,
-                "sentence": conclusion.sentence,
-                "factors": factors,
-                "mass_cancel": storms,
-                "passed": not failed,
-            }
-        )
-        return int(failed)
-    varied = [f for f in Factor if len({c.level(f) for c in tallies}) > 1] or [Factor.CONCURRENCY]
-    print_table(
-        (*varied, *RATE_HEAD, "causes and errors"),
-        [
-            (
-                *map(c.label, varied),
-                *rate_cells(t.rate),
-                ", ".join(f"{n} {what}" for what, n in (t.causes + t.problems).most_common(3)),
-            )
-            for c, t in tallies.items()
-        ],
-    )
-    say("")
-    say(conclusion.sentence)
-    for url, problem in after_storm.items():
-        say(f"After the mass cancel, {url} {f'fails: {problem}' if problem else 'still answers'}.")
-    return int(failed)
+    raise typer.Exit(show_outcome(*asyncio.run(send()), max_bad / 100, as_json))
 
 
 def _captured(
