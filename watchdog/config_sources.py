@@ -162,6 +162,8 @@ def _word(error: ErrorDetails, layer: Layer, single: bool) -> str:
         problem = "unknown key" + (f"; did you mean {close[0]}?" if close else "")
     elif error["type"] in ("model_type", "dict_type"):
         problem = "expected keys and values below it"
+    elif error["type"] == "string_pattern_mismatch":
+        problem = f"it is too long, or has a character that is not allowed; {problem}"
     elif error["type"] == "tuple_type":
         problem = "expected a list"
     if single and key[:2] == ("engines", 0):

@@ -25,6 +25,7 @@ SCENARIOS = {
     "streams": (ALL, {"clients": 256, **STREAM}),
     "repair": (("nginx", "repair"), {"clients": 256, "tools": TOOLS, **STREAM}),
     "small": (ALL, {"clients": 32, "pause": 0.02}),
+    "small-full": (ALL, {"clients": 32}),
     "agent": (
         (*ALL, "repair"),
         {
@@ -116,7 +117,7 @@ def main():
                     else ""
                     for c in COLUMNS
                 ]
-                print(f"{scenario:10}{name:14}", *(f"{cell:>14}" for cell in cells), flush=True)
+                print(f"{scenario:11}{name:13}", *(f"{cell:>14}" for cell in cells), flush=True)
 
 
 if __name__ == "__main__":

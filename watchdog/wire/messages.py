@@ -18,7 +18,7 @@ from .deltas import (
     Text,
     Usage,
 )
-from .reading import Reader, count
+from .reading import Reader, count, typed
 from .writing import Turn, WholeCall, Writer, fresh_id
 
 _REASONS = {"end_turn": STOP, "stop_sequence": STOP, "max_tokens": LENGTH, "tool_use": TOOL_CALLS}
@@ -121,7 +121,7 @@ class MessagesWriter(Writer):
             self._usage = event.get("usage") or {}
         elif sent and event.get("type") == "content_block_start":
             self._index += 1
-            self._open = event["content_block"].get("type")
+            self._open = typed(event, "content_block")["type"]
         elif sent and event.get("type") == "content_block_stop":
             self._open = None
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 
 from . import sse
+from .decoding import Json, Unreadable
 from .deltas import Delta, Done, Usage
 
 NO_USAGE = Usage()
@@ -33,6 +34,14 @@ def count(fields: object, name: str, inner: str | None = None) -> int | None:
     if type(value) is int and inner is None:
         return value
     return count(value, inner) if value and inner else None
+
+
+def typed(event: Json, name: str) -> Json:
+    """The object under that name, which must say what type it is."""
+    found = event.get(name)
+    if isinstance(found, dict) and isinstance(found.get("type"), str):
+        return found
+    raise Unreadable(f"an event's {name} has no type")
 
 
 def merged(old: Usage, new: Usage) -> Usage:

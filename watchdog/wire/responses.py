@@ -21,7 +21,7 @@ from .deltas import (
     Text,
     Usage,
 )
-from .reading import Reader, count
+from .reading import Reader, count, typed
 from .writing import Turn, WholeCall, Writer, fresh_id
 
 _ANSWER = "response.output_text.delta"
@@ -143,19 +143,20 @@ class ResponsesWriter(Writer):
         payload = sse.payload(frame)
         event = decode(OBJECT, payload) if payload[:1] == b"{" else {}
         kind = event.get("type")
-        if response := event.get("response"):
+        if isinstance(response := event.get("response"), dict):
             self._response = response | {"id": self._response.get("id", response.get("id"))}
         if not sent or not kind:
             return
-        self._sequence = event.get("sequence_number", self._sequence) + 1
+        number = count(event, "sequence_number")
+        self._sequence = (self._sequence if number is None else number) + 1
         if kind == "response.output_item.added":
-            self._open, self._part, self._text = event["item"], None, []
+            self._open, self._part, self._text = typed(event, "item"), None, []
         elif kind == "response.content_part.added":
             self._part = "content"
         elif kind == "response.reasoning_summary_part.added":
             self._part = "summary"
         elif kind == "response.output_item.done":
-            self._done.append(event["item"])
+            self._done.append(typed(event, "item"))
             self._open = None
 
     def sent_text(self, text: Text, frame: bytes) -> None:
@@ -172,7 +173,8 @@ class ResponsesWriter(Writer):
         for frame in sse.split(frames):
             payload = sse.payload(frame)
             event = decode(OBJECT, payload) if payload[:1] == b"{" else {}
-            if event.get("sequence_number", self._sequence) < self._sequence:
+            number = count(event, "sequence_number")
+            if number is not None and number < self._sequence:
                 frame = sse.named_frame(event | {"sequence_number": self._sequence})
                 self._sequence += 1
             fitted.append(frame)

@@ -1,0 +1,63 @@
+"""A real engine's replies, each with one value replaced by another kind of value."""
+
+import contextlib
+import copy
+import json
+import random
+
+import pytest
+
+from sglang_watchdog.api import inspect_response
+from sglang_watchdog.inspection.settings import InspectionSettings
+from sglang_watchdog.judging.judge import Judge
+from sglang_watchdog.wire.api import Api
+from support.clients import WITH_TOOLS, block, dsml
+from support.judging import DONE
+from support.shared import shared
+
+LEAK = block(dsml("read", path="a"))
+JUNK = [None, -1, 1.5, True, "", "x", LEAK, "\ud800", [], [None], [{}], {}, {"a": 1}, 10**30]
+
+
+def places(value):
+    keys = value if isinstance(value, dict) else range(len(value)) if type(value) is list else ()
+    for key in keys:
+        yield value, key
+        yield from places(value[key])
+
+
+def mutated(document, dice):
+    document = copy.deepcopy(document)
+    found = list(places(document))
+    if texts := [(at, key) for at, key in found if key in ("content", "text", "delta")]:
+        at, key = dice.choice(texts)
+        at[key] = LEAK if isinstance(at[key], str) else at[key]
+    at, key = dice.choice(found)
+    if dice.random() < 0.2:
+        del at[key]
+    else:
+        at[key] = copy.deepcopy(dice.choice(JUNK))
+    return document
+
+
+@pytest.mark.parametrize("api", Api)
+@pytest.mark.parametrize("suffix", ["json", "sse"])
+def test_a_reply_of_the_wrong_shape_is_no_fault_of_ours(api, suffix):
+    text, dice = shared(f"captures/healthy/{api}.{suffix}").read_text(), random.Random(0)
+    events = [json.loads(line[5:]) for line in text.splitlines() if line.startswith("data: {")]
+    kind = "text/event-stream" if events else "application/json"
+    judge = Judge(InspectionSettings())
+    for turn in range(400):
+        request = json.dumps(WITH_TOOLS if turn % 4 else mutated(WITH_TOOLS, dice)).encode()
+        reply = mutated(events or json.loads(text), dice)
+        frames = [json.dumps(each).encode() for each in (reply if events else [reply])]
+        frames = [b"data: %b\n\n" % frame for frame in frames] + [DONE] if events else frames
+        observer, repairer = judge.observer(api, request, kind), judge.repairer(api, request, kind)
+        for frame in frames:
+            observer.feed(frame)
+            repairer.feed(frame)
+        repairer.end(complete=True, may_retry=lambda: False)
+        for judgement in (observer.finish(complete=True), repairer.judgement):
+            assert (judgement.verdict is None) != (judgement.skipped is None)
+        with contextlib.suppress(ValueError):
+            inspect_response(b"".join(frames), request)
