@@ -148,5 +148,5 @@ async def test_closed_connections_are_freed_without_the_collector():
 
 
 def test_inspection_rests_between_short_slices_until_it_falls_behind():
-    assert pace(1)[0] < pace(30)[0] < pace(8000)[0] <= 0.0005
-    assert pace(1)[1] > 0 and pace(8000)[1] == 0
+    assert pace(1, 1)[0] < pace(30, 1)[0] < pace(9000, 100)[0] <= 0.0005 < pace(9000, 8000)[0]
+    assert pace(1, 1)[1] > 0 and pace(9000, 100)[1] == 0

@@ -70,11 +70,15 @@ class _End(Struct, gc=False):
     circumstances: Circumstances
 
 
-def pace(jobs: int) -> tuple[float, float]:
+def pace(jobs: int, waiting: int) -> tuple[float, float]:
     """For how many seconds to inspect, and then to leave the loop to the traffic.
 
     A token that arrives meanwhile waits for the slice, so slices grow only with the round's jobs.
+    Before anything is skipped they grow further; traffic that needs the whole core still gets it,
+    since its own turns have no limit.
     """
+    if waiting > MAX_JOBS // 8:
+        return 0.004, 0.0
     return min(0.00005 + 0.00001 * jobs, 0.0005), 0.001 if jobs < 32 else 0.0
 
 
@@ -175,7 +179,7 @@ class Inspector:
 
     def _work(self) -> None:
         self._scheduled = False
-        length, rest = pace(self._round)
+        length, rest = pace(self._round, len(self._jobs))
         deadline = monotonic() + length
         for _ in self._steps:
             if not self._jobs:
