@@ -39,21 +39,21 @@ class OpenCall:
 
     def __init__(self, index: int, excuses: Excuses, runaway_chars: int) -> None:
         self.name = ""
-        self.pieces: list[str] = []
         self.kept_whole = True
         self.decay = Decay(Place.ARGUMENTS, excuses, runaway_chars * _PATIENCE, index)
+        self._arguments = bytearray()
         self._index = index
         self._excuses = excuses
         self._escape = ""
 
     @property
     def call(self) -> Call:
-        return Call(self.name, "".join(self.pieces))
+        return Call(self.name, self._arguments.decode(errors="surrogatepass"))
 
     def feed(self, text: str, *, keep: bool) -> None:
         self.kept_whole &= keep
         if self.kept_whole:
-            self.pieces.append(text)
+            self._arguments += text.encode(errors="surrogatepass")
         text, self._escape = self._escape + text, ""
         if "\\" in text:
             if "\\" in text[-6:] and (unfinished := _UNFINISHED_ESCAPE.search(text)):
