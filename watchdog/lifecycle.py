@@ -6,6 +6,7 @@ import gc
 import resource
 import signal
 import socket
+import sys
 from pathlib import Path
 
 import structlog
@@ -48,6 +49,8 @@ def live(sources: Sources) -> int:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        # Each read takes the interpreter's lock anew, and waits this long for a thread that has it.
+        sys.setswitchinterval(0.0005)
         return uvloop.run(_live(sources, config, state_dir, relays, admin))
 
 

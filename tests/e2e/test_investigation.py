@@ -85,6 +85,9 @@ def test_other_hidden_causes_are_found(fault, field, flag, found):
             cause["by"]
             for cause in answer(product.cli("compare", "--by", "all", "--json"))["causes"]
         ] == [found]
+        assert [cause["by"] for cause in product.get("/api/compare?by=all")["causes"]] == [found]
+        unknown = product.request("GET", "/api/compare?engine=other")
+        assert unknown.status_code == 404 and "no engine is called" in unknown.text
         done = cli(
             "replay",
             "--upstream",

@@ -1,6 +1,7 @@
 """The routes that show incidents, bad rates and captures."""
 
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,11 +10,12 @@ from fastapi import APIRouter, Depends, HTTPException, Query
 from fastapi.responses import JSONResponse
 
 from ..common.errors import UserError
-from ..forensics import compare, report_response
+from ..forensics import report_response
 from ..forensics.splits import Dimension
 from ..incidents.ledger import MAX_RECENT, Ledger
 from ..incidents.store import Selection, Store
 from ..inspection.scanner import markup_spans
+from .comparing import Comparer, Unavailable
 from .guard import Guard
 
 _BUCKETS = 60
@@ -21,6 +23,7 @@ _BUCKETS = 60
 
 def router(ledger: Ledger, state_dir: Path, guard: Guard) -> APIRouter:
     routes = APIRouter(prefix="/api")
+    comparer = Comparer(state_dir)
 
     # Incidents are read from memory, on the event loop, so that a failed disk hides none.
 
@@ -36,7 +39,7 @@ def router(ledger: Ledger, state_dir: Path, guard: Guard) -> APIRouter:
 
     # The rest read the store, in FastAPI's threads.
 
-    def reading(question: Any) -> JSONResponse:
+    def reading(question: Callable[[Store], object]) -> JSONResponse:
         try:
             with Store.open(state_dir) as store:
                 return JSONResponse(msgspec.to_builtins(question(store)))
@@ -60,16 +63,12 @@ def router(ledger: Ledger, state_dir: Path, guard: Guard) -> APIRouter:
     def compared(engine: str | None = None, by: str = "epoch") -> JSONResponse:
         if by not in ("epoch", "all", *Dimension):
             raise HTTPException(400, f"by is one of epoch, all, {', '.join(Dimension)}")
-
-        def ask(store: Store) -> dict[str, Any]:
-            name = compare.choose_engine(store, engine)
-            if by == "epoch":
-                return compare.compare_epochs(store, name).to_json()
-            return compare.break_down(
-                store, name, list(Dimension) if by == "all" else [Dimension(by)]
-            ).to_json()
-
-        return reading(ask)
+        try:
+            return JSONResponse(comparer.ask(engine, by))
+        except UserError as error:
+            raise HTTPException(404, str(error)) from None
+        except Unavailable as error:
+            raise HTTPException(503, str(error)) from None
 
     @routes.get("/captures")
     def captures(engine: str | None = None) -> JSONResponse:

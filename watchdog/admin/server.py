@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import uvicorn
 from fastapi import FastAPI
+from fastapi.concurrency import run_in_threadpool
 
 MAX_CONNECTIONS = 256
 
@@ -30,6 +31,7 @@ class AdminServer(uvicorn.Server):
         self._stop = asyncio.Event()
 
     async def run_on(self, listener: socket.socket) -> None:
+        await run_in_threadpool(int)  # Its first use imports much, which would stall the tokens.
         await self.serve([listener])
 
     def stop(self) -> None:
