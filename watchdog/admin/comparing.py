@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..common.errors import UserError
-from ..forensics import compare
-from ..forensics.splits import Dimension
+from ..forensics.compare import compare_by
 from ..incidents.store import Store
 
 TIME_LIMIT = 60.0
@@ -51,11 +50,7 @@ class Comparer:
 def _compare(state_dir: str, engine: str | None, by: str) -> dict[str, Any]:
     try:
         with Store.open(Path(state_dir)) as store:
-            name = compare.choose_engine(store, engine)
-            if by == "epoch":
-                return compare.compare_epochs(store, name).to_json()
-            dimensions = list(Dimension) if by == "all" else [Dimension(by)]
-            return compare.break_down(store, name, dimensions).to_json()
+            return compare_by(store, engine, by).to_json()
     except UserError as error:
         return {"error": str(error)}
 

@@ -142,6 +142,24 @@ def choose_engine(store: Store, name: str | None) -> str:
     raise UserError(f"{problem}; give --engine with one of: {', '.join(engines)}")
 
 
+def compare_by(
+    store: Store,
+    engine: str | None,
+    by: str,
+    *,
+    before: int | None = None,
+    after: int | None = None,
+    epoch: int | None = None,
+    since: float | None = None,
+) -> EpochComparison | Breakdown:
+    """`by` is `epoch`, `all` or one dimension."""
+    name = choose_engine(store, engine)
+    if by == "epoch":
+        return compare_epochs(store, name, before=before, after=after, since=since)
+    dimensions = list(Dimension) if by == "all" else [Dimension(by)]
+    return break_down(store, name, dimensions, epoch=epoch, since=since)
+
+
 def compare_epochs(
     store: Store,
     engine: str,

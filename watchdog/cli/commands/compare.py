@@ -46,17 +46,8 @@ def compare(
         raise UserError("--before and --after go with --by epoch, and --epoch with any other")
     start = None if since is None else time.time() - seconds(since, "--since")
     with Store.open(state_dir_of(state_dir, config)) as store:
-        name = questions.choose_engine(store, engine)
-        found = (
-            questions.compare_epochs(store, name, before=before, after=after, since=start)
-            if by == "epoch"
-            else questions.break_down(
-                store,
-                name,
-                list(Dimension) if by == "all" else [Dimension(by)],
-                epoch=epoch,
-                since=start,
-            )
+        found = questions.compare_by(
+            store, engine, by, before=before, after=after, epoch=epoch, since=start
         )
     answer = found.to_json()
     if as_json:
