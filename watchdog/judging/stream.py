@@ -167,9 +167,7 @@ class StreamRepairer(Repairer):
     def _open_lane(self, mender: Mender, frame: bytes, text: Text) -> None:
         if not mender.is_steady(place_of(text)):
             return
-        lane = self._last_lane
-        if not (lane and lane.fits(frame)):
-            lane = Lane.like(frame)
+        lane = Lane.like(frame, self._last_lane)
         if lane:
             lane.lead = text.text[-2:]
         self.lane = self._last_lane = lane

@@ -168,10 +168,8 @@ class Exchange:
         if self._pending:
             self._pending.cancel()
             self._pending = None
-        if self.upstream:
-            self._drop_upstream()
-        if self.api is None:
-            self._note_admin_call(ended_at=monotonic())
+        self._drop_upstream()
+        self._note_admin_call(ended_at=monotonic())
         self._link.metrics.requests[self.api or OTHER_ROUTE, outcome].inc()
         self._client.exchange_done(keep_alive and self._reply.keep_alive)
 
@@ -209,8 +207,7 @@ class Exchange:
         upstream.begin(self, head, self._body or b"", to_head=request.method == b"HEAD")
         if self._client.blocked:
             upstream.reading.set(False)
-        if self.api is None:
-            self._note_admin_call(ended_at=None)
+        self._note_admin_call(ended_at=None)
         if self._body is None:
             self._client.upload_may_flow()
         else:
@@ -226,7 +223,7 @@ class Exchange:
         return self._head is not None and self._head.status == 101
 
     def _note_admin_call(self, ended_at: float | None) -> None:
-        if self.sent_at and self.request.method in (b"POST", b"PUT"):
+        if self.api is None and self.sent_at and self.request.method in (b"POST", b"PUT"):
             status = self._head.status if self._head else None
             call = AdminCall(self.request.path[:128], self.sent_at, ended_at, status)
             self._link.note_admin_call(call)

@@ -145,7 +145,7 @@ class Generation(Exchange):
         if self.api is not Api.CHAT or data[-2:] != b"\n\n":
             return None
         last = data[data.rfind(b"\n\ndata:") + 1 :].lstrip()
-        return self._fold if self._fold and self._fold.fits(last) else Fold.like(last)
+        return Fold.like(last, self._fold)
 
     def _go_express(self, fold: Fold | None, batch: int) -> None:
         last = self._last_output
@@ -233,8 +233,7 @@ class Generation(Exchange):
     def _enter(self) -> None:
         self._pending = None
         self._link.gate.enter(self, monotonic())
-        if self._link.gate.held:
-            self._link.tend_gate()
+        self._link.tend_gate()
 
     def _end_with(self, refusal: Refusal, outcome: Outcome = Outcome.FAILED) -> None:
         if self.upstream:
@@ -264,8 +263,7 @@ class Generation(Exchange):
         link = self._link
         if self.upstream:
             self.upstream.hand_over()
-        if self._tap:
-            self._end_inspection(complete=False)
+        self._end_inspection(complete=False)
         if self._last_output is not None and (rank := self._known_dp_rank()) is not None:
             link.note_rank_output(rank, self._last_output)
         link.gate.leave(self)

@@ -84,19 +84,19 @@ class RequestReader:
         limit = self._settings.max_head.human_readable()
         return Refusal(431, "head_too_large", f"The headers exceed relay.max_head ({limit}).")
 
-    def _body_too_large(self) -> Refusal:
-        limit = self._settings.max_body.human_readable()
-        return Refusal(413, "body_too_large", f"The body exceeds relay.max_body ({limit}).")
+    def _check_body(self, size: int) -> None:
+        if size > self._settings.max_body:
+            limit = self._settings.max_body.human_readable()
+            raise Refusal(413, "body_too_large", f"The body exceeds relay.max_body ({limit}).")
 
     def _check_head(self, request: Request) -> None:
         if len(request.target) + self._header_bytes > self._settings.max_head:
             raise self._head_too_large()
-        if request.chunked and (request.has_unknown_coding() or not request.http11):
+        if request.has_unknown_coding() or (request.chunked and not request.http11):
             raise Refusal(400, "bad_request", "Only chunked HTTP/1.1 transfer coding is accepted.")
         if request.method == b"CONNECT":
             raise Refusal(405, "bad_request", "The relay is not a forward proxy.")
-        if (request.length or 0) > self._settings.max_body:
-            raise self._body_too_large()
+        self._check_body(request.length or 0)
 
     # The parser's callbacks.
 
@@ -136,8 +136,7 @@ class RequestReader:
         self._framing_bytes = 0
         if request := self._current:
             request.size += len(data)
-            if request.size > self._settings.max_body:
-                raise self._body_too_large()
+            self._check_body(request.size)
             request.parts.append(data)
 
     def on_message_complete(self) -> None:

@@ -268,7 +268,7 @@ class Upstream(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         status = self._parser.get_status_code()
         head = Response(status, self._phrase, self._headers, self._to_head)
-        if head.chunked and head.has_unknown_coding():
+        if head.has_unknown_coding():
             raise ValueError("a transfer coding other than chunked")
         self._new_heads.append(head)
         if status >= 200 or status == 101:

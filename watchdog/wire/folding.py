@@ -33,11 +33,14 @@ class Fold:
         """What has been taken, as it stands between JSON's quotes."""
 
     @classmethod
-    def like(cls, frame: bytes) -> Self | None:
+    def like(cls, frame: bytes, last: Self | None = None) -> Self | None:
+        """A fold for frames of this shape: the `last` one again, if it fits."""
+        if last and last._fits(frame):
+            return last
         shape = _SHAPE.fullmatch(frame)
         return cls(shape) if shape else None
 
-    def fits(self, frame: bytes) -> bool:
+    def _fits(self, frame: bytes) -> bool:
         return frame.startswith(self._before, self._header) and frame.endswith(self._after)
 
     def takes(self, data: bytes, start: int, end: int) -> bool:
