@@ -1,13 +1,15 @@
 """Bytes to deltas, for input that real engines and proxies write but the simulator does not."""
 
 import gzip
+import json
 
 import pytest
 
 from sglang_watchdog.wire.chat import ChatReader
 from sglang_watchdog.wire.compression import Inflater
 from sglang_watchdog.wire.decoding import MAX_DOCUMENT, TooLarge
-from sglang_watchdog.wire.deltas import Text
+from sglang_watchdog.wire.deltas import Text, Usage
+from sglang_watchdog.wire.messages import MessagesReader
 from sglang_watchdog.wire.sse import Splitter
 from support.judging import event
 
@@ -36,3 +38,9 @@ def test_a_body_that_inflates_without_end_is_given_up():
     with pytest.raises(TooLarge):
         for _ in Inflater("gzip").feed(gzip.compress(bytes(2 * MAX_DOCUMENT))):
             pass
+
+
+def test_the_prompt_of_a_message_includes_the_tokens_that_were_stored_in_the_cache():
+    usage = {"input_tokens": 1, "cache_creation_input_tokens": 20, "cache_read_input_tokens": 300}
+    body = json.dumps({"content": [], "usage": usage}).encode()
+    assert Usage(321, 300) in MessagesReader().whole(body)

@@ -79,6 +79,14 @@ class HttpClient:
             connector=connector, headers=headers, trust_env=use_proxy
         )
 
+    @property
+    def closed(self) -> bool:
+        return self._session.closed
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        return self._session.headers
+
     async def aclose(self) -> None:
         await self._session.close()
 

@@ -109,3 +109,21 @@ def _check_secret_url(url: SecretStr) -> SecretStr:
 SecretUrl = Annotated[Secret, AfterValidator(_check_secret_url)]
 """A URL that is treated as a secret, since a webhook's URL is often its only credential."""
 PositiveDuration = Annotated[Duration, Field(gt=0)]
+
+
+def _parse_share(value: object) -> object:
+    if isinstance(value, str) and value.strip().endswith("%"):
+        try:
+            return float(value.strip()[:-1]) / 100
+        except ValueError:
+            raise ValueError(f"{value!r} is not a share; write it like 2% or 0.02") from None
+    return value
+
+
+def _check_share(share: float) -> float:
+    if not 0 < share < 1:
+        raise ValueError("a share lies between 0 and 1; write it like 2% or 0.02")
+    return share
+
+
+Share = Annotated[float, BeforeValidator(_parse_share), AfterValidator(_check_share)]

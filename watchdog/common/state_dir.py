@@ -3,10 +3,11 @@
 import contextlib
 import fcntl
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 from .errors import UserError
+
+_PID_FILE = "watchdog.pid"
 
 
 def _root() -> Path:
@@ -31,9 +32,11 @@ def find_state_dir(given: Path | None) -> Path:
     raise UserError(f"several watchdogs keep state under {_root()}; choose one with --state-dir")
 
 
-@contextlib.contextmanager
-def lock_state_dir(state_dir: Path) -> Iterator[None]:
-    """Create the directory and lock it, since two watchdogs would each spend a restart budget."""
+def lock_state_dir(state_dir: Path) -> int:
+    """Create the directory and lock it, since two watchdogs would each spend a restart budget.
+
+    The lock lasts until every copy of the returned descriptor is closed, so it can be handed over.
+    """
     try:
         state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         # Locking the directory itself works on a full or read-only disk, and leaves no file
@@ -44,24 +47,28 @@ def lock_state_dir(state_dir: Path) -> Iterator[None]:
         raise UserError(f"cannot use the state directory {state_dir}: {cause}") from None
     try:
         _lock(directory, state_dir)
-        yield
-    finally:
+    except UserError:
         os.close(directory)
+        raise
+    record_owner(state_dir)
+    return directory
+
+
+def record_owner(state_dir: Path) -> None:
+    with contextlib.suppress(OSError):
+        (state_dir / _PID_FILE).write_text(f"{os.getpid()}\n")
 
 
 def _lock(directory: int, state_dir: Path) -> None:
-    pid_file = state_dir / "watchdog.pid"
     try:
         fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         holder = ""
         with contextlib.suppress(OSError, ValueError):
-            holder = f" (pid {int(pid_file.read_text())})"
+            holder = f" (pid {int((state_dir / _PID_FILE).read_text())})"
         raise UserError(
             f"another watchdog{holder} is already using the state directory {state_dir}; "
             "stop it, or give this one its own --state-dir"
         ) from None
     except OSError as error:
         raise UserError(f"cannot lock the state directory {state_dir}: {error.strerror}") from None
-    with contextlib.suppress(OSError):
-        pid_file.write_text(f"{os.getpid()}\n")

@@ -61,6 +61,29 @@ class Traffic:
     last_storm: CancelStorm | None = None
 
 
+class Opening(Struct):
+    """A response's headers, and enough of its body to hold its id. Nothing is copied or parsed."""
+
+    MAX_WHOLE = 4 << 20
+    MAX_STREAMED = 256 << 10
+
+    headers: Mapping[bytes, bytes]
+    is_stream: bool
+    pieces: list[bytes] = []
+    room: int = 0
+
+    def __post_init__(self) -> None:
+        self.room = self.MAX_STREAMED if self.is_stream else self.MAX_WHOLE
+
+    def add(self, data: bytes) -> None:
+        if self.room > 0:
+            self.pieces.append(data)
+            self.room -= len(data)
+            # The first event of a stream is enough, if its end can be seen.
+            if self.is_stream and b"}\n" in data and b"content-encoding" not in self.headers:
+                self.room = 0
+
+
 class RequestMeta(Struct, frozen=True, gc=False):
     """What the relay knows about a request beyond its body. It is stored with the verdict."""
 
@@ -71,3 +94,9 @@ class RequestMeta(Struct, frozen=True, gc=False):
     replayed: bool
     client_key: bytes
     """The client's API key, kept only so that it can be masked if the text repeats it."""
+    sent_at: float = 0.0
+    """When the request was last admitted to an engine."""
+    headers: Mapping[bytes, bytes] = {}
+    """The request's, by their names in lower case. Only a few are ever stored."""
+    openings: tuple[Opening | None, ...] = ()
+    """Of the response that the client got, and of the engine's that was judged."""

@@ -12,6 +12,7 @@ from .reading import Reader, int_field
 from .writing import Rewrite, Writer, fresh_id
 
 _TEXT_FIELDS = ("content", "reasoning_content", "reasoning")
+_IDS_EVENT = b"event: sglext_ids\n"
 
 
 class _Function(Struct, gc=False):
@@ -168,6 +169,8 @@ class ChatWriter(Writer):
         self._reasoning_field = "reasoning_content"
         self._sent_role: set[int] = set()
         self._usage: Json | None = None
+        self._extensions: dict[bytes, Json] = {}
+        """SGLang's closing `sglext` chunks that were not sent, by their `event` line: 2 at most."""
 
     def note_frame(self, frame: bytes, *, sent: bool) -> None:
         chunk = sse.json_object(frame)
@@ -175,6 +178,8 @@ class ChatWriter(Writer):
             names = ("id", "object", "created", "model", "system_fingerprint")
             self._envelope = {name: chunk[name] for name in names if name in chunk}
         self._usage = chunk.get("usage") or self._usage
+        if chunk.get("sglext") and not (sent or chunk.get("choices")):
+            self._extensions[_IDS_EVENT if frame.startswith(_IDS_EVENT) else b""] = chunk
         for choice in chunk.get("choices") or ():
             delta = choice.get("delta") or {}
             if "reasoning" in delta and "reasoning_content" not in delta:
@@ -205,6 +210,8 @@ class ChatWriter(Writer):
             for call in _calls(rewrite):
                 frames.append(self._frame(rewrite.choice, {"tool_calls": [call]}))
             frames.append(self._frame(rewrite.choice, {}, rewrite.reason))
+        for name, chunk in self._extensions.items():
+            frames.append(name + sse.frame(chunk | self._envelope))
         if self._usage:
             frames.append(sse.frame(self._envelope | {"choices": [], "usage": self._usage}))
         return b"".join(frames) + sse.DONE_FRAME

@@ -47,6 +47,12 @@ class Usage(Struct, frozen=True, gc=False):
     completion_tokens: int | None = None
     reasoning_tokens: int | None = None
 
+    @property
+    def computed(self) -> int:
+        """The tokens that did not come from the cache, as far as the counts tell."""
+        prompt = (self.prompt_tokens or 0) - (self.cached_tokens or 0)
+        return max(prompt, 0) + max(self.completion_tokens or 0, 0)
+
 
 class Failure(Struct, gc=False):
     """An error that the engine reported in a response with HTTP status 200."""

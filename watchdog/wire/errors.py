@@ -1,4 +1,4 @@
-"""The watchdog's own errors, in the shapes that each API's SDK raises."""
+"""The watchdog's own errors, in the shapes that each API's SDK raises. `endings` reads others'."""
 
 from . import sse
 from .decoding import Json, encode
@@ -19,7 +19,9 @@ def error_body(api: ApiFormat | None, status: int, code: str, message: str) -> b
     return encode(_error(api, status, code, message))
 
 
-def error_event(api: ApiFormat, status: int, code: str, message: str) -> bytes:
+def error_event(
+    api: ApiFormat, status: int, code: str, message: str, sequence_number: int = 0
+) -> bytes:
     """A frame that ends a stream already under way, and makes the client's SDK raise an error."""
     error = _error(api, status, code, message)
     if api is ApiFormat.MESSAGES:
@@ -27,7 +29,7 @@ def error_event(api: ApiFormat, status: int, code: str, message: str) -> bytes:
     if api is ApiFormat.RESPONSES:
         # The format's own error event is flat, but the openai SDK raises only on an `error` key.
         flat = {"type": "error", "code": code, "message": message, "param": None}
-        return sse.named_frame(flat | error)
+        return sse.named_frame(flat | error | {"sequence_number": sequence_number})
     return sse.frame(error)
 
 

@@ -27,6 +27,7 @@ class _Output(Struct, gc=False):
 
 class _Ids(Struct, gc=False):
     output_ids: list[int] | None = None
+    meta_info: _Meta | None = None
 
 
 _EVENT = Decoder(_Output)
@@ -82,6 +83,13 @@ def _deltas(index: int, output: _Output, text: str) -> list[Delta]:
         deltas.append(Stop(index, reason if isinstance(reason, str) else str(reason.get("type"))))
         deltas.append(Usage(meta.prompt_tokens, meta.cached_tokens, meta.completion_tokens))
     return deltas
+
+
+def tokens_of(frame: bytes) -> tuple[list[int], int]:
+    """A frame's token ids, and the count of all the tokens so far."""
+    payload = sse.payload(frame)
+    seen = decode(_IDS, payload) if payload[:1] == b"{" else _Ids()
+    return seen.output_ids or [], (seen.meta_info and seen.meta_info.completion_tokens) or 0
 
 
 def cut_generation(last_frame: bytes, *, cumulative: bool) -> bytes:

@@ -96,7 +96,8 @@ def _stop(reason: str | None) -> list[Delta]:
 
 def _usage(usage: object) -> Usage:
     fresh, cached = int_field(usage, "input_tokens"), int_field(usage, "cache_read_input_tokens")
-    prompt = None if fresh is None else fresh + (cached or 0)
+    stored = int_field(usage, "cache_creation_input_tokens") or 0
+    prompt = None if fresh is None else fresh + stored + (cached or 0)
     return Usage(prompt, cached, int_field(usage, "output_tokens") or None)
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
+from ..common.slices import pause_point
 from .decoding import Json, Unreadable, decode, encode
 from .routes import ApiFormat
 
@@ -20,6 +21,10 @@ class Peek(NamedTuple):
     has_tools: bool
     dp_rank: int | None
     has_bootstrap_room: bool
+    needs_state: bool = False
+    """It refers to something that only the engine which it is sent to has stored."""
+    may_be_stored: bool = True
+    """It does not forbid the engine to keep its response. Only the Responses API has this."""
 
 
 class _Routing(Struct, gc=False):
@@ -36,6 +41,11 @@ class _Routing(Struct, gc=False):
 class _Peeked(_Routing, gc=False):
     stream: Any = None
     tools: Raw = _ABSENT
+    previous_response_id: Any = None
+    conversation: Any = None
+    background: Any = None
+    session_params: Any = None
+    store: Any = True
 
 
 class _Function(Struct, gc=False):
@@ -97,7 +107,10 @@ class _Body(_Sampling, gc=False):
     response_format: Any = None
     output_config: Any = None
     include_reasoning: Any = None
+    continue_final_message: Any = None
     sampling_params: Any = None
+    user: Any = None
+    metadata: Any = None
 
 
 _SAMPLING = [name for name in _Sampling.__struct_fields__ if name not in _Routing.__struct_fields__]
@@ -115,7 +128,9 @@ def peek(body: bytes) -> Peek:
     except Unreadable:
         return Peek(False, False, None, b"bootstrap_room" in body)
     has_tools = seen.tools is not _ABSENT and b"{" in bytes(seen.tools)
-    return Peek(bool(seen.stream), has_tools, seen.dp_rank, seen.bootstrap_room is not None)
+    state = seen.previous_response_id, seen.conversation, seen.background, seen.session_params
+    paired = seen.bootstrap_room is not None
+    return Peek(bool(seen.stream), has_tools, seen.dp_rank, paired, any(state), bool(seen.store))
 
 
 def with_fields(body: bytes, fields: Json) -> bytes:
@@ -140,6 +155,8 @@ class ApiRequest:
         self.hides_reasoning = seen.include_reasoning is False
         self.hides_history = bool(seen.previous_response_id or seen.conversation)
         """Earlier turns are stored in the engine, and are not in the request."""
+        self.begins_the_turn = bool(seen.continue_final_message)
+        """The response is only the rest of a turn, and may stand inside a quotation."""
         self.sampling = self._read_sampling()
         """The numeric parameters that the client set."""
         self.has_builtin_tools = api is ApiFormat.RESPONSES and any(
@@ -168,6 +185,14 @@ class ApiRequest:
                 content = memoryview(message.content)
                 return zlib.crc32(content[-1024:], zlib.crc32(content[:1024]))
         return None
+
+    @property
+    def user(self) -> str:
+        """Whom the request is for, or "". The Messages API has that in `metadata`."""
+        user, metadata = self._body.user, self._body.metadata
+        if user is None and isinstance(metadata, dict):
+            user = metadata.get("user_id")
+        return user if isinstance(user, str) else ""
 
     @property
     def choices(self) -> int:
@@ -232,6 +257,7 @@ class ApiRequest:
                 sources += [(role, message.content), ("tool", message.output)]
         for role, raw in sources:
             if raw is not _ABSENT:
+                pause_point()
                 _gather(decode(_ANY, raw), role, texts)
         return texts
 

@@ -1,6 +1,7 @@
 """Reads and writes OpenAI's Responses API."""
 
 import re
+from io import StringIO
 from typing import Any
 
 from msgspec import Struct
@@ -16,6 +17,13 @@ _ANSWER = "response.output_text.delta"
 _REASONING = "response.reasoning_text.delta"
 _SUMMARY = "response.reasoning_summary_text.delta"
 _SEQUENCE = re.compile(rb'"sequence_number": ?(\d{1,12})')
+_CLOSING = frozenset(
+    f"response.{name}.done"
+    for name in (
+        "output_text", "content_part", "reasoning_text", "reasoning_summary_text",
+        "reasoning_summary_part",
+    )
+)  # fmt: skip
 _FINAL = ("response.completed", "response.incomplete")
 
 
@@ -123,8 +131,9 @@ class ResponsesWriter(Writer):
         self._open: Json | None = None
         self._part: str | None = None
         """`content` or `summary`, once the open item has a part that takes text."""
-        self._text: list[str] = []
-        self._size = 0
+        self._text = StringIO(newline="")
+        self._closing: set[str] = set()
+        """The kinds of event with which the engine has begun to close the open item."""
 
     def note_frame(self, frame: bytes, *, sent: bool) -> None:
         event = sse.json_object(frame)
@@ -136,7 +145,7 @@ class ResponsesWriter(Writer):
         number = int_field(event, "sequence_number")
         self._sequence = (self._sequence if number is None else number) + 1
         if kind == "response.output_item.added":
-            self._open, self._part, self._text = typed_object(event, "item"), None, []
+            self._opened(typed_object(event, "item"))
         elif kind == "response.content_part.added":
             self._part = "content"
         elif kind == "response.reasoning_summary_part.added":
@@ -144,6 +153,8 @@ class ResponsesWriter(Writer):
         elif kind == "response.output_item.done":
             self._done.append(typed_object(event, "item"))
             self._open = None
+        elif kind in _CLOSING:
+            self._closing.add(kind)
 
     def note_sent_text(self, text: Text, frame: bytes) -> None:
         numbered = _SEQUENCE.search(frame)
@@ -152,7 +163,7 @@ class ResponsesWriter(Writer):
 
     def fits(self, text: Text) -> bool:
         wanted = "reasoning" if text.reasoning else "message"
-        return self._open is not None and self._open["type"] == wanted
+        return self._open is not None and self._open["type"] == wanted and not self._closing
 
     def renumbered(self, frames: bytes) -> bytes:
         fitted = []
@@ -193,6 +204,7 @@ class ResponsesWriter(Writer):
             frames.append(self._finish_item(item))
         frames.append(self._close())
         response = self._response | {"output": self._done} | _status(rewrite)
+        response["usage"] = response.get("usage") or _counts(usage)
         return b"".join(frames) + self._event(f"response.{response['status']}", response=response)
 
     def whole(self, body: bytes, rewrites: list[Rewrite]) -> bytes:
@@ -209,13 +221,15 @@ class ResponsesWriter(Writer):
         return encode(response | {"output": output} | _status(rewrite))
 
     def _keep(self, text: str) -> None:
-        self._size += len(text)
-        if self._size <= MAX_DOCUMENT:
-            self._text.append(text)
+        if self._text.tell() <= MAX_DOCUMENT:
+            self._text.write(text)
+
+    def _opened(self, item: Json) -> None:
+        self._open, self._part, self._text, self._closing = item, None, StringIO(newline=""), set()
 
     def _begin(self, item: Json) -> bytes:
         closed = self._close()
-        self._open, self._part, self._text = item, None, []
+        self._opened(item)
         added = self._event("response.output_item.added", output_index=len(self._done), item=item)
         return closed + added
 
@@ -223,7 +237,7 @@ class ResponsesWriter(Writer):
         item = self._open
         if item is None:
             return b""
-        text, frames = "".join(self._text), b""
+        text, frames = self._text.getvalue(), b""
         part, field = _part(item["type"], text), self._part or "content"
         if item["type"] == "message" and self._part:
             frames = self._part_event("response.output_text.done", text=text, logprobs=[])
@@ -243,6 +257,8 @@ class ResponsesWriter(Writer):
         return frame
 
     def _part_event(self, kind: str, **fields: object) -> bytes:
+        if kind in self._closing:
+            return b""
         index = "summary_index" if self._part == "summary" else "content_index"
         location = {"item_id": (self._open or {}).get("id"), "output_index": len(self._done)}
         return self._event(kind, **location, **{index: 0}, **fields)
@@ -281,3 +297,21 @@ def _status(rewrite: Rewrite) -> Json:
         return {"status": "completed", "incomplete_details": None}
     why = "max_output_tokens" if rewrite.reason == FinishReason.LENGTH else None
     return {"status": "incomplete", "incomplete_details": {"reason": why}}
+
+
+def _counts(usage: Usage) -> Json | None:
+    if usage.prompt_tokens is None or usage.completion_tokens is None:
+        return None
+    return {
+        "input_tokens": usage.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens or 0},
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens or 0},
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+    }
+
+
+def next_sequence_number(frames: bytes) -> int:
+    """The number of the event that follows these, which may be only the end of a stream."""
+    numbers = _SEQUENCE.findall(frames)
+    return int(numbers[-1]) + 1 if numbers else 0

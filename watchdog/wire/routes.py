@@ -16,6 +16,8 @@ class ApiFormat(StrEnum):
         return self in _RAW
 
 
+CHAT_PATH = b"/v1/chat/completions"
+RESPONSES_PATH = b"/v1/responses"
 _RAW = frozenset({ApiFormat.COMPLETIONS, ApiFormat.GENERATE})
 _ROUTES = {
     ("POST", "/v1/chat/completions"): ApiFormat.CHAT,

@@ -6,6 +6,7 @@ from .decoding import MAX_DOCUMENT, OBJECT, Json, TooLarge, Unreadable, decode, 
 
 DONE = b"[DONE]"
 DONE_FRAME = b"data: [DONE]\n\n"
+KEEP_ALIVE = b": keep-alive\n\n"
 
 
 def is_stream(content_type: str) -> bool:
@@ -81,6 +82,12 @@ class WholeLines:
 def split(frames: bytes) -> list[bytes]:
     """Splits complete frames into single ones, each with its closing blank line."""
     return [frame + b"\n\n" for frame in frames.split(b"\n\n")[:-1]]
+
+
+def whole_frames(data: bytes) -> bytes:
+    """The bytes up to the end of the last frame in them, with their line endings unchanged."""
+    ends = [data.rfind(blank) + len(blank) for blank in (b"\n\n", b"\r\n\r\n") if blank in data]
+    return data[: max(ends, default=0)]
 
 
 def payload(frames: bytes) -> bytes:
