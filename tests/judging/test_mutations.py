@@ -13,18 +13,12 @@ from sglang_watchdog.judging.observer import Judge
 from sglang_watchdog.repair.selection import make_repairer
 from sglang_watchdog.wire.routes import ApiFormat
 from support.clients import WITH_TOOLS, block, dsml
+from support.fuzzing import places
 from support.judging import DONE
 from support.shared import shared
 
 LEAK = block(dsml("read", path="a"))
 JUNK = [None, -1, 1.5, True, "", "x", LEAK, "\ud800", [], [None], [{}], {}, {"a": 1}, 10**30]
-
-
-def places(value):
-    keys = value if isinstance(value, dict) else range(len(value)) if type(value) is list else ()
-    for key in keys:
-        yield value, key
-        yield from places(value[key])
 
 
 def mutated(document, rng):

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import groupby
 
+from ..common.slices import pause_point
 from .calls import MAX_ARGUMENTS, CallInspector
 from .context import Context
 from .degeneration.detector import DegenerationDetector
@@ -18,7 +20,8 @@ from .verdicts import Cause, Excerpt, Finding, Place, Report, Runaway, Verdict
 
 DEFAULTS = InspectionSettings()
 MAX_CALLS = 1024
-_SLICE = 4096
+_SLICE = 1024
+"""A long text is fed in slices, which keeps the work linear in its length and lets it pause."""
 _STOP_TOKENS = 8
 """An empty answer of this many tokens may be only an end token or a stop string."""
 _SPARE_TOKENS = 32
@@ -50,14 +53,28 @@ class FieldInspector:
 
     def feed(self, text: str) -> list[CheckedSegment] | None:
         """Returns the segments that are now decided, or None if all of `text` is plain prose."""
+        if len(text) > _SLICE:
+            return self._feed_in_slices(text)
         self.size += len(text) if text.isascii() else len(text.encode(errors="replace"))
         self.degeneration.feed(text)
         leaks = self.leaks
-        if leaks is None or leaks.try_feed_prose(text):
+        return None if leaks is None or leaks.try_feed_prose(text) else leaks.feed(text)
+
+    def _feed_in_slices(self, text: str) -> list[CheckedSegment] | None:
+        segments: list[CheckedSegment] = []
+        plain = True
+        for start in range(0, len(text), _SLICE):
+            pause_point()
+            found = self.feed(piece := text[start : start + _SLICE])
+            segments += [piece] if found is None else found
+            plain &= found is None
+        if plain:
             return None
-        # A whole response is fed in slices, which keeps the work linear in its length.
-        starts = range(0, len(text), _SLICE)
-        return [item for start in starts for item in leaks.feed(text[start : start + _SLICE])]
+        joined: list[CheckedSegment] = []
+        for is_prose, run in groupby(segments, key=lambda segment: isinstance(segment, str)):
+            items = list(run)
+            joined += ["".join(map(str, items))] if is_prose else items
+        return joined
 
     def flush(self) -> list[CheckedSegment]:
         return self.leaks.feed("", final=True) if self.leaks and self.leaks.holding else []
@@ -101,7 +118,9 @@ class ChoiceInspector:
         call = self._calls[index]
         call.name = call.name if name == call.name else (call.name + name)[:512]
         self._argument_size += len(arguments)
-        call.feed(arguments, keep=self._argument_size <= MAX_ARGUMENTS)
+        for start in range(0, len(arguments) or 1, _SLICE):
+            pause_point()
+            call.feed(arguments[start : start + _SLICE], keep=self._argument_size <= MAX_ARGUMENTS)
 
     @property
     def calls(self) -> dict[int, Call]:

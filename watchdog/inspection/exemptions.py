@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from functools import cached_property
 
+from ..common.slices import in_pieces, pause_point
 from .context import Context
 from .markup.echoes import PromptCalls
 
@@ -23,7 +24,7 @@ class PromptExemptions:
     def echoed(self, text: str) -> bool:
         """Whether the prompt, less the assistant's turns, holds this text in any spacing."""
         key = _normalized(text)[:4096]
-        return self._look_up(key, lambda: bool(key) and key in self._echoable)
+        return self._look_up(key, lambda: bool(key) and self._holds_text(key))
 
     def holds_call(self, name: str, arguments: Mapping[str, object]) -> bool:
         """Whether the prompt, less the assistant's turns, holds this call in any spelling."""
@@ -31,6 +32,7 @@ class PromptExemptions:
 
     def _look_up(self, key: str, search: Callable[[], bool]) -> bool:
         if key not in self._known and not self.exhausted:
+            pause_point()
             self._known[key] = search()
         return self._known.get(key, False)
 
@@ -50,13 +52,20 @@ class PromptExemptions:
         last = "".join(self.context.prompt.user[-1:])
         return last if len(last) <= 2 * _END_CHARS else last[:_END_CHARS] + last[-_END_CHARS:]
 
+    def _holds_text(self, key: str) -> bool:
+        for message in self._echoable:
+            pause_point()
+            if key in message:
+                return True
+        return False
+
     @cached_property
-    def _echoable(self) -> str:
-        return _normalized("\0".join(self._messages))
+    def _echoable(self) -> list[str]:
+        return ["".join(map(_normalized, in_pieces(message))) for message in self._messages]
 
     @cached_property
     def _calls(self) -> PromptCalls:
-        return PromptCalls("\n".join(self._messages))
+        return PromptCalls(self._messages)
 
     @property
     def _messages(self) -> list[str]:

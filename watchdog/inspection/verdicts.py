@@ -90,8 +90,8 @@ _ADVICE = {
         "stops generation.",
     },
     Verdict.LEAK: {
-        Cause.UNPARSED_CALL: "The call is well formed, so check that --tool-call-parser is set "
-        "and matches the model.",
+        Cause.UNPARSED_CALL: "The call is well formed. If no call is ever parsed, check that "
+        "--tool-call-parser is set and matches the model.",
         Cause.WRONG_DIALECT: "The markup is not what this model version should write: check the "
         "chat template, and --tool-call-parser, which also picks the prompt encoder.",
         Cause.MARKUP_CUT_OFF: "The output ended inside a call: raise max_tokens.",

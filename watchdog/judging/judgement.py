@@ -23,7 +23,7 @@ class Skip(StrEnum):
 
 
 class RequestFacts(Struct, frozen=True, gc=False):
-    """Facts about the request that may explain a bad response. They hold none of its text."""
+    """Facts about the request that may explain a bad response. They hold no prompt."""
 
     tools: int = 0
     """How many functions were declared."""
@@ -34,6 +34,8 @@ class RequestFacts(Struct, frozen=True, gc=False):
     dp_rank: int | None = None
     conversation: int | None = None
     """A 32-bit hash that the turns of one conversation share."""
+    user: str = ""
+    """The client's name for its user. Only a keyed hash of it is stored."""
 
     @property
     def temperature(self) -> float | None:

@@ -1,21 +1,15 @@
 """Judges a response from a copy of its bytes."""
 
-from collections.abc import Iterator
-
-from msgspec.structs import replace
-
+from ..common.slices import pause_point
 from ..inspection.markup.scanner import compile_patterns
 from ..inspection.settings import InspectionSettings
 from ..wire import sse
 from ..wire.codecs import READERS
 from ..wire.compression import Inflater, is_plain
 from ..wire.decoding import MAX_DOCUMENT, TooLarge, Unreadable
-from ..wire.deltas import Text
 from ..wire.routes import ApiFormat
 from .judgement import Judgement, Skip
 from .transcript import JudgedRequest, Transcript
-
-_STEP = 1024
 
 
 class Observer:
@@ -49,29 +43,19 @@ class Observer:
 
     def finish(self, complete: bool) -> Judgement:
         """Returns the judgement. `complete` says whether the HTTP body arrived in full."""
-        for _ in self.read_rest(complete):
-            pass
-        return self.transcript.judge()
-
-    def read_rest(self, complete: bool) -> Iterator[None]:
-        """Reads what is still buffered, yielding often so that the caller can do other work."""
         transcript = self.transcript
         try:
             if self._reading and not complete and not self._splitter:
                 transcript.skipped = Skip.CUT_SHORT
             elif self._reading and complete and self._splitter:
-                yield
                 self._read_frames(self._splitter.flush())
             elif self._reading and complete:
                 for delta in self.reader.whole(bytes(self._body)):
-                    if type(delta) is Text and len(delta.text) > _STEP:
-                        for start in range(0, len(delta.text), _STEP):
-                            transcript.add(replace(delta, text=delta.text[start : start + _STEP]))
-                            yield
-                    else:
-                        transcript.add(delta)
+                    transcript.add(delta)
         except Unreadable as error:
             self.stop(error)
+        pause_point()
+        return transcript.judge()
 
     def _take(self, data: bytes) -> None:
         if self._splitter:

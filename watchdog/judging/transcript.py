@@ -57,6 +57,7 @@ class JudgedRequest:
                 request.sampling,
                 request.dp_rank,
                 request.conversation,
+                request.user,
             )
 
 

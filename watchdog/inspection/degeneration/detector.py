@@ -30,7 +30,7 @@ _RECOVERED = 512
 class DegenerationDetector:
     __slots__ = (
         "_call", "_exemptions", "_gibberish", "_loop", "_near", "_pending", "_place",
-        "_repeated_until", "_runaway_chars", "_window", "finding", "runaway_from", "seen",
+        "_repeated_until", "_runaway_chars", "_window", "finding", "repeat", "runaway_from", "seen",
     )  # fmt: skip
 
     def __init__(
@@ -43,6 +43,8 @@ class DegenerationDetector:
         self.finding: Finding | None = None
         self.runaway_from: int | None = None
         """Set once the text has certainly degenerated: the length of its good beginning."""
+        self.repeat: loops.Repeat | None = None
+        """The exact repeat that ended the text at the last check, however short it was."""
         self.seen = 0
         self._place = place
         self._call = call
@@ -74,6 +76,30 @@ class DegenerationDetector:
                 if len(self._window) > _MIN_WINDOW and not loops.recurs(self._window):
                     # The text is not looping, so older text is not needed.
                     self._window = self._window[-_MIN_WINDOW:]
+
+    def suspect_period(self, within: int) -> int:
+        """The period of the repeat that ends the text, or 0 if there is none to suspect.
+
+        A repeat is suspect if it will certainly be a fault once it is `within` characters long,
+        and the request does not ask for it. This changes no verdict.
+        """
+        repeat = self.repeat
+        if repeat is None:
+            return 0
+        if self.runaway_from is not None:
+            return repeat.period
+        unit = self._window[-repeat.period :]
+        grown = repeat._replace(length=max(repeat.length, repeat.threshold))
+        excused = repeat.length >= repeat.threshold and self._repeated_until != self.seen
+        if (
+            repeat.threshold > within
+            or excused
+            or not (unit + self._pending).startswith(self._pending)
+            or wanted_by(self._exemptions.context).explains(grown, unit) is not Explained.NO
+        ):
+            self.repeat = None
+            return 0
+        return repeat.period
 
     def finish(self, *, at_limit: bool) -> None:
         self._append(self._pending)
@@ -110,9 +136,9 @@ class DegenerationDetector:
         window = self._window
         repeat = floods.blank_flood(window) or loops.exact_loop(window)
         if repeat is None:
-            self._loop = None
+            self._loop = self.repeat = None
             return
-        repeat = floods.allow_for_padding(repeat, window)
+        self.repeat = repeat = floods.allow_for_padding(repeat, window)
         # A long loop may have begun before the window does, so its start is remembered.
         start = self.seen - repeat.length
         if self._loop and self._loop[0] == repeat.period and repeat.length >= WINDOW:

@@ -151,6 +151,14 @@ def recurs(window: str) -> bool:
     return window.rfind(window[-_PROBE:], -SEARCH_DISTANCE, -1) >= 0
 
 
+def without_repeats(text: str, period: int) -> str:
+    """The text up to the place in the first unit at which its last unit ends."""
+    if not 0 < period < len(text):
+        return text
+    extra_units = -(-_shared_ending(text, period) // period)
+    return text[: len(text) - extra_units * period]
+
+
 def _period(window: str) -> tuple[int, int] | None:
     """The period of the longest loop that ends the window, and that loop's length."""
     size = len(window)

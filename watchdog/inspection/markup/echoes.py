@@ -7,9 +7,11 @@ undone, and only words are compared: line numbers, diff marks and the dialect ma
 import html
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from urllib.parse import unquote
+
+from ...common.slices import in_pieces, pause_point
 
 MAX_PLACES = 2048
 MAX_COMPARISONS = 32
@@ -26,8 +28,8 @@ _AFTER_NAME = re.compile(r"[(\[{<]|[^\w<]{0,8}\d{0,8}[^\w<]{0,8}<")
 class PromptCalls:
     """The calls that one prompt holds."""
 
-    def __init__(self, prompt: str) -> None:
-        self._text = _unescaped(prompt)
+    def __init__(self, messages: Iterable[str]) -> None:
+        self._text = "\n".join(["".join(map(_unescaped, in_pieces(each))) for each in messages])
         self._places: dict[str, list[int]] = {}
 
     def hold(self, name: str, arguments: Mapping[str, object]) -> bool:
@@ -41,6 +43,7 @@ class PromptCalls:
         clues = [max(found[0].split(), key=len) for found in lines.values()]
         compared, done = 0, -1
         for place in places:
+            pause_point()
             start, end = max(0, place - reach), place + 2 * reach
             if place > done and any(text.find(clue, start, end) >= 0 for clue in clues):
                 compared, done = compared + 1, place + reach
@@ -53,14 +56,22 @@ class PromptCalls:
         if name not in self._places:
             text = self._text
             found = (
-                each.start()
-                for each in re.finditer(rf"{re.escape(name)}(?![^\W_])", text)
-                if not text[each.start() - 1 : each.start()].isalpha()
-                if _BEFORE_NAME.search(text, max(0, each.start() - 12), each.start())
-                or _AFTER_NAME.match(text, each.end())
+                start
+                for start in _occurrences(name, text)
+                if not text[start - 1 : start].isalpha()
+                and not text[(end := start + len(name)) : end + 1].isalnum()
+                if _BEFORE_NAME.search(text, max(0, start - 12), start)
+                or _AFTER_NAME.match(text, end)
             )
             self._places[name] = list(islice(found, MAX_PLACES + 1))
         return self._places[name]
+
+
+def _occurrences(name: str, text: str) -> Iterator[int]:
+    start = -1
+    while (start := text.find(name, start + 1)) >= 0:
+        pause_point()
+        yield start
 
 
 def _has_values(text: str, lines: Mapping[str, list[str]]) -> bool:

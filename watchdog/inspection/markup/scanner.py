@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import regex
 
+from ...common.slices import pause_point
 from ..context import Context
 from . import tokens
 from .blocks import Block, BlockReader
@@ -226,5 +227,6 @@ class Scanner:
 
 def markup_spans(text: str) -> list[tuple[int, int]]:
     """Where the unquoted markup in a text begins and ends."""
+    pause_point()
     segments = Scanner(Context()).feed(text, final=True)
     return [(s.offset, s.offset + len(s.text)) for s in segments if not isinstance(s, str)]
