@@ -16,7 +16,8 @@ _PREFILL_MICROSECONDS = 120
 
 
 def _rank_load(options: Options, rank: int, load: Load) -> Json:
-    steps, busy = float(load.decode_tokens), float(load.decode_tokens * _STEP_MICROSECONDS)
+    steps, tokens, busy = load.decode_steps, float(load.decode_tokens), load.decode_seconds * 1e6
+    batch = tokens / steps if steps else 0.0
     prompt_tokens = load.cached_tokens + load.prefill_tokens
     mode = options.disaggregation_mode
     return {
@@ -37,7 +38,9 @@ def _rank_load(options: Options, rank: int, load: Load) -> Json:
         "utilization": 0.0,
         "total_prefill_uncached_tokens": load.prefill_tokens,
         "total_prefill_busy_us": load.prefill_tokens * _PREFILL_MICROSECONDS,
-        "decode_moments": [steps, steps, busy, steps, busy, steps] if steps else None,
+        "decode_moments": [steps, tokens, busy, tokens * batch, busy * batch, tokens]
+        if steps
+        else None,
         "memory": {
             "weight_gb": 0.0,
             "kv_cache_gb": 0.0,
@@ -114,8 +117,8 @@ def _model_facts(options: Options) -> Json:
         "preferred_sampling_params": None,
         "weight_version": "default",
         "load_format": "auto",
-        "reasoning_parser": "deepseek-v4",
-        "tool_call_parser": "deepseekv4",
+        "reasoning_parser": options.server_info["reasoning_parser"],
+        "tool_call_parser": options.server_info["tool_call_parser"],
         "disaggregation_mode": options.disaggregation_mode,
     }
 
@@ -138,10 +141,8 @@ def server_info(options: Options) -> Json:
         "port": options.port,
         "api_key": options.api_key,
         "admin_api_key": None,
-        "chat_template": None,
         "sampling_defaults": "model",
         "context_length": _CONTEXT_LENGTH,
-        "kv_cache_dtype": "auto",
         "quantization": None,
         "tp_size": 1,
         "pp_size": 1,
@@ -150,11 +151,11 @@ def server_info(options: Options) -> Json:
         "node_rank": 0,
         "max_running_requests": options.max_running_requests,
         "chunked_prefill_size": 8192,
-        "disable_overlap_schedule": False,
-        "disable_radix_cache": False,
-        "enable_hierarchical_cache": False,
+        "cuda_graph_config": {
+            phase: {"backend": options.server_info[f"cuda_graph_backend_{phase}"]}
+            for phase in ("decode", "prefill")
+        },
         "enable_priority_scheduling": False,
-        "speculative_algorithm": None,
         "stream_interval": 1,
         "incremental_streaming_output": False,
         "enable_cache_report": not options.no_cache_report,

@@ -7,15 +7,16 @@ from msgspec import Meta, Struct, field
 
 from .journal import Entry
 from .prompt import Prompt, RequestError
-from .reply import Count, Reply, Seconds, limit
+from .reply import Count, Reply, Seconds, limit, rest_of
 from .turns import BAD_TURNS, BadTurnKind, healthy
 
 Wedge = Literal["engine", "rank", "output", "queue", "prefill"]
+Share = Annotated[float, Meta(ge=0, le=1)]
 Mix = Annotated[dict[BadTurnKind, Annotated[float, Meta(gt=0)]], Meta(min_length=1)]
 
 
 class Faults(Struct, forbid_unknown_fields=True):
-    bad_share: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    bad_share: Share = 0.0
     mix: Mix = field(default_factory=lambda: {"leak": 1.0})
     seed: int = 0
     only_cached: bool = False
@@ -24,9 +25,19 @@ class Faults(Struct, forbid_unknown_fields=True):
     only_rank: Count | None = None
     wedge: Wedge | None = None
     wedged_rank: Count = 0
+    wedge_after_cancels: Count | None = None
     health_status: Annotated[int, Meta(ge=200, le=599)] = 200
     token_delay: Seconds = 0.0
     first_token_delay: Seconds = 0.0
+    slow_rank: Count | None = None
+    slowdown: Annotated[float, Meta(gt=0)] = 1.0
+    error_share: Share = 0.0
+    abort_share: Share = 0.0
+    stale_share: Share = 0.0
+    stale_part: Share = 0.5
+    torn_transfer_share: Share = 0.0
+    host_after: Seconds | None = None
+    logprob_noise: Annotated[float, Meta(ge=0)] = 0.0
 
 
 class Script(Struct, forbid_unknown_fields=True):
@@ -65,9 +76,10 @@ class Model:
         """Returns the kind of turn, for the journal, and the reply."""
         wanted = prompt.simulate
         if wanted is None and not prompt.is_probe:
-            wanted = self._scripted(prompt) or self._random_fault(prompt, faults, entry)
+            wanted = self._scripted(prompt) or self._failure(faults)
+            wanted = wanted or self._random_fault(prompt, faults, entry)
         if isinstance(wanted, Reply):
-            return "scripted", wanted
+            return "scripted", rest_of(wanted, prompt.begun, prompt.text)
         if wanted is not None and wanted not in BAD_TURNS:
             raise RequestError(400, f"simulate must be a reply or one of: {', '.join(BAD_TURNS)}")
         make = BAD_TURNS[wanted] if wanted else healthy
@@ -83,6 +95,13 @@ class Model:
             if not script.repeat:
                 del self.scripts[index]
             return script.replies[0]
+        return None
+
+    def _failure(self, faults: Faults) -> Reply | None:
+        if faults.error_share and self._fault_random.random() < faults.error_share:
+            return Reply("Internal server error.", status=500)
+        if faults.abort_share and self._fault_random.random() < faults.abort_share:
+            return Reply("This answer is aborted before it comes to its end.", error_after=5)
         return None
 
     def _random_fault(self, prompt: Prompt, faults: Faults, entry: Entry) -> str | None:

@@ -71,6 +71,8 @@ class Generation:
     async def answer(self, request: web.Request, entry: Entry) -> web.StreamResponse:
         scheduler = self._scheduler
         prompt = await self._read(request)
+        if prompt.is_scored:
+            return await self._score(prompt, entry)
         rank, cached = scheduler.route(prompt), scheduler.match_prefix_cache(prompt)
         entry.body, entry.probe = prompt.body, prompt.is_probe
         entry.rank, entry.cached_tokens = rank, cached
@@ -108,6 +110,20 @@ class Generation:
         else:
             raise RequestError(503, ABORTED)
         return stream.response
+
+    async def _score(self, prompt: Prompt, entry: Entry) -> web.Response:
+        scheduler = self._scheduler
+        entry.body, entry.probe = prompt.body, True
+        entry.rank = rank = scheduler.route(prompt)
+        entry.concurrency = scheduler.open_requests + 1
+        answer = scheduler.scorer.answer(prompt, scheduler.faults, entry)
+        meta = answer["meta_info"]
+        meta["dp_rank"] = rank if self._options.dp_size > 1 else None
+        async with scheduler.admitted(rank, meta["prompt_tokens"], meta["cached_tokens"]):
+            for _ in answer["output_ids"]:
+                await scheduler.step(rank, None)
+        await scheduler.until(lambda: scheduler.delivering)
+        return json_response(answer)
 
     async def _read(self, request: web.Request) -> Prompt:
         rank = request.headers.get("X-Data-Parallel-Rank")

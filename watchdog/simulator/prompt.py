@@ -58,6 +58,10 @@ class _Fields(Struct):
     routed_dp_rank: Count | None = None
     bootstrap_room: Any = None
     cache_salt: str | None = None
+    extra_key: str | None = None
+    return_logprob: bool | None = None
+    logprob_start_len: int | None = None
+    continue_final_message: bool = False
     simulate: Reply | str | None = None
 
 
@@ -77,6 +81,13 @@ class Prompt:
         self.include_usage = bool((fields.stream_options or {}).get("include_usage"))
         self.choices = (fields.n or 1) if api in ("chat", "completions") else 1
         messages = given if isinstance(given, list) else [given]
+        self.text = given if isinstance(given, str) and api in ("completions", "generate") else ""
+        """The prompt, if no template is applied to it."""
+        self.begun = Reply()
+        """The part of its turn that the model is asked to continue."""
+        if api == "chat" and fields.continue_final_message and messages[-1]["role"] == "assistant":
+            *messages, last = messages
+            self.begun = Reply(last["content"] or "", last.get("reasoning_content"))
         self.parts = [json.dumps(message, ensure_ascii=False) for message in messages]
         """The messages, as the units of the prefix cache."""
         sampling = fields.sampling_params or _Sampling(temperature=fields.temperature)
@@ -91,7 +102,14 @@ class Prompt:
 
     @property
     def tokens(self) -> int:
-        return sum(count_tokens(len(part)) for part in self.parts)
+        begun = self.begun.content, self.begun.reasoning_content or ""
+        return sum(count_tokens(len(part)) for part in (*self.parts, *begun))
+
+    @property
+    def is_scored(self) -> bool:
+        """It asks for the logprobs of its own prompt, in one whole response."""
+        wanted = self.fields.return_logprob and (self.fields.logprob_start_len or 0) > 0
+        return bool(wanted and self.api == "generate" and self.text.split() and not self.stream)
 
     @property
     def is_probe(self) -> bool:
@@ -116,5 +134,12 @@ def _callable_tools(fields: _Fields) -> list[Tool]:
 def read_prompt(api: str, raw: bytes, rank_header: str | None) -> Prompt:
     try:
         return Prompt(api, json.loads(raw), rank_header)
-    except (ValueError, AttributeError, RecursionError, msgspec.ValidationError) as error:
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+        msgspec.ValidationError,
+    ) as error:
         raise RequestError(400, f"Invalid request: {error}") from None

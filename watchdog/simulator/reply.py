@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 Count = Annotated[int, Meta(ge=0)]
 Seconds = Annotated[float, Meta(ge=0)]
@@ -38,6 +39,8 @@ class Reply(Struct, forbid_unknown_fields=True):
     """Drop the connection after this many pieces."""
     error_after: Count | None = None
     """Give up after this many pieces with SGLang's 503, inside the stream if there is one."""
+    resumes: bool = False
+    """Without a chat template, leave out as much of the content as the prompt ends with."""
     status: Annotated[int, Meta(ge=200, le=599)] = 200
     """Any other status gives an error whose message is the content."""
 
@@ -89,6 +92,18 @@ def settle(reply: Reply) -> Reply:
         count_tokens(len(content) + thought + called) if tokens is None else tokens,
         count_tokens(thought) if reasoning_tokens is None else reasoning_tokens,
     )
+
+
+def rest_of(reply: Reply, begun: Reply, prompt: str) -> Reply:
+    """What is left of a reply whose beginning is in the request."""
+    content = reply.content.removeprefix(begun.content)
+    if reply.resumes and prompt:
+        sizes = range(min(len(prompt), len(content)), -1, -1)
+        content = content[next(size for size in sizes if prompt.endswith(content[:size])) :]
+    thought = reply.reasoning_content
+    if thought and (begun.content or begun.reasoning_content):
+        thought = None if begun.content else thought.removeprefix(begun.reasoning_content or "")
+    return replace(reply, content=content, reasoning_content=thought)
 
 
 def limit(reply: Reply, max_tokens: int | None) -> Reply:

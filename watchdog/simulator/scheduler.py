@@ -7,11 +7,15 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
+import msgspec
+
 from .faults import Faults
 from .options import Options
 from .prompt import Prompt, RequestError
 from .reply import count_tokens
+from .scoring import Scorer
 
+_SHORTEST_STEP = 0.001
 _CACHED_PREFIXES = 100_000
 _PREFILL_TOKENS_PER_SECOND = 8192
 
@@ -28,6 +32,8 @@ class Load:
     prefill_tokens: int = 0
     cached_tokens: int = 0
     decode_tokens: int = 0
+    decode_steps: float = 0.0
+    decode_seconds: float = 0.0
 
 
 class Scheduler:
@@ -42,13 +48,21 @@ class Scheduler:
         self._prefill_counted = self.started
         self._round_robin = itertools.cycle(range(options.dp_size))
         self._prefixes: dict[int, None] = {}
+        self._caches = not options.server_info.get("disable_radix_cache")
+        self.scorer = Scorer(options.faults.seed, options.disaggregation_mode, self._caches)
+        self._cancels = 0
         self._changed = asyncio.Event()
         self.set_faults(options.faults)
 
     def set_faults(self, faults: Faults) -> None:
         self._count_long_prefill()
-        self.faults = faults
+        self.faults, self._cancels = faults, 0
         self.notify()
+
+    def count_cancel(self) -> None:
+        self._cancels += 1
+        if self._cancels == self.faults.wedge_after_cancels:
+            self.set_faults(msgspec.structs.replace(self.faults, wedge="engine"))
 
     def notify(self) -> None:
         """Call after a change: freezes the load reports of blocked ranks, and wakes all waiters."""
@@ -98,11 +112,12 @@ class Scheduler:
             if key in self._prefixes:
                 cached += count_tokens(len(part))
             self._prefixes[key] = None
-        if len(self._prefixes) > _CACHED_PREFIXES:
-            self.flush_cache()
+        if len(self._prefixes) > _CACHED_PREFIXES or not self._caches:
+            self._prefixes.clear()
         return cached
 
     def flush_cache(self) -> None:
+        self.scorer.flush_cache()
         self._prefixes.clear()
 
     @asynccontextmanager
@@ -131,9 +146,14 @@ class Scheduler:
 
     async def step(self, rank: int, delay: float | None) -> None:
         """Decode one token."""
-        await asyncio.sleep(self.faults.token_delay if delay is None else delay)
+        faults, load = self.faults, self._loads[rank]
+        delay = faults.token_delay if delay is None else delay
+        delay *= faults.slowdown if faults.slow_rank in (None, rank) else 1
+        await asyncio.sleep(delay)
         await self.until(lambda: self._decodes(rank))
-        self._loads[rank].decode_tokens += 1
+        load.decode_tokens += 1
+        load.decode_steps += 1 / load.running  # The running requests share each step.
+        load.decode_seconds += max(delay, _SHORTEST_STEP) / load.running
 
     def _blocked(self, rank: int) -> bool:
         wedge = self.faults.wedge

@@ -95,6 +95,7 @@ class Server:
             response = json_response({"detail": error.reason}, error.status)
         except (asyncio.CancelledError, ConnectionError):
             entry.cancelled_at = time.monotonic()
+            self._scheduler.count_cancel()
             raise asyncio.CancelledError from None
         finally:
             entry.ended_at = time.monotonic()

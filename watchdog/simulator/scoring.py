@@ -1,0 +1,112 @@
+"""Answers a request for a prompt's logprobs, as a model that can only copy from its prompt.
+
+Each word and each full stop is one token. The model expects a word that has followed the same
+words before, unless a fault keeps it from reading that place.
+"""
+
+import time
+import zlib
+from random import Random
+from typing import Any
+
+from .faults import Faults, meets_conditions
+from .journal import Entry
+from .prompt import Prompt
+
+_UNEXPECTED = -8.0
+_BY_MATCH = (_UNEXPECTED, -1.5, -0.1, -0.02)
+"""The logprob of a copied word, by how many words before it match."""
+_CACHED_PREFIXES = 10_000
+_FAKE_TRANSFER = "2.2.2.2"
+"""SGLang caches no request that names this host."""
+
+
+def words_of(text: str) -> list[str]:
+    return text.replace(".", " .").split()
+
+
+def _token(word: str) -> int:
+    return zlib.crc32(word.encode(errors="replace")) % 128_000
+
+
+def _copy(words: list[str], end: int, seen: dict[str, int], lost: range) -> tuple[str, float]:
+    """The word that the model expects after `words[:end]`, and its logprob."""
+    source = seen.get(words[end - 1], end)
+    if source >= end - 1 or source in lost or source + 1 in lost:
+        return "the", _UNEXPECTED
+    match = 1
+    while match < min(3, source + 1) and words[source - match] == words[end - 1 - match]:
+        match += 1
+    return words[source + 1], _BY_MATCH[match]
+
+
+def score(
+    words: list[str], start: int, new_tokens: int, lost: range, lost_in_decode: range
+) -> tuple[list[tuple[float, str]], list[tuple[float, str]]]:
+    """The logprobs of the words after `start`, and the generated words with theirs."""
+    seen = {word: place for place, word in reversed(list(enumerate(words)))}
+    scored = []
+    for place in range(start + 1, len(words)):
+        expected, logprob = _copy(words, place, seen, lost)
+        scored.append((logprob if expected == words[place] else _UNEXPECTED, words[place]))
+    words, generated = list(words), []
+    for step in range(new_tokens):
+        word, logprob = _copy(words, len(words), seen, (step and lost_in_decode) or lost)
+        words.append(word)
+        generated.append((logprob, word))
+    return scored, generated
+
+
+class Scorer:
+    def __init__(self, seed: int, mode: str, caches: bool) -> None:
+        self._random, self._mode, self._caches = Random(f"scores {seed}"), mode, caches
+        self._used_at: dict[int, float] = {}
+
+    def flush_cache(self) -> None:
+        self._used_at.clear()
+
+    def answer(self, prompt: Prompt, faults: Faults, entry: Entry) -> dict[str, Any]:
+        """`entry` has the rank, and gets the count of cached tokens."""
+        words, fields, random = words_of(prompt.text), prompt.fields, self._random
+        start = min(fields.logprob_start_len or 0, len(words) - 1)
+        prefix = fields.cache_salt, fields.extra_key, entry.rank, *words[:start]
+        idle = None if prompt.body.get("bootstrap_host") == _FAKE_TRANSFER else self._use(prefix)
+        entry.cached_tokens = cached = 0 if idle is None else start
+        on_host = idle is not None and faults.host_after is not None and idle > faults.host_after
+        eligible = meets_conditions(faults, prompt, entry)
+        part = range(round(start * (1 - faults.stale_part)), start)
+        may_be_stale = eligible and cached and (on_host or faults.host_after is None)
+        stale = may_be_stale and random.random() < faults.stale_share
+        torn = eligible and random.random() < faults.torn_transfer_share
+        most = 1 if self._mode == "prefill" else prompt.max_tokens or 1
+        scored, generated = score(
+            words, start, most, part if stale else range(0), range(start if torn else 0)
+        )
+        entry.kind = "stale" if stale or torn else "healthy"
+
+        def listed(pairs: list[tuple[float, str]]) -> list[tuple[float | None, int, None]]:
+            noisy = ((p + random.gauss(0, faults.logprob_noise), word) for p, word in pairs)
+            return [(min(logprob, 0.0), _token(word), None) for logprob, word in noisy]
+
+        inputs = [(None, _token(words[start]), None), *listed(scored)]
+        tiers = {"device": 0 if on_host else cached, "host": cached if on_host else 0}
+        meta = {
+            "finish_reason": {"type": "length", "length": most},
+            "prompt_tokens": len(words),
+            "weight_version": "default",
+            "input_token_logprobs": [] if self._mode == "decode" else inputs,
+            "output_token_logprobs": listed(generated),
+            "completion_tokens": most,
+            "cached_tokens": cached,
+            "cached_tokens_details": tiers if cached else None,
+        }
+        text = "".join(f" {word}" for _, word in generated)
+        return {"text": text, "output_ids": [_token(w) for _, w in generated], "meta_info": meta}
+
+    def _use(self, prefix: tuple[object, ...]) -> float | None:
+        """How long the prefix has lain in the cache unused. None if it is not there."""
+        if len(self._used_at) > _CACHED_PREFIXES or not self._caches:
+            self.flush_cache()
+        now, before = time.monotonic(), self._used_at.get(hash(prefix))
+        self._used_at[hash(prefix)] = now
+        return None if before is None else now - before
