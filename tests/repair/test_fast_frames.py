@@ -101,6 +101,16 @@ def test_only_text_that_can_begin_no_markup_is_batched(before, text, passes):
     assert try_append(stream, event({"content": "word"}))
 
 
+def test_a_runaway_on_a_raw_route_is_cut_at_a_frame_wherever_the_read_ends():
+    judge, request = Judge(InspectionSettings()), b'{"prompt": "Go", "stream": true}'
+    stream = make_repairer(judge, ApiFormat.COMPLETIONS, request, "text/event-stream")
+    flood, sent = b'data: {"choices":[{"index":0,"text":" and again"}]}\n\n' * 2000, b""
+    reads = [flood[:20], *pieces(flood[20:], [len(flood) // 200])]
+    while not stream.runaway:
+        sent += stream.feed(reads.pop(0))
+    assert len(reads) > 150 and flood.startswith(sent) and sent.endswith(b"\n\n")
+
+
 def test_batching_resumes_with_the_frame_that_releases_held_text():
     assert stream_after("a", " [").batcher is None
     assert try_append(stream_after("a", " [", "0"), event({"content": "1"}))
@@ -109,7 +119,7 @@ def test_batching_resumes_with_the_frame_that_releases_held_text():
 def test_batching_stops_on_a_runaway():
     stream, frame = stream_after("So"), event({"content": " and again"})
     assert all(try_append(stream, frame) for _ in range(400))
-    stream.catch_up()
+    stream.catch_up(stream.batcher.drain())
     assert stream.batcher is None
     stream.feed(frame)
     assert stream.runaway

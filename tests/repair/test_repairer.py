@@ -158,6 +158,20 @@ def test_a_retry_is_salted_made_once_and_counted_by_the_first_answer():
 
 
 @pytest.mark.parametrize(
+    ("first", "second", "bypass"),
+    [(40, None, "confirmed"), (40, 40, "contradicted"), (None, None, "unknown")],
+)
+def test_a_retry_says_whether_it_bypassed_the_cache(first, second, bypass):
+    whole = repairer("application/json")
+    for text, cached in ((USELESS, first), ("Fine.", second)):
+        assert whole.bypass is None
+        usage = {"prompt_tokens": 50, "prompt_tokens_details": {"cached_tokens": cached}}
+        body = json.loads(chat_body(text)) | {"usage": usage}
+        play(whole, json.dumps(body).encode(), retry=True)
+    assert (whole.bypass, whole.actions) == (bypass, [("retry", "succeeded")])
+
+
+@pytest.mark.parametrize(
     ("text", "fields", "retry", "outcome"),
     [
         ("Hello. " + USELESS, {}, True, "too_late"),
@@ -228,3 +242,14 @@ def test_a_whole_response_past_the_limit_passes_unchanged():
 def test_a_fragment_at_the_end_of_the_body_is_not_made_into_a_frame():
     whole = ROLE + event({"content": "So"})
     assert play(repairer(), whole + event({"content": " far"})[:50])[0] == whole
+
+
+def test_a_rewritten_ending_keeps_the_closing_sglext_frames():
+    details = b'data: {"id":"x","choices":[],"sglext":{"cached_tokens_details":{"device":3}}}\n\n'
+    ids = b'event: sglext_ids\ndata: {"id":"x","choices":[],"sglext":{"input_ids":[1]}}\n\n'
+    usage = b'data: {"id":"x","choices":[],"usage":{"completion_tokens":9}}\n\n'
+    data, _ = play(repairer(), chat_stream(LEAK).replace(DONE, details + ids + usage + DONE))
+    *_, finish, first, second, counts, done, _ = data.split(b"\n\n")
+    assert finishes_of(finish) == ["tool_calls"] and done + b"\n\n" == DONE and b"usage" in counts
+    assert first.startswith(b"data:") and b'{"cached_tokens_details":{"device":3}}' in first
+    assert second.startswith(b"event: sglext_ids\ndata:") and b'{"input_ids":[1]}' in second

@@ -13,6 +13,8 @@ class Action(StrEnum):
     """An unusable call from the engine was withheld."""
     STOP_RUNAWAY = "stop_runaway"
     RETRY = "retry"
+    CONTINUE = "continue"
+    """The engine was asked to go on from the sound words that the client already had."""
 
 
 class RepairOutcome(StrEnum):
@@ -23,7 +25,7 @@ class RepairOutcome(StrEnum):
     """The engine refused the second request, or did not finish it."""
     NO_BUDGET = "no_budget"
     TOO_LATE = "too_late"
-    """The client had already received content, so no retry was possible."""
+    """The client had already received content, and the turn could not be continued from it."""
     NOT_ALLOWED = "not_allowed"
     """The request is split over prefill and decode, has several choices, or cannot be rewritten."""
 
@@ -31,6 +33,9 @@ class RepairOutcome(StrEnum):
 PAIRS = (
     *((action, RepairOutcome.SUCCEEDED) for action in Action if action is not Action.RETRY),
     (Action.SALVAGE, RepairOutcome.NOT_ALLOWED),
+    (Action.CONTINUE, RepairOutcome.BAD_AGAIN),
+    (Action.CONTINUE, RepairOutcome.FAILED),
+    (Action.CONTINUE, RepairOutcome.NO_BUDGET),
     *((Action.RETRY, outcome) for outcome in RepairOutcome),
 )
 """Every combination of action and outcome that can occur."""
@@ -44,3 +49,6 @@ class Ending(NamedTuple):
     changed: bool = False
     """Whether the client's response differs from the engine's first. A changed whole body is never
     compressed."""
+    continues: bool = False
+    """The client has sound words, so `retry_body` is not to be sent but continued from them. The
+    repairer is not fed the rest, and only waits in case `first_ending` is needed."""

@@ -1,33 +1,66 @@
-"""Recognises a chat frame whose text can begin no markup.
+"""Recognises the frames of which repair knows beforehand what it will do with them.
 
-In repair mode such a frame can pass at once and be inspected later, in a batch. Anything else
-takes the full path.
+Text that can begin no markup passes at once, and more of a call's arguments is held. Both are
+inspected later, in a batch. Anything else takes the full path.
 """
+
+import re
+
+from msgspec.json import Decoder
 
 from ..inspection.markup.dialects import MARKUP_STARTS
 from ..inspection.markup.scanner import may_begin_markup
 from ..wire.decoding import decode
-from ..wire.text_batching import STRING, TextBatcher
+from ..wire.text_batching import Lane, TextBatcher
+
+_STRING = Decoder(str)
+_NEEDS_DECODING = frozenset(b"\\") | {start.encode()[0] for start in MARKUP_STARTS}
 
 
-class PlainTextBatcher(TextBatcher):
-    __slots__ = ("preceding",)
-    preceding: str
-    """The last two characters before this batch, to catch markup that spans two batches."""
-    needs_decoding = TextBatcher.needs_decoding | {start.encode()[0] for start in MARKUP_STARTS}
+class PlainTextLane(Lane):
+    __slots__ = ("_check_shape", "preceding")
 
-    def accepts(self, text: bytes) -> bool:
+    def __init__(self, shape: re.Pattern[bytes]) -> None:
+        super().__init__(shape)
+        self._check_shape, self.check = self.check, PlainTextLane._is_plain  # type: ignore[assignment]
+        self.preceding = ""
+        """The last two characters before this batch, to catch markup that spans two batches."""
+
+    def drain(self) -> bytes:
+        if self.text:
+            self.preceding = self._decoded()[-2:]
+        return super().drain()
+
+    def _is_plain(self, frame: re.Match[bytes]) -> bool:
+        if self._check_shape and not self._check_shape(self, frame):
+            return False
+        if _NEEDS_DECODING.isdisjoint(text := frame["text"]):
+            return True
         try:
-            piece = STRING.decode(b'"%b"' % text)
+            piece = _STRING.decode(b'"%b"' % text)
             return not (may_begin_markup("", piece) and may_begin_markup(self._decoded(), piece))
         except ValueError:
             return False
 
-    def drain_text(self) -> str:
-        """Empties the batch and returns its decoded text."""
-        decoded, self.text = self._decoded(), bytearray()
-        text, self.preceding = decoded[len(self.preceding) :], decoded[-2:]
-        return text
-
     def _decoded(self) -> str:
-        return self.preceding + (decode(STRING, b'"%b"' % bytes(self.text)) if self.text else "")
+        return self.preceding + decode(_STRING, b'"%b"' % bytes(self.text))
+
+
+class ArgumentBatcher(TextBatcher):
+    """Also keeps the frames themselves, which the client gets once the call has been judged."""
+
+    __slots__ = ("_frames",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.passes = False
+        self._frames = bytearray()
+
+    def try_append(self, data: bytes, start: int, end: int) -> bool:
+        if appended := super().try_append(data, start, end):
+            self._frames += data[start:end]
+        return appended
+
+    def take_frames(self) -> bytes:
+        frames, self._frames = bytes(self._frames), bytearray()
+        return frames

@@ -4,6 +4,8 @@ from ..judging.observer import Observer
 from ..wire import sse
 from ..wire.chat import cut_completion
 from ..wire.generate import GenerateReader, cut_generation
+from ..wire.routes import ApiFormat
+from ..wire.text_batching import TextBatcher
 from .actions import Action, Ending, RepairOutcome
 from .base import MayRetry, Repairer
 
@@ -14,16 +16,31 @@ class PassiveRepairer(Repairer):
         self._observer = observer
         self._stops_runaways = stops_runaways
         self._unfed = b""
+        self._text = TextBatcher()
+
+    def catch_up(self, batch: bytes) -> None:
+        self._observer.feed(batch)
+        if self._has_run_away():
+            self.batcher = None
 
     def feed(self, data: bytes) -> bytes:
         self._unfed = data
         observer = self._observer
         observer.feed(data)
         self._unfed = b""
-        if self._stops_runaways and observer.between_frames and b"{" in observer.last_frames:
-            choice = observer.transcript.choices.get(0)
-            self.runaway = bool(choice and not choice.reason and choice.inspector.runaway)
+        # A flood's reads seldom end where a frame does, so the read is cut at its last frame.
+        if self._has_run_away() and (whole := sse.whole_frames(data)):
+            self.runaway = True
+            return whole
+        in_step = observer.between_frames and self._request.api is not ApiFormat.GENERATE
+        self.batcher = self._text if in_step and self._text.open_after(data) else None
         return data
+
+    def _has_run_away(self) -> bool:
+        observer = self._observer
+        choice = observer.transcript.choices.get(0) if self._stops_runaways else None
+        is_open = choice and not choice.reason and b"{" in observer.last_frames
+        return bool(choice and is_open and choice.inspector.runaway)
 
     def abandon(self) -> bytes:
         return self._unfed

@@ -18,7 +18,7 @@ def make_repairer(
     # A load test sets ignore_eos to get nonsense of a known length, so it is left alone.
     if parsed is None or parsed.sampling.get("ignore_eos"):
         return PassiveRepairer(Observer(request, content_type, encoding), stops_runaways=False)
-    if api.raw or parsed.hides_history or parsed.has_builtin_tools:
+    if api.raw or parsed.hides_history or parsed.begins_the_turn or parsed.has_builtin_tools:
         stops = api.raw and parsed.choices == 1
         return PassiveRepairer(Observer(request, content_type, encoding), stops_runaways=stops)
     if sse.is_stream(content_type):

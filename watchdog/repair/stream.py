@@ -7,19 +7,23 @@ something does it write frames of its own.
 
 from contextlib import suppress
 
+from ..common.slices import pause_point
 from ..inspection.output import NO_USAGE, Finish
 from ..judging.transcript import JudgedRequest, Transcript, place_of
 from ..wire import sse
 from ..wire.codecs import READERS, WRITERS
 from ..wire.decoding import TooLarge, Unreadable
-from ..wire.deltas import CallDelta, Delta, Failure, Stop, Text
+from ..wire.deltas import CallDelta, Delta, Failure, Stop, Text, Usage
 from ..wire.errors import error_event
-from ..wire.routes import ApiFormat
+from ..wire.text_batching import TextBatcher
 from .actions import Action, Ending, RepairOutcome
-from .base import MayRetry, Repairer
+from .base import CanContinue, MayRetry, Repairer
 from .choice import ChoiceRepairer, RepairedChoice
-from .fast_frames import PlainTextBatcher
+from .fast_frames import ArgumentBatcher, PlainTextLane
 from .held_frames import Frame, HeldFrames
+
+_FRAMES_PER_BATCH = 32
+"""A read of many frames is inspected in batches of this size, so that a loop is noticed in it."""
 
 
 class EngineStream:
@@ -32,7 +36,11 @@ class EngineStream:
         self.choices: dict[int, ChoiceRepairer] = {}
         self.repaired: dict[int, RepairedChoice] = {}
         self.single_choice = request.parsed is not None and request.parsed.choices == 1
+        self.may_continue = False
+        """Whether a turn that goes bad can be continued, which makes a repeat worth holding."""
         self.held = HeldFrames()
+        self.plain_text = TextBatcher(PlainTextLane)
+        self.arguments = ArgumentBatcher()
         self.sound_choices: set[int] = set()
         """The choices that have ended while others go on, and need no repair."""
         self.edited = False
@@ -42,7 +50,11 @@ class EngineStream:
         if index not in self.choices:
             choice = self.transcript.choice(index)
             self.choices[index] = ChoiceRepairer(
-                index, choice, streaming=True, may_retry=self.single_choice
+                index,
+                choice,
+                streaming=True,
+                may_retry=self.single_choice,
+                may_continue=self.may_continue,
             )
         return self.choices[index]
 
@@ -63,8 +75,6 @@ class StreamRepairer(Repairer):
         self._gave_up = False
         self._sent_content = False
         self._saw_first_event = False
-        self._may_batch = request.api is ApiFormat.CHAT and not request.settings.markers
-        self._last_batcher: PlainTextBatcher | None = None
         self._pending: list[bytes] = []
         """The frames of the current `feed` that are still to be processed, in reverse order."""
         self._out: list[bytes] = []
@@ -73,12 +83,37 @@ class StreamRepairer(Repairer):
     def holding(self) -> bool:
         return not self._gave_up and self._current.holding
 
-    def catch_up(self) -> None:
-        batcher = self._last_batcher
-        if batcher and (text := batcher.drain_text()):
-            self._repair(self._current, Text(0, text, batcher.reasoning))
-            if self._has_run_away():
-                self.batcher = None
+    @property
+    def holds_finish(self) -> bool:
+        return any(choice.reason for choice in self._current.transcript.choices.values())
+
+    def allow_continuation(self, can_continue: CanContinue) -> None:
+        parsed = self._request.parsed
+        if parsed and self._first.single_choice and not parsed.paired:
+            self._can_continue, self._first.may_continue = can_continue, True
+
+    def catch_up(self, batch: bytes) -> None:
+        stream = self._current
+        if arguments := stream.arguments.take_frames():
+            # They are the same call's as the frame before, and are held for the same reason.
+            stream.held.add(Frame(arguments, [], stream.held.frames[-1].others))
+        for frame in sse.split(batch):
+            for delta in stream.reader.frame(frame):
+                if isinstance(delta, Text):
+                    self._writer.note_sent_text(delta, frame)
+                    self._repair(stream, delta)
+                    if stream.choices[delta.choice].suspect_period:
+                        stream.plain_text.close(delta.choice)
+                else:
+                    if not arguments:
+                        self._writer.note_frame(frame, sent=True)
+                    stream.transcript.add(delta)
+        if self._has_run_away() or stream.held.is_full:
+            self.batcher = None
+
+    def _inspect_batch(self) -> None:
+        if self.batcher and (batch := self.batcher.drain()):
+            self.catch_up(batch)
 
     def feed(self, data: bytes) -> bytes:
         if self._gave_up:
@@ -93,7 +128,12 @@ class StreamRepairer(Repairer):
                 pending.pop()
                 if stream.held.is_full:
                     raise TooLarge
-            self.catch_up()
+                if pending and not len(pending) % _FRAMES_PER_BATCH:
+                    self._inspect_batch()
+                    if self._has_run_away():
+                        pending.clear()  # The stream is cut here, however large the read was.
+                    pause_point()
+            self._inspect_batch()
         except Unreadable as error:
             stream.transcript.give_up(error)
             self._gave_up = True
@@ -111,13 +151,14 @@ class StreamRepairer(Repairer):
             for choice in stream.choices.values() if stream.edited else ():
                 frames += map(self._writer.text, choice.abandon())
         frames += [frame.data for frame in stream.held.take_all()[1]]
+        frames.append(stream.arguments.take_frames())
         frames += [*self._pending[::-1], bytes(stream.splitter.rest)]
         self._out, self._pending = [], []
         stream.splitter.rest.clear()
         return b"".join(frames)
 
     def end(self, *, complete: bool, may_retry: MayRetry) -> Ending:
-        self.catch_up()
+        self._inspect_batch()
         stream, self.batcher = self._current, None
         rest = stream.splitter.flush()
         data = self.feed(rest) if complete and sse.is_whole(rest) else b""
@@ -130,9 +171,13 @@ class StreamRepairer(Repairer):
             finish = Finish.LENGTH if self.runaway else choice.finish
             if index not in stream.repaired:
                 stream.repaired[index] = stream.choice_repairer(index).finish(finish, usage)
+        if data:  # The relay examines what the client has, which does not include this yet.
+            self._can_continue = None
         retry = self._retry_body(transcript, stream.repaired, may_retry, late=self._sent_content)
         if retry is None:
             return Ending(data + self._ending(stream), changed=bool(self.actions))
+        if self._sent_content:
+            return Ending(data, retry, continues=True)
         self._first_rewriting, self._rewriting = self._rewriting or self.runaway, True
         self._current, self.runaway = EngineStream(self._request), False
         return Ending(data, retry)
@@ -145,15 +190,19 @@ class StreamRepairer(Repairer):
         self._rewriting = self._first_rewriting or bool(self._current.choices)
         return Ending(self._ending(self._first))
 
+    def first_ending(self) -> bytes:
+        return self._ending(self._first)
+
     def _has_run_away(self) -> bool:
         choice = self._current.transcript.choices.get(0) if self._current.single_choice else None
         return bool(choice and not choice.reason and choice.inspector.runaway)
 
     def _process(self, stream: EngineStream, data: bytes) -> None:
         if self.batcher and self.batcher.try_append(data, 0, len(data)):
-            self._out.append(data)
+            if self.batcher.passes:
+                self._out.append(data)
             return
-        self.catch_up()
+        self._inspect_batch()
         self.batcher = None
         deltas = stream.reader.frame(data)
         if not self._saw_first_event:
@@ -169,9 +218,7 @@ class StreamRepairer(Repairer):
             self._send(frame)
         else:
             self._hold(stream, frame, results, in_step=in_step)
-        plain = len(texts) == 1 and not (others or texts[0].choice or b'"role":"' in data)
-        if plain and self._may_batch and not (self._rewriting or stream.held.frames):
-            self._start_batching(stream.choices[0], data, texts[0])
+        self.batcher = self._batcher_after(stream, frame)
 
     def _hold(
         self, stream: EngineStream, frame: Frame, results: list[list[Text] | None], *, in_step: bool
@@ -197,13 +244,22 @@ class StreamRepairer(Repairer):
         for frame in stream.held.release(stream.sound_choices):
             self._send(frame)
 
-    def _start_batching(self, choice: ChoiceRepairer, frame: bytes, text: Text) -> None:
-        if not choice.may_batch(place_of(text)):
-            return
-        batcher = PlainTextBatcher.like(frame, self._last_batcher)
-        if batcher:
-            batcher.preceding = text.text[-2:]
-        self.batcher = self._last_batcher = batcher
+    def _batcher_after(self, stream: EngineStream, frame: Frame) -> TextBatcher | None:
+        """Lets in more frames like this one, if they would only be passed, or only be held."""
+        plain_text, held = stream.plain_text, stream.held.frames
+        for choice in frame.choices:
+            plain_text.close(choice)
+        if self._rewriting or self._request.settings.markers:
+            return None
+        match [delta for delta in (*frame.texts, *frame.others) if not isinstance(delta, Usage)]:
+            case [CallDelta(id="", name="")] if stream.single_choice:
+                return stream.arguments if stream.arguments.open(0, frame.data) else None
+            case [Text() as text] if not held and b'"role":"' not in frame.data:
+                if stream.choices[text.choice].may_batch(place_of(text)):
+                    lane = plain_text.open(text.choice, frame.data)
+                    if isinstance(lane, PlainTextLane):
+                        lane.preceding = text.text[-2:]
+        return plain_text if plain_text.lanes and not held else None
 
     def _repair(self, stream: EngineStream, text: Text) -> list[Text] | None:
         stream.transcript.keep(text)
