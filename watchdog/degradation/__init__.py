@@ -1,0 +1,1 @@
+"""Decides whether an engine that serves also fails or crawls. No I/O; the time is passed in."""
