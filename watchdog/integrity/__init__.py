@@ -1,0 +1,1 @@
+"""Known-answer probes, which find a prefix cache or a KV transfer that returns wrong data."""

@@ -1,0 +1,50 @@
+"""Stops the probes of an engine that they seem to bring down. The time is passed in.
+
+Logprobs take a path through the engine that most traffic does not, and some releases crash on it.
+Without this guard, such an engine would be restarted and crashed again until recovery gave up.
+"""
+
+import math
+
+_SOON_AFTER = 10.0
+_HARMLESS_ANSWERS = 20
+"""An engine that has answered this many probes since its last outage can bear them."""
+
+
+class HarmGuard:
+    def __init__(self) -> None:
+        self._answers = self._strikes = 0
+        self._exposed_until = -math.inf
+        self._in_outage = False
+
+    @property
+    def objection(self) -> str | None:
+        if self._strikes < 2:
+            return None
+        return (
+            "The engine failed twice in a row during one of its first probes, so they are off "
+            "until an integrity setting is changed."
+        )
+
+    def note_probe_sent(self) -> None:
+        self._exposed_until = math.inf
+
+    def note_probe_ended(self, now: float) -> None:
+        """A crash breaks the probe's connection a little before the outage is known."""
+        self._exposed_until = min(self._exposed_until, now + _SOON_AFTER)
+
+    def note_answer(self) -> None:
+        self._answers, self._exposed_until = self._answers + 1, -math.inf
+        self._in_outage = False
+        if self._answers >= _HARMLESS_ANSWERS:
+            self._strikes = 0
+
+    def note_recovery(self) -> None:
+        self._in_outage = False
+
+    def note_outage(self, now: float) -> None:
+        """It may be called many times for one outage, in which the engine may also look busy."""
+        exposed = now <= self._exposed_until and self._answers < _HARMLESS_ANSWERS
+        if exposed and not self._in_outage:
+            self._strikes += 1
+        self._answers, self._exposed_until, self._in_outage = 0, -math.inf, True
