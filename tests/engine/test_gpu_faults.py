@@ -272,4 +272,4 @@ def test_evidence_without_faults_or_activities_is_still_reported():
 )
 def test_the_cause_and_the_title_follow_the_reason_code(code, words):
     assert outage.likely_cause(incident_with(code), []).startswith(words)
-    assert outage.title(incident_with(code)) == f"The engine hangs ({code.replace('_', ' ')})"
+    assert outage.title(incident_with(code), []) == f"The engine hangs ({code})"

@@ -355,3 +355,23 @@ def test_a_healthy_engine_is_asked_seldom_and_never_sampled(streams):
     engine.play(lambda engine: engine.serve(300) if streams else engine.wait(300))
     assert engine.calls["py-spy"] == 0 and engine.calls["nvidia-smi"] <= 20
     assert 25 <= engine.calls["/v1/loads"] <= 35 and engine.calls[CANARY] <= (1 if streams else 30)
+
+
+def test_a_stall_goes_on_when_the_stream_that_showed_it_has_left():
+    """The stream moves to the fallback, or its client hangs up, before the canary is overdue."""
+
+    async def scenario(engine):
+        await engine.serve()
+        await engine.hang(STUCK_KERNEL, 0)
+        while engine.monitor.assessment.state is State.HEALTHY:
+            await engine.wait(0.25)
+        engine.requests.clear()
+        engine.changes.clear()
+        await engine.wait(20)
+        stalled = engine.states
+        engine.hung = False
+        await engine.serve()
+        return stalled, engine.monitor.assessment.state
+
+    stalled, afterwards = VirtualEngine(STUCK_KERNEL, **arguments_of(STUCK_KERNEL)).play(scenario)
+    assert "healthy" not in stalled and afterwards is State.HEALTHY

@@ -1,5 +1,6 @@
 """The calls that the watchdog makes to an engine."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from .roles import Role
 
 _FAKE_TRANSFER = "2.2.2.2"
 """The host that makes a prefill or decode server skip the KV transfer. Nothing connects to it."""
+_PARSERS = ("tool_call_parser", "reasoning_parser")
 _NOT_SETTINGS = ("internal_states", "launch_command", "api_key", "admin_api_key", "status")
 
 
@@ -50,6 +52,9 @@ class Identity:
     native: bool = False
     """It is an SGLang server, and has `/generate`."""
     generates: bool = True
+    parsers: tuple[str | None, ...] = ()
+    """Its tool-call and reasoning parsers, if it tells them."""
+    context_length: int | None = None
 
 
 class CanaryForm(Enum):
@@ -62,10 +67,15 @@ class CanaryForm(Enum):
 class EngineClient:
     """Create it on the event loop, and `close` it after use."""
 
-    def __init__(self, url: str, api_key: str | None) -> None:
+    def __init__(self, url: str, api_key: str | None, headers: Mapping[str, str] = {}) -> None:
         self.url = url
         self.api_key = api_key
-        self._http = HttpClient({"X-Watchdog-Probe": "1"})
+        self._http = HttpClient({"X-Watchdog-Probe": "1", **headers})
+
+    def reopen(self) -> None:
+        """Undo `close`, if it was called."""
+        if self._http.closed:
+            self._http = HttpClient(self._http.headers)
 
     async def close(self) -> None:
         await self._http.aclose()
@@ -109,16 +119,18 @@ class EngineClient:
             server_info = await self.call_with_legacy_fallback("server_info", 2.0)
             mode = server_info.document.get("disaggregation_mode")
         match models.document:
-            case {"data": [{"id": str(model)}, *_]}:
-                pass
+            case {"data": [{"id": str(model)} as card, *_]}:
+                context_length = card.get("max_model_len")
             case _:
-                model = ""
+                model, context_length = "", None
         return Identity(
             Role(mode) if native and mode in ("prefill", "decode") else role,
             model or None,
             str(facts.get("model_path") or model)[-200:],
             native,
             facts.get("is_generation") is not False,
+            tuple(facts[name] for name in _PARSERS) if facts.keys() >= set(_PARSERS) else (),
+            context_length if isinstance(context_length, int) else None,
         )
 
     async def settings(self) -> tuple[str | None, dict[str, Any]] | None:
@@ -143,10 +155,17 @@ class EngineClient:
             body = {"text": "ping"} if form is CanaryForm.TEXT else {"input_ids": [0]}
             body["sampling_params"] = {"max_new_tokens": 1, "temperature": 0}
             body["log_metrics"] = False
-        headers = {}
-        if dp_rank is not None:
-            body |= {"routed_dp_rank": dp_rank, "data_parallel_rank": dp_rank}
-            headers["X-Data-Parallel-Rank"] = str(dp_rank)  # vLLM reads only this.
-        if identity.role.is_disaggregated:
-            body |= {"bootstrap_host": _FAKE_TRANSFER, "bootstrap_room": dp_rank or 0}
-        return await self.call(path, body, timeout=None, headers=headers)
+        fields, headers = placement(identity, dp_rank)
+        return await self.call(path, body | fields, timeout=None, headers=headers)
+
+
+def placement(identity: Identity, dp_rank: int | None) -> tuple[dict[str, Any], dict[str, str]]:
+    """The fields and headers with which one server, on one DP rank, answers a request by itself."""
+    fields: dict[str, Any] = {}
+    headers = {}
+    if dp_rank is not None:
+        fields |= {"routed_dp_rank": dp_rank, "data_parallel_rank": dp_rank}
+        headers["X-Data-Parallel-Rank"] = str(dp_rank)  # vLLM reads only this.
+    if identity.role.is_disaggregated:
+        fields |= {"bootstrap_host": _FAKE_TRANSFER, "bootstrap_room": dp_rank or 0}
+    return fields, headers

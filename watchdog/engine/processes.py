@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import socket
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -12,6 +13,7 @@ from urllib.parse import urlsplit
 import psutil
 
 from .command import url_of
+from .weight_cache import daemon_pids
 
 SERVER = "server"
 _TITLE = re.compile(r"(?:sglang|VLLM)::(\S+)")
@@ -42,6 +44,10 @@ class EngineProcess:
             return ProcessStatus.DEAD
         # A debugger's stop is a lower-case `t`, and counts as running.
         return ProcessStatus.STOPPED if state == "T" else ProcessStatus.RUNNING
+
+    def age(self) -> float:
+        """The seconds since it started."""
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - self.started / os.sysconf("SC_CLK_TCK")
 
     def send_signal(self, number: int) -> None:
         if self.status() is not ProcessStatus.DEAD:
@@ -184,7 +190,8 @@ def _would_listen_on(url: str, pid: int, command: tuple[str, ...]) -> bool:
 
 def may_be_starting(old: ProcessTree, url: str, engine: str) -> bool:
     """Whether any process that is newer than `old` could become the engine that replaces it."""
-    for process in _newer_than(old):
+    daemons = daemon_pids()  # One that a restart command started lives on, and becomes no engine.
+    for process in (each for each in _newer_than(old) if each.pid not in daemons):
         command = _command_of(process)
         if command and (command == old.command or _launches(command, url)):
             return True

@@ -1,5 +1,6 @@
 """The conclusion about an engine's health: a state, a reason and the evidence."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
@@ -96,6 +97,10 @@ class Assessment:
     """What the watchdog cannot see or use, and how to fix that."""
     evidence: Mapping[str, Any] = field(default_factory=dict)
     """Ages, counters, processes, stacks, GPUs and log lines, ready for JSON."""
+    follows_peer: bool = False
+    """It stands still for lack of another engine, whose own incident tells of the fault."""
+    answered_at: float = -math.inf
+    """Every rank has shown that it serves since this reading of `time.monotonic`."""
 
     @property
     def wedged_ranks(self) -> tuple[int, ...]:
@@ -112,9 +117,21 @@ class Assessment:
         """Whether new traffic should be sent here."""
         return self.state in (State.HEALTHY, State.BUSY, State.SUSPECT)
 
+    @property
+    def serves(self) -> bool:
+        """Whether any request that is sent here can be answered."""
+        return self.ready or self.partial
+
+    @property
+    def at_fault(self) -> bool:
+        """Whether it has failed, and is not just waiting for an engine that has."""
+        failed = self.state in (State.WEDGED, State.DOWN)
+        return failed and self.reason is not HealthReason.PEER_STUCK
+
     def as_json(self) -> dict[str, Any]:
         """In the JSON, `summary` is called `reason`, and `reason` is called `reason_code`."""
         fields = asdict(self)
+        del fields["answered_at"]  # Another process could make nothing of this clock's reading.
         for entry in (fields, *fields["ranks"]):
             entry["reason_code"], entry["reason"] = entry["reason"], entry.pop("summary")
             for seconds in ("stalled_for", "still_for"):

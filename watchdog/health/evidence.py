@@ -44,6 +44,7 @@ def evidence_of(launch: Launch, now: float) -> dict[str, Any]:
         "unseen_ranks": _unseen(launch),
         "gpus": launch.context.gpus.described(launch.rank_pids()),
         "gpu_faults": msgspec.to_builtins(list(facts.gpu_faults)),
+        "versions": launch.versions,
         "log_signs": {event.value: age(at) for event, at in log.log_events.items()},
         "log": list(log.lines),
     }

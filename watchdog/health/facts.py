@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ..common.traffic import Traffic
 from ..engine.client import ConnectionFailure
@@ -17,6 +18,16 @@ _MAX_EXCLUDED = 32
 NEVER = -math.inf
 
 
+class DecodeSteps(NamedTuple):
+    """The means of a rank's decode steps between two readings of its statistics."""
+
+    at: float
+    seconds: float
+    batch: float
+    context: int
+    """The tokens that its requests held."""
+
+
 @dataclass(slots=True)
 class Rank:
     """One data-parallel rank. Each time is when the watchdog noticed the event."""
@@ -28,9 +39,12 @@ class Rank:
     prefill_at: float = NEVER
     decode_times: tuple[float, ...] = ()
     """The last three times that its decode counter rose."""
+    decode_steps: DecodeSteps | None = None
     running: int | None = None
     waiting: int | None = None
     waiting_since: float | None = None
+    accept_rate: float | None = None
+    """The share of drafted tokens that speculative decoding has lately accepted."""
     transferring: int = 0
     transferring_since: float | None = None
     """Since when its transfer queues have held requests and never shrunk."""
@@ -42,8 +56,12 @@ class Rank:
     canary_admitted_at: float | None = None
     """When the queue was first seen empty after that, so the canary was no longer waiting in it."""
     canary_ok_at: float = NEVER
+    answered_at: float = NEVER
+    """When the last canary that passed was sent."""
     busy_at: float = NEVER
     """When a known cause last explained its silence. It is kept because the evidence may expire."""
+    stalled_since: float | None = None
+    """When its present stall began. It is kept because the requests that showed it may leave."""
     canary_status: int | None = None
     """The HTTP status with which the last canary was refused, or 0 if its connection broke."""
     canary_refused_since: float = NEVER
@@ -94,6 +112,12 @@ class Facts:
     """When each event was last seen in the log."""
     peer_occupied_at: float = NEVER
     """When a prefill or decode peer last had something else to do."""
+    peer_suspect_at: float = NEVER
+    """When a peer was last `suspect`."""
+    peers_out_at: float = NEVER
+    """When its peers last lacked an engine without which they cannot serve."""
+    canary_wanted_after: float | None = None
+    """Clients' requests wait until a canary that is sent after this has passed."""
     peers: Mapping[str, Assessment] = field(default_factory=dict)
     router_stalled_for: float | None = None
     """How long a router before this engine has been owed progress. None if there is no router."""

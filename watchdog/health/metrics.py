@@ -5,8 +5,10 @@ from enum import StrEnum
 from prometheus_client import CollectorRegistry
 
 from ..common.metrics import Families
+from ..engine.roles import Role
 from .assessment import Assessment, HealthReason, State
 from .facts import Facts
+from .rules.router import can_serve
 
 _WEDGE_REASONS = (
     HealthReason.PROCESS_DEAD,
@@ -85,6 +87,8 @@ class HealthMetrics:
         self._stall.labels(engine).set(assessment.stalled_for)
         self._key.labels(engine).set(facts.key_refused)
         refused = any(rank.canary_status is not None for rank in facts.ranks.values())
+        if facts.role is Role.ROUTER and not can_serve(facts.peers):
+            refused = False  # Its errors are those of a failed engine, which has its own alert.
         self._refused.labels(engine).set(facts.key_refused or (refused and facts.has_served))
         for number in self._ranks.get(engine, set()) - ranks.keys():
             self._rank_stall.labels(engine, number).set(0)
@@ -97,7 +101,9 @@ class HealthMetrics:
         before, self._shown[engine] = self._shown.get(engine, (None,)), shown
         if shown == before:
             return
-        if assessment.state is State.WEDGED and before[0] is not State.WEDGED:
+        # A wedge that was put down to a peer is counted again once it turns out to be its own.
+        became_own = HealthReason.PEER_STUCK in before and assessment.at_fault
+        if assessment.state is State.WEDGED and (before[0] is not State.WEDGED or became_own):
             self._wedges.labels(engine, assessment.reason).inc()
         for reason in HealthReason:
             self._reason.labels(engine, reason).set(reason is assessment.reason)

@@ -16,8 +16,10 @@ from ..engine.client import EngineClient, Identity
 from ..engine.processes import EngineProcess, may_be_starting
 from .assessment import Assessment, State
 from .evidence import evidence_of, notes_on
+from .facts import DecodeSteps
 from .metrics import HealthMetrics
-from .probes import gpus, http, processes
+from .probe_window import ProbeWindow, probe_window
+from .probes import gpus, http, processes, versions
 from .probes.context import ProbeContext
 from .probes.gpu_watch import GpuWatch
 from .probes.launch import EngineReplaced, Launch
@@ -27,7 +29,7 @@ log = structlog.get_logger()
 
 Probe = Callable[[Launch], Awaitable[float]]
 """Makes one round of checks, and returns the seconds to wait before the next."""
-_PROBES: tuple[Probe, ...] = (http.poll, processes.poll, gpus.poll)
+_PROBES: tuple[Probe, ...] = (http.poll, processes.poll, gpus.poll, versions.poll)
 _CANARY_WAIT = 10.0
 _FAULTS_FRESH = 20.0
 _OWN_STALL = 1.0
@@ -73,15 +75,67 @@ class Monitor:
         return self._launch.assessment
 
     @property
+    def identity(self) -> Identity | None:
+        """Known before a new engine's first canary, and so before any request is released to it."""
+        return self._launch.identity
+
+    @property
     def served(self) -> bool:
         return self._launch.served
+
+    @property
+    def has_served(self) -> bool:
+        """Whether this launch is past its start, whatever has become of it since."""
+        return self._launch.facts.has_served
 
     @property
     def processes(self) -> tuple[EngineProcess, ...]:
         return self._launch.tree.confirmed_processes
 
+    @property
+    def is_gone(self) -> bool:
+        """Whether the processes that last served are known to have ended."""
+        found = self.assessment
+        is_new = found.state is State.STARTING and not self._launch.found_running
+        return is_new or (found.state is State.DOWN and found.proven)
+
+    @property
+    def canary_passed_at(self) -> float:
+        """When the last canary that passed was sent, on the rank where that is longest ago."""
+        return min(rank.answered_at for rank in self._launch.facts.ranks.values())
+
+    @property
+    def takes_canaries(self) -> bool:
+        """False if none is sent, or if they are refused for their key, their form or their rate."""
+        facts = self._launch.facts
+        refused = any(0 < (rank.canary_status or 0) < 500 for rank in facts.ranks.values())
+        return facts.canary_usable and not refused
+
+    def probe_window(self) -> ProbeWindow:
+        return probe_window(self._launch.views(), self.assessment)
+
+    def decode_steps(self) -> dict[int, DecodeSteps]:
+        ranks = self._launch.facts.ranks.items()
+        return {number: rank.decode_steps for number, rank in ranks if rank.decode_steps}
+
+    def want_canary(self, after: float | None) -> None:
+        """Probe closely, because requests wait for a canary sent after this time. None ends it."""
+        facts = self._launch.facts
+        if after != facts.canary_wanted_after:
+            facts.canary_wanted_after = after
+            self._context.wake.set()
+
     def launched(self, pid: int | None) -> None:
         self._switch_to(Launch(self._context, pid))
+
+    def take_over(self, pid: int | None, *, ready: bool, has_served: bool) -> None:
+        """Watch an engine that another watchdog has watched until now, and found `ready` or not."""
+        launch = Launch(self._context, pid, found_running=True)
+        launch.facts.has_served = has_served
+        if ready:
+            for rank in launch.facts.ranks.values():
+                rank.canary_ok_at = launch.facts.launched_at
+        self._switch_to(launch)
 
     def launch_failed(self) -> None:
         self._launch.facts.launch_failed = True
@@ -134,6 +188,7 @@ class Monitor:
 
     async def run(self) -> None:
         own = self._context.own
+        self.client.reopen()
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._repeat(self._tick))
@@ -198,4 +253,5 @@ class Monitor:
 
 
 def _change_key(assessment: Assessment) -> tuple[object, ...]:
-    return assessment.state, assessment.reason, assessment.proven, assessment.wedged_ranks
+    kind = assessment.state, assessment.reason, assessment.proven, assessment.follows_peer
+    return *kind, assessment.wedged_ranks

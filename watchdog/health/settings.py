@@ -30,6 +30,8 @@ class BusyLimits(Section):
     """How long a few ranks may hold the GIL while the rest wait; unset, it adds no time."""
     transfer: Duration | None = None
     """How long no KV transfer may end; unset, 3 times `wedged_after`, or 330s if none is added."""
+    router_trust: Duration = 120.0
+    """How long a router may take to notice that an engine behind it has come back, or has gone."""
     slots_held: Duration | None = None
     """How long cancelled requests may keep others queued; unset, 3 times `wedged_after`."""
 
@@ -73,7 +75,7 @@ class EngineHealthSettings(Section):
     role: Role = Role.REGULAR
     """`regular`, `prefill`, `decode` or `router`. A server's own prefill or decode mode wins."""
     peers: tuple[str, ...] | None = None
-    """The prefill and decode engines that this one depends on; unset, all in this file."""
+    """The engines behind this router, or its prefill or decode peers; unset, all that fit."""
     canary_model: str | None = None
     """The model that canaries ask for; unset, the first that the engine lists."""
     log_file: Path | None = None

@@ -85,6 +85,7 @@ class Canaries:
         facts.key_refused = answer.key_refused if answer.status else facts.key_refused
         if outcome is CanaryOutcome.OK:
             rank.canary_ok_at, rank.canary_status = now, None
+            rank.answered_at = rank.canary_sent_at
             rank.canary_due_since = rank.canary_admitted_at = None
             context.metrics.canary_duration.labels(context.name).observe(now - rank.canary_sent_at)
             self._on_good()

@@ -8,6 +8,7 @@ from typing import Any
 from ...engine.client import CanaryForm, EngineClient, Identity
 from ...engine.layout import Layout
 from ...engine.processes import ProcessTree
+from ...engine.roles import Role
 from ..metrics import HealthMetrics
 from ..settings import EngineHealthSettings, HealthSettings
 from .gpu_watch import GpuWatch
@@ -28,6 +29,9 @@ class ProbeContext:
     wake: asyncio.Event = field(default_factory=asyncio.Event)
     """A probe sets this to have the engine assessed at once."""
 
+    # Written by the HTTP probe.
+    last_role: Role | None = None
+    """An engine that is loading cannot say its role, and keeps the one that it had."""
     # Written by the process probe.
     last_tree: ProcessTree = field(default_factory=ProcessTree)
     layout: Layout = field(default_factory=Layout)

@@ -50,7 +50,7 @@ async def _identify(launch: Launch) -> None:
     found = await context.client.identify(context.own.role)
     _note_connection(launch, found if isinstance(found, Answer) else Answer(200), began)
     if not isinstance(found, Answer):
-        facts.role = found.role
+        facts.role = context.last_role = found.role
         await _read_stats(launch)  # This comes first, so that the first canaries know the ranks.
         launch.identity = replace(found, model=context.own.canary_model or found.model)
         facts.key_refused, facts.canary_usable = False, True

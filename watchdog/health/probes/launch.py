@@ -13,6 +13,7 @@ from ..assessment import Assessment, State
 from ..facts import NEVER, Facts
 from ..rules.engine import assess
 from ..rules.rank_view import RankView
+from ..rules.router import can_serve
 from ..rules.schedule import canary_is_safe
 from ..rules.transfer import is_occupied
 from .canary import Canaries
@@ -33,12 +34,15 @@ class Launch:
         self, context: ProbeContext, pid: int | None = None, *, found_running: bool = False
     ) -> None:
         self.context, self.pid, self.found_running = context, pid, found_running
-        self.facts = Facts(monotonic(), context.own.role, log_events=context.log.log_events)
+        role = context.last_role or context.own.role
+        self.facts = Facts(monotonic(), role, log_events=context.log.log_events)
         self.assessment = assess(self.facts, context.settings(), self.facts.launched_at)
         self.identity: Identity | None = None
         self.tree = ProcessTree()
         self.searched = False
         """Whether its processes have been looked for, so that an empty `tree` means something."""
+        self.versions: dict[str, str] = {}
+        """Those of torch, the driver and the OS, as far as they can be read."""
         self.arguments_read = False
         self.polled_at = self.searched_at = self.gpus_read_at = self.faults_read_at = NEVER
         self.gpu_readings = 0
@@ -46,6 +50,7 @@ class Launch:
         self.sampler = StackSampler(context, self.facts)
         self.canaries = Canaries(context, self.facts, self._on_good_canary)
         self._probed_since = self.facts.launched_at
+        self._owes_identity = False
         self._tasks: list[asyncio.Task[None]] = []
 
     async def run(self, probes: Iterable[Coroutine[None, None, None]]) -> None:
@@ -101,6 +106,10 @@ class Launch:
         facts.dp_ranks_tied = layout.ties_dp_ranks(sampler.names(self.tree))
         if any(map(is_occupied, peers.values())):
             facts.peer_occupied_at = now
+        if any(peer.state is State.SUSPECT for peer in peers.values()):
+            facts.peer_suspect_at = now
+        if not can_serve(peers):
+            facts.peers_out_at = now
         with contextlib.suppress(OSError):
             local = {process.name: process.status() for process in self.tree.processes}
             facts.processes = sampler.remote | local
@@ -109,15 +118,28 @@ class Launch:
             facts.died_first, facts.died_at = tuple(dead), now
         facts.has_served |= facts.output_at > facts.launched_at
         facts.starting_until = facts.starting_until if facts.has_served else now
-        self.assessment = assess(facts, self.context.settings(), now)
+        settings = self.context.settings()
+        self.assessment = assess(facts, settings, now)
         for rank in self.assessment.ranks:
+            known = facts.ranks[rank.dp_rank]
             if rank.state is State.BUSY:
-                facts.ranks[rank.dp_rank].busy_at = now
+                known.busy_at = now
+            if rank.state in (State.SUSPECT, State.WEDGED):
+                known.stalled_since = RankView(facts, rank.dp_rank, settings, now).due_since()
+            else:
+                known.stalled_since = None
 
     def send_canaries(self) -> None:
+        facts = self.facts
+        # A server that has served and does not even say what it is can be sent no canary. The
+        # question that it has accepted and left unanswered is then owed in a canary's place.
+        owed = self.identity is None and facts.has_served and facts.is_silent
+        if owed != self._owes_identity:
+            self._owes_identity = owed
+            for rank in facts.ranks.values():
+                rank.canary_due_since = monotonic() if owed else None
         if self.identity is None:
             return
-        facts = self.facts
         facts.canary_usable = self.context.settings().canary and self.identity.generates
         if facts.canary_usable and facts.connection_failure is not ConnectionFailure.REFUSED:
             after_restart = self._probed_since > facts.launched_at and not self.served

@@ -5,7 +5,7 @@ from time import monotonic
 
 from ...engine.client import Answer
 from ...engine.loads import Load, parse_loads, parse_metrics
-from ..facts import NEVER, Facts, Rank
+from ..facts import NEVER, DecodeSteps, Facts, Rank
 
 _ABSENT = (404, 405)
 _ASK_AGAIN = 300.0
@@ -92,6 +92,7 @@ class SchedulerStats:
                 delivered_at = max(facts.output_at_rank(number), rank.canary_ok_at)
                 at = delivered_at if delivered_at > source.read_at else now
                 _note_counters(rank, load, before, at, source.read_at)
+                _note_steps(rank, load, before, now)
         source.last, source.read_at = loads, now
         return True
 
@@ -109,6 +110,14 @@ def _note_counters(rank: Rank, load: Load, before: Load, at: float, read_before:
         rank.decode_times = (*rank.decode_times[-2:], at)
 
 
+def _note_steps(rank: Rank, load: Load, before: Load, now: float) -> None:
+    if len(load.steps) == len(before.steps) == 3:
+        steps, batches, micros = (a - b for a, b in zip(load.steps, before.steps, strict=True))
+        if steps >= 1 and micros > 0:
+            context = max(load.used_tokens, before.used_tokens)
+            rank.decode_steps = DecodeSteps(now, micros / steps / 1e6, batches / steps, context)
+
+
 def _note_queues(rank: Rank, load: Load, before: Load | None, now: float) -> None:
     is_new = before is None or rank.heartbeat_at is None or load.heartbeat != before.heartbeat
     beat = load.heartbeat is not None and is_new
@@ -116,7 +125,7 @@ def _note_queues(rank: Rank, load: Load, before: Load | None, now: float) -> Non
         rank.heartbeat_at = now
     sent, rank.read_at = rank.canary_due_since, now
     rank.waiting_since = (rank.waiting_since or now) if load.waiting else None
-    rank.running, rank.waiting = load.running, load.waiting
+    rank.running, rank.waiting, rank.accept_rate = load.running, load.waiting, load.accept_rate
     if beat and load.waiting == 0 and sent is not None and now > sent + 0.25:
         rank.canary_admitted_at = rank.canary_admitted_at or now
     # A canary passes through the transfer queues too, and must not seem to be a transfer.

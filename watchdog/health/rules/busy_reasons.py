@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...engine.logs import LogEvent
 from ...engine.roles import Role
-from ..assessment import HealthReason, State
+from ..assessment import HealthReason
 from ..facts import NEVER
 from .activity import STILL, Activity
 from .group import Group, name_ranks
@@ -106,14 +106,6 @@ def by_collection(view: RankView, group: Group, due: float) -> BusyReason | None
         return None
     summary = f"The other ranks wait while {name_ranks(names)} runs, as in a garbage collection."
     return BusyReason(HealthReason.GARBAGE_COLLECTION, summary, due + limit)
-
-
-def by_peer(view: RankView, due: float) -> BusyReason | None:
-    awaited = [n for n, p in view.facts.peers.items() if p.state in (State.STARTING, State.BUSY)]
-    if view.facts.role is not Role.ROUTER or not awaited:
-        return None
-    summary = f"It waits for {', '.join(awaited)}, which is starting or busy."
-    return BusyReason(HealthReason.WAITING_FOR_PEER, summary, due + view.settings.startup_limit)
 
 
 def by_working(view: RankView, due: float) -> BusyReason | None:

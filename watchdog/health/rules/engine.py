@@ -5,6 +5,7 @@ from dataclasses import replace
 from ...common.durations import format_duration
 from ...engine.client import ConnectionFailure
 from ...engine.processes import SERVER
+from ...engine.roles import Role
 from ..assessment import Assessment, HealthReason, RankAssessment, State
 from ..facts import NEVER, Facts
 from ..settings import HealthSettings
@@ -27,7 +28,20 @@ def assess(facts: Facts, settings: HealthSettings, now: float) -> Assessment:
         found = _down(facts, settings, now) or _running(facts, settings, now)
     else:
         found = _starting(facts, settings, now)
-    return replace(found, role=facts.role, summary=found.summary + _gpu_faults(facts, found))
+    answers = (max(r.answered_at, facts.output_at_rank(n)) for n, r in facts.ranks.items())
+    return replace(
+        found,
+        role=facts.role,
+        summary=found.summary + _gpu_faults(facts, found),
+        follows_peer=_follows_peer(facts, found),
+        answered_at=min(answers, default=NEVER),
+    )
+
+
+def _follows_peer(facts: Facts, found: Assessment) -> bool:
+    """A prefill or decode server that stands still beside a ready peer has a fault of its own."""
+    has_other = facts.role is not Role.ROUTER and any(p.ready for p in facts.peers.values())
+    return found.reason is HealthReason.PEER_STUCK and not has_other
 
 
 def _gpu_faults(facts: Facts, found: Assessment) -> str:
@@ -45,7 +59,9 @@ def _starting(facts: Facts, settings: HealthSettings, now: float) -> Assessment:
     restartable = facts.connection_failure is not ConnectionFailure.DROPPED
     group = Group(facts, None, facts.launched_at)
     where = group.whereabouts()
-    waited, limit = facts.age(facts.launched_at, now), settings.startup_limit
+    # A router cannot serve before its engines do.
+    able_from = facts.peers_out_at if facts.role is Role.ROUTER else NEVER
+    waited, limit = facts.age(max(facts.launched_at, able_from), now), settings.startup_limit
     still = facts.age(max(group.still_since() or now, facts.launched_at), now)
     if waited >= limit:
         reason, stalled = HealthReason.STARTUP_TIMEOUT, waited

@@ -47,6 +47,13 @@ def latest_maintenance(calls: Sequence[AdminCall], after: float) -> Maintenance 
     return max(found, key=lambda m: (m.until is None, m.until or m.since), default=None)
 
 
+def latest_weight_update(calls: Sequence[AdminCall]) -> float | None:
+    """When the last call that may have changed the model's weights was sent."""
+    closers = [end for _, end, reason in _PAIRED_CALLS if reason is HealthReason.WEIGHT_UPDATE]
+    sent = (call.sent_at for call in calls if call.path.startswith((*_UPDATES, *closers)))
+    return max(sent, default=None)
+
+
 def _paired(calls: Sequence[AdminCall]) -> Iterator[Maintenance]:
     """Memory is released and resumed by tag, so a pause lasts until the last tag is back."""
     for opening, closing, reason in _PAIRED_CALLS:

@@ -6,13 +6,12 @@ from ...engine.processes import ProcessStatus
 from ...engine.roles import Role
 from ..assessment import HealthReason, RankAssessment, State
 from ..facts import NEVER
-from . import busy_reasons
+from . import busy_reasons, router
 from .busy_reasons import BusyReason, Stall
 from .group import Group
 from .rank_view import RankView
 from .transfer import judge_transfer
 
-_FAILED = (State.WEDGED, State.DOWN)
 _PROCESS_FAULTS = {
     ProcessStatus.DEAD: HealthReason.PROCESS_DEAD,
     ProcessStatus.STOPPED: HealthReason.PROCESS_STOPPED,
@@ -57,10 +56,10 @@ def _judge_silence(view: RankView, due: float) -> RankAssessment:
             return RankAssessment(view.number, State.WEDGED, stall.reason, summary, True, age)
     causes += [
         busy_reasons.by_collection(view, group, due),
-        busy_reasons.by_peer(view, due),
+        router.by_engines(view, due),
         busy_reasons.by_working(view, due),
     ]
-    found = _busy_or_stalled(view, due, stall, causes)
+    found = router.require_evidence(view, due, _busy_or_stalled(view, due, stall, causes))
     stalled = min(found.stalled_for, view.age(work.until if work else due))
     still_since = NEVER if stopped.is_out_of_step else stopped.still_since()
     still = 0.0 if still_since is None else min(stalled, view.age(still_since))
@@ -87,6 +86,8 @@ def _fails_everyone(view: RankView) -> RankAssessment | None:
     """An engine that gives canaries and clients errors needs a person, but has not stopped."""
     rank = view.rank
     since = max(rank.canary_refused_since, view.delivered_at, view.facts.output_at)
+    if view.facts.role is Role.ROUTER:
+        since = max(since, view.facts.peers_out_at)  # It passes on the errors of a failed engine.
     clients_fail = (view.facts.traffic.last_failure or NEVER) > since
     if not (rank.canary_errs and clients_fail) or view.age(since) < view.settings.wedged_after:
         return None
@@ -129,14 +130,10 @@ def _name_stall(view: RankView, group: Group, due: float) -> Stall:
         where += " No rank does any work."
     if facts.is_silent and view.is_overdue(facts.failing_since):
         return Stall(HealthReason.FRONT_END_STUCK, f"Its HTTP server does not answer.{where}")
-    if failed := [f"{name} is {p.state}" for name, p in facts.peers.items() if p.state in _FAILED]:
-        summary = f"No token comes, and {' and '.join(failed)}."
-        return Stall(HealthReason.PEER_STUCK, summary, restartable=False)
     if facts.role is Role.ROUTER:
-        summary = "A canary through the router does not return."
-        if facts.peers:
-            summary += " Each engine answers alone, so suspect the KV transfer or the router."
-        return Stall(HealthReason.NO_PROGRESS, summary, restartable=False)
+        return router.name_stall(view)
+    if blamed := router.blame_peers(view):
+        return blamed
     if view.output_is_stuck(due) or (view.heartbeat_is_fresh and rank.waiting == 0):
         summary = "The scheduler turns, but its output does not arrive: suspect the detokenizer."
         sent, admitted = rank.canary_due_since, rank.canary_admitted_at

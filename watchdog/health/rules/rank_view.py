@@ -82,6 +82,8 @@ class RankView:
         # beside an unanswered canary, or where none can be had and something else has stopped.
         if rank.canary_due_since is not None and waiting_since is not None:
             marks.append(max(waiting_since, rank.canary_refused_at))
+        if rank.canary_due_since is not None:
+            marks.append(rank.stalled_since)
         if self.has_plain_stream and (rank.canary_due_since is not None or not self.canary_usable):
             marks.append(NEVER)
         if not self.canary_usable:

@@ -6,11 +6,13 @@ asked seldom, and it is asked closely only while there is doubt.
 
 from collections.abc import Iterable
 
+from ...engine.roles import Role
 from ..assessment import Assessment, HealthReason, State
 from ..facts import NEVER
 from . import busy_reasons
 from .maintenance import latest_maintenance
 from .rank_view import RankView
+from .router import can_serve
 
 _NEEDS_NO_CLOSE_WATCH = (HealthReason.PAUSED, HealthReason.WEIGHT_UPDATE, HealthReason.COMPILING)
 
@@ -61,6 +63,8 @@ def canary_is_due(view: RankView, last_ended: float) -> bool:
     facts, rank, soon = view.facts, view.rank, view.settings.poll_interval
     if not facts.has_served:
         return view.now - last_ended >= (view.settings.suspect_time if rank.canary_status else soon)
+    if facts.canary_wanted_after is not None:
+        return view.now - last_ended >= soon
     waiting_since = view.waiting_since() or rank.waiting_since
     waits = waiting_since is not None and view.age(max(waiting_since, rank.worked_at)) >= 2 * soon
     frozen = view.frozen_for >= 2 * soon and rank.read_at > last_ended
@@ -76,10 +80,21 @@ def canary_is_lost(view: RankView, sent_at: float, state: State) -> bool:
     One that may be in a live scheduler's queue is never cancelled.
     """
     rank, waited = view.rank, view.age(sent_at)
+    if sent_at < (view.facts.canary_wanted_after or NEVER) and view.is_overdue(sent_at):
+        return True  # It went to engines that have failed since, and its answer would not count.
     if waited < view.settings.wedged_after / 2:
         return False
+    if view.facts.role is Role.ROUTER and _engines_have_overtaken(view, sent_at):
+        return True
     if view.heartbeat_is_fresh:
         return not (rank.waiting or rank.running)
     overtaken = view.output_at > sent_at and not (view.requests or rank.waiting)
     stuck = state in (State.WEDGED, State.STARTING) and waited >= view.settings.wedged_after
     return overtaken or stuck
+
+
+def _engines_have_overtaken(view: RankView, sent_at: float) -> bool:
+    """Whether each engine that could hold a router's canary in its queue has served a later one."""
+    engines = [peer for peer in view.facts.peers.values() if peer.ready]
+    later = (peer.state is State.HEALTHY and peer.answered_at > sent_at for peer in engines)
+    return bool(engines) and can_serve(view.facts.peers) and all(later)
