@@ -6,7 +6,6 @@ import time
 
 import pytest
 
-from sglang_watchdog.relay import generation
 from sglang_watchdog.relay.client_response import ClientHas
 from sglang_watchdog.relay.failure_policy import NextStep, RequestState, after_failure
 from sglang_watchdog.relay.http.upstream_connection import UpstreamFailure
@@ -20,6 +19,7 @@ DIED = UpstreamFailure("died")
 REFUSED = UpstreamFailure("refused", delivered=False)
 STALE = UpstreamFailure("closed", stale=True)
 STALE_UNREAD = UpstreamFailure("closed", delivered=False, stale=True)
+TURNED_AWAY = UpstreamFailure("503", delivered=False, refused=True)
 RESEND, HOLD, FAIL = NextStep
 
 
@@ -43,6 +43,13 @@ RESEND, HOLD, FAIL = NextStep
         (STALE, {"resends": 2}, FAIL),
         (STALE_UNREAD, {"repeatable": False, "resends": 2}, RESEND),
         (STALE_UNREAD, {"body_kept": False}, FAIL),
+        (DIED, {"client_has": ClientHas.STREAM_OUTPUT, "continuable": True}, HOLD),
+        (DIED, {"wedges": 1}, HOLD),
+        (DIED, {"wedges": 2}, FAIL),
+        (TURNED_AWAY, {"resends": 2, "refusals": 3}, HOLD),
+        (TURNED_AWAY, {"refusals": 4}, FAIL),
+        (TURNED_AWAY, {"refusals": 4, "gate_closed": True}, HOLD),
+        (TURNED_AWAY, {"may_hold": False}, FAIL),
         (DIED, {"repair_retry": True}, FAIL),
         (STALE, {"repair_retry": True, "client_has": ClientHas.STREAM_OUTPUT}, RESEND),
     ],
@@ -52,11 +59,7 @@ def test_the_next_step(failure, state, step):
     assert after_failure(failure, usual._replace(**state)) is step
 
 
-@pytest.fixture(autouse=True)
-def no_resend_delay(monkeypatch):
-    monkeypatch.setattr(generation, "RESEND_DELAY", 0)
-
-
+pytestmark = pytest.mark.usefixtures("no_delays")
 both_modes = pytest.mark.parametrize("repair", [False, True])
 WHOLE = [reply(chat_body("Hi"))]
 STREAM = [STREAM_HEAD, chunk(chat_stream("Hi")), LAST_CHUNK]
@@ -85,7 +88,8 @@ async def test_a_resend_leaves_no_trace_and_is_judged_once(repair, first, second
 @both_modes
 async def test_a_stream_with_output_is_not_resent_and_ends_in_an_error(repair):
     begun = ROLE + event({"content": "Hi"})
-    async with Relay([STREAM_HEAD, chunk(begun), None], repair=repair, hold_requests=True) as relay:
+    cut = [STREAM_HEAD, chunk(begun), None]
+    async with Relay(cut, repair=repair, hold_requests=True, continue_streams=False) as relay:
         body = (await relay.post()).content
     assert body.startswith(begun + b'data: {"error"') and len(relay.engine.seen) == 1
 
@@ -107,7 +111,7 @@ async def test_an_error_in_answer_to_a_resend_ends_the_begun_stream():
     answers = [STREAM_HEAD, chunk(ROLE), None], [reply(status=b"500 Oops")]
     async with Relay(*answers, hold_requests=True) as relay:
         body = (await relay.post()).content
-    assert body.startswith(ROLE) and b"answered the resent request with HTTP 500" in body
+    assert body.startswith(ROLE) and b"The engine answered with HTTP 500" in body
 
 
 async def test_a_later_attempt_can_go_to_another_backend():

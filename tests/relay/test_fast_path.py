@@ -1,12 +1,19 @@
 """Events that are read one at a time take the fast path, and it loses nothing."""
 
+import json
 import random
 import threading
+from unittest import mock
 
 import pytest
+from bench.events import KINDS, TOKENS
 
+from sglang_watchdog.relay.filters import BATCH
 from sglang_watchdog.relay.generation import Generation
-from support.clients import CHAT, HELLO
+from sglang_watchdog.relay.http.fast_path import take_chunks
+from sglang_watchdog.relay.http.upstream_connection import UpstreamConnection
+from sglang_watchdog.wire.text_batching import FrameBatcher
+from support.clients import CHAT, HELLO, tool
 from support.judging import DONE, ROLE, event
 from support.raw_engine import LAST_CHUNK, STREAM_HEAD, chunk
 from support.relay import Relay
@@ -30,13 +37,13 @@ class Lockstep:
     def __iter__(self):
         yield STREAM_HEAD
         for frame in self._frames:
-            yield chunk(frame)
+            yield b"".join(map(chunk, frame)) if isinstance(frame, list) else chunk(frame)
             assert self._received.acquire(timeout=30)
         yield self._end
 
-    async def read(self, relay):
+    async def read(self, relay, path=CHAT, request=HELLO):
         body = b""
-        async with relay.client.stream("POST", CHAT, json=HELLO) as response:
+        async with relay.client.stream("POST", path, json=request) as response:
             async for data in response.aiter_raw():
                 body += data
                 self._received.release()
@@ -67,6 +74,60 @@ async def test_it_loses_no_byte_no_text_and_no_gap(slow_reads, repair, count):
     assert relay.judgements[0].verdict == "clean"
 
 
+@pytest.mark.parametrize("repair", [False, True])
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "arguments"])
+async def test_every_kind_of_traffic_takes_it(slow_reads, kind, repair):
+    stream, path = KINDS[kind](), f"/v1/{kind}" if kind in ("responses", "messages") else CHAT
+    positions = [n for n in range(20_000, 30_000) if all(map(is_word, range(n, 0, -5000)))][:150]
+    steps = [stream.step(position, count, 1) for count, position in enumerate(positions, 1)]
+    reads = [stream.opening() + steps[0], *steps[1:-1], steps[-1] + stream.closing(len(steps))]
+    request = HELLO | {"n": len(steps[0]), "stream": True}
+    async with Relay(answer := Lockstep(reads), repair=repair) as relay:
+        assert await answer.read(relay, path, request) == b"".join(map(b"".join, reads))
+        output = (await eventually(lambda: relay.judgements))[0].choices[0].output
+    # A read of several chunks leaves it where a batch is full.
+    assert len(slow_reads) <= 4 + sum(map(len, steps)) // BATCH
+    said = output.reasoning or output.content
+    assert said == "".join(TOKENS[position] for position in positions)
+
+
+def is_word(position):
+    return TOKENS[position].strip().isalpha()
+
+
+@pytest.mark.parametrize("repair", [False, True])
+async def test_arguments_take_it_whether_they_pass_or_are_held(slow_reads, repair):
+    stream, read = KINDS["arguments"](), threading.Semaphore(0)
+    steps = [stream.step(position, 0, 1)[0] for position in range(300)]
+    frames = [*stream.opening(), *steps, *stream.closing(0)]
+
+    def answer():
+        yield STREAM_HEAD
+        for frame in frames:
+            yield chunk(frame)
+            assert read.acquire(timeout=30)
+        yield LAST_CHUNK
+
+    async with Relay(answer(), repair=repair) as relay:
+        with after_each_read(read.release):
+            tools = [tool("write_file", path="string", content="string")]
+            response = await relay.post(HELLO | {"tools": tools, "stream": True})
+        [choice] = (await eventually(lambda: relay.judgements))[0].choices
+    assert response.content == b"".join(frames) and len(slow_reads) <= 8
+    assert json.loads(choice.output.calls[0].arguments)["content"] == "".join(TOKENS[:300])
+
+
+def after_each_read(action):
+    received = UpstreamConnection.data_received
+
+    def data_received(connection, data):
+        received(connection, data)
+        for _ in range(data.count(b"\n\n")):
+            action()
+
+    return mock.patch.object(UpstreamConnection, "data_received", data_received)
+
+
 @pytest.mark.parametrize("keep_alive", [b": ping\n\n", b'event: ping\ndata: {"type":"ping"}\n\n'])
 async def test_a_keep_alive_is_no_sign_of_progress(keep_alive):
     frames = [event({"content": "a"}, logprobs={}), event({"content": "b"}, logprobs={})]
@@ -84,3 +145,21 @@ async def test_a_stream_that_is_cut_on_it_is_still_judged(slow_reads):
         assert body.startswith(b"".join(frames)) and b'"error"' in body
         await eventually(lambda: relay.metric("responses_total", verdict="leak") == 1)
     assert slow_reads == frames[:2]
+
+
+async def test_a_client_that_leaves_with_the_final_frame_has_not_cancelled():
+    answer = Lockstep([ROLE, event({"content": "Fine."}), event(finish="stop"), DONE], end=b"")
+    async with Relay(answer) as relay:
+        async with relay.client.stream("POST", CHAT, json=HELLO) as response:
+            async for data in response.aiter_raw():
+                answer._received.release()
+                if data == DONE:
+                    break
+        await eventually(lambda: relay.judgements)
+        assert relay.metric("requests_total", route="chat", outcome="ok") == 1
+        assert relay.metric("cancellations_total") == 0
+
+
+def test_no_more_of_a_burst_passes_unread_than_the_batch_has_room_for():
+    one = chunk(event({"content": "a"}))
+    assert take_chunks(one * 100, FrameBatcher(), 7) == (7, 7 * len(one))

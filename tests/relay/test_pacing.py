@@ -44,7 +44,7 @@ def test_a_storm_is_counted_once():
 @dataclass(eq=False)
 class Request:
     size: int = 1
-    paired: bool = False
+    belongs_to_sender: bool = False
     hold_until: float | None = None
     fate: str = "held"
 
@@ -64,7 +64,7 @@ def outage(*requests, **settings):
 
 
 def test_holding_is_bounded_by_count_bytes_and_time():
-    requests = [Request(), Request(size=11), Request(paired=True), Request(), Request()]
+    requests = [Request(), Request(size=11), Request(belongs_to_sender=True), Request(), Request()]
     gate = outage(*requests, hold_count=2, hold_bytes=10)
     gate.expire(299)
     assert [r.fate for r in requests] == [

@@ -5,6 +5,7 @@ import gzip
 import json
 import random
 import select
+import socket
 import ssl
 import threading
 import time
@@ -205,6 +206,31 @@ def test_each_event_is_forwarded_before_the_next_exists_and_a_hang_up_reaches_th
     engine.answer = answer
     assert b"first" in exchange(product, STREAM_REQUEST, b"first")
     assert closed.wait(10)
+
+
+@pytest.mark.parametrize(
+    "begun",
+    [b"", STREAM_HEAD + chunk(ROLE) + chunk(event({"content": "a"}))],
+    ids=["before output", "in a stream"],
+)
+def test_a_half_close_is_a_hang_up_even_while_the_engine_is_silent(engine, product, begun):
+    """TCP shows both in the same way, and SGLang's own server treats them alike too."""
+    asked, closed = threading.Event(), threading.Event()
+
+    def answer(seen):
+        yield begun
+        asked.set()
+        if not seen.connection.recv(1):
+            closed.set()
+
+    engine.answer, before = answer, product.metric("cancellations_total")
+    with connect(product) as client:
+        client.sendall(STREAM_REQUEST)
+        assert asked.wait(30)
+        client.shutdown(socket.SHUT_WR)
+        assert closed.wait(30)
+        assert not client.makefile("rb").read().endswith(LAST_CHUNK)
+    assert product.wait_metric("cancellations_total", before + 1) == before + 1
 
 
 def test_a_pooled_connection_that_the_engine_closed_costs_no_request(engine, product):

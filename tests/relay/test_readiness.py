@@ -27,3 +27,12 @@ def test_both_routes_fail_while_a_healthy_engine_finishes_its_requests(control):
             wait_for(lambda: http.get(product.url + "/health").status_code == 503)
             assert answers() == (503, 503, False)
             assert product.status()["state"] == "healthy"
+
+
+def test_a_drained_relay_closes_the_connection_so_that_the_retry_is_routed_anew():
+    with Simulator() as engine, Product(engine.url) as product:
+        product.wait_state("healthy")
+        assert http.post(product.url + CHAT, json=HELLO).headers.get("connection") != "close"
+        product.post("/api/drain").raise_for_status()
+        refused = http.post(product.url + CHAT, json=HELLO)
+    assert (refused.status_code, refused.headers.get("connection")) == (503, "close")

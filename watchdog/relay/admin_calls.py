@@ -9,9 +9,11 @@ from .http.messages import HttpRequest
 
 MAX_CALLS = 64
 MAX_TAGS = 8
-NEEDS_IDLE_ENGINE = frozenset(("/release_memory_occupation", "/sleep", "/checkpoint/prepare"))
+_NEEDS_IDLE_ENGINE = frozenset(("/release_memory_occupation", "/sleep", "/checkpoint/prepare"))
 """A request that is still running when one of these arrives can crash the engine."""
-_BY_TAG = NEEDS_IDLE_ENGINE | {"/resume_memory_occupation", "/wake_up"}
+_WAITS_FOR_PROBES = (*_NEEDS_IDLE_ENGINE, "/flush_cache", "/update_weights", "/pause")
+"""A flush fails on an engine that is not idle, and a pause would keep a probe inside it."""
+_BY_TAG = _NEEDS_IDLE_ENGINE | {"/resume_memory_occupation", "/wake_up"}
 
 
 class _Tagged(msgspec.Struct):
@@ -21,6 +23,10 @@ class _Tagged(msgspec.Struct):
 def is_admin_call(request: HttpRequest) -> bool:
     """SGLang also releases and resumes its memory on a GET."""
     return request.method in (b"POST", b"PUT") or request.path in _BY_TAG
+
+
+def waits_for_probes(request: HttpRequest) -> bool:
+    return request.path.startswith(_WAITS_FOR_PROBES)
 
 
 def tags_of(request: HttpRequest, body: bytes | None) -> frozenset[str]:

@@ -14,6 +14,9 @@ from .settings import RelaySettings
 TICK = 0.05
 RAMP = 10.0
 """Seconds after an outage for which release is paced."""
+HOLD_FOR = 300.0
+LOAD_MARGIN = 1.5
+"""Without `relay.hold_for`, requests wait for `HOLD_FOR` plus this many times the load time."""
 
 
 class Waiter(Protocol):
@@ -23,8 +26,8 @@ class Waiter(Protocol):
     @property
     def size(self) -> int: ...
     @property
-    def paired(self) -> bool:
-        """A router sent it to both a prefill and a decode server, so only that may resend it."""
+    def belongs_to_sender(self) -> bool:
+        """Only the router or the watchdog that sent it may hold it or send it again."""
 
     def describe(self) -> OpenRequest | None:
         """The request as evidence for health, or None if it is not at the engine now."""
@@ -37,6 +40,10 @@ def unavailable(code: str, message: str) -> RelayError:
     return RelayError(503, code, message)
 
 
+def out_of_service() -> RelayError:
+    return unavailable("engine_unavailable", "The engine is out of service.")
+
+
 def held_too_long() -> RelayError:
     return unavailable("hold_expired", "The engine did not take the request within relay.hold_for.")
 
@@ -45,10 +52,15 @@ class Gate:
     def __init__(self, settings: RelaySettings) -> None:
         self.settings = settings
         self.cap: int | None = None
+        self.elsewhere = 0
+        """Requests in other processes that count against the cap, after an upgrade."""
         self.engine_unavailable = False
         """The engine is wedged, down or restarting."""
         self.restart_coming = False
         """If the engine fails, it will be replaced."""
+        self.has_fallback = False
+        self.load_time = 0.0
+        """Seconds that a new engine is known to need."""
         self.active: set[Waiter] = set()
         self.held: OrderedDict[Waiter, int] = OrderedDict()
         self._held_bytes = 0
@@ -59,13 +71,18 @@ class Gate:
     def holds(self) -> bool:
         """Whether requests wait for an engine that has failed."""
         wanted = self.settings.hold_requests
-        return self.restart_coming if wanted is None else wanted
+        return (self.restart_coming or self.has_fallback) if wanted is None else wanted
+
+    @property
+    def hold_for(self) -> float:
+        wanted = self.settings.hold_for
+        return HOLD_FOR + LOAD_MARGIN * self.load_time if wanted is None else wanted
 
     @property
     def closed(self) -> bool:
         """Whether requests are kept from the engine, to be held or else refused."""
         decided = self.settings.hold_requests is not None
-        return self.engine_unavailable and (decided or self.restart_coming)
+        return self.engine_unavailable and (decided or self.holds)
 
     def set_engine(self, *, unavailable: bool, restart_coming: bool, now: float) -> None:
         was_closed = self.closed
@@ -81,7 +98,7 @@ class Gate:
             waiter.refuse(error)
         else:
             if waiter.hold_until is None:
-                waiter.hold_until = now + self.settings.hold_for
+                waiter.hold_until = now + self.hold_for
             self.held[waiter] = waiter.size
             self._held_bytes += waiter.size
 
@@ -109,11 +126,11 @@ class Gate:
         return math.inf if elapsed >= RAMP else self.settings.release_rate * (2**elapsed - 1)
 
     def _full(self) -> bool:
-        return self.cap is not None and len(self.active) >= self.cap
+        return self.cap is not None and len(self.active) + self.elsewhere >= self.cap
 
     def _cannot_hold(self, waiter: Waiter) -> RelayError | None:
-        if self.closed and (not self.holds or waiter.paired):
-            return unavailable("engine_unavailable", "The engine is out of service.")
+        if self.closed and (not self.holds or waiter.belongs_to_sender):
+            return out_of_service()
         if len(self.held) >= self.settings.hold_count:
             return unavailable("hold_full", "Too many requests wait (relay.hold_count).")
         if self._held_bytes + waiter.size > self.settings.hold_bytes:

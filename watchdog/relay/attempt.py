@@ -7,10 +7,10 @@ from time import monotonic
 from typing import Protocol
 
 from ..common.traffic import AdminCall
+from ..wire.cache_salt import SALT_HEADER, outgoing
 from ..wire.routes import ApiFormat
 from .admin_calls import is_admin_call, tags_of
-from .backend import Backend
-from .client_response import ClientHas, ClientResponse
+from .backend import Backend, Wedge
 from .http.messages import LAST_CHUNK, HttpRequest, ResponseHead, chunk
 from .http.upstream_connection import UpstreamConnection, UpstreamFailure
 
@@ -27,12 +27,11 @@ class Client(Protocol):
 class AttemptOwner(Protocol):
     """The exchange that an attempt belongs to. It gets `on_end` or `on_failure` at most once."""
 
-    client: Client
-    request: HttpRequest
-    response: ClientResponse
-
+    @property
+    def client(self) -> Client: ...
     @property
     def api(self) -> ApiFormat | None: ...
+    def on_interim(self, head: ResponseHead) -> None: ...
     def on_head(self, head: ResponseHead) -> None: ...
     def on_body(self, data: bytes) -> None: ...
     def on_fast_path_batch(self, data: bytes) -> None: ...
@@ -41,7 +40,9 @@ class AttemptOwner(Protocol):
 
 
 class Attempt:
-    def __init__(self, owner: AttemptOwner, backend: Backend, body: bytes | None) -> None:
+    def __init__(
+        self, owner: AttemptOwner, backend: Backend, request: HttpRequest, body: bytes | None
+    ) -> None:
         """`body` is None when the request is too large to keep, and is streamed through."""
         self.backend = backend
         self.body = body
@@ -52,7 +53,9 @@ class Attempt:
         self.uploaded = body is not None
         self.last_output: float | None = None
         """When the engine last sent some of a successful generation."""
-        self._owner = owner
+        self.wedge: Wedge | None = None
+        """Set if the engine failed while this was open at it."""
+        self._owner, self._request = owner, request
         self._connecting: asyncio.Task[None] | None = None
 
     def start(self, *, fresh: bool) -> None:
@@ -76,6 +79,11 @@ class Attempt:
         self.cancel()
         self._owner.on_failure(self, UpstreamFailure(cause))
 
+    @property
+    def heard_at(self) -> float:
+        """Like `last_output`, but with what has passed on the fast path, and 0 for never."""
+        return max(self.connection.last_event_at if self.connection else 0.0, self.last_output or 0)
+
     def leave_fast_path(self) -> None:
         if self.connection:
             self.connection.leave_fast_path()
@@ -89,10 +97,10 @@ class Attempt:
 
     @property
     def _may_upload(self) -> bool:
-        return not self._owner.request.websocket or bool(self.head and self.head.status == 101)
+        return not self._request.websocket or bool(self.head and self.head.status == 101)
 
     def upload(self) -> None:
-        request, connection = self._owner.request, self.connection
+        request, connection = self._request, self.connection
         if connection is None or self.uploaded or not self._may_upload:
             return
         if data := b"".join(request.parts):
@@ -107,16 +115,16 @@ class Attempt:
 
     def on_head(self, head: ResponseHead) -> None:
         owner = self._owner
-        if head.status >= 200 or (head.status == 101 and owner.request.websocket):
+        if head.status >= 200 or (head.status == 101 and self._request.websocket):
             self.head = head
             owner.on_head(head)
             if head.status == 101:
                 owner.client.resume_upload()
         elif head.status == 101:
             self.interrupt("switched protocols unasked")
-        elif head.status != 100 and owner.response.has is ClientHas.NOTHING:
+        elif head.status != 100:
             # A 100 is dropped, since the relay has already told the client to continue.
-            owner.response.writer.send_interim(head)
+            owner.on_interim(head)
 
     def on_body(self, data: bytes) -> None:
         self._owner.on_body(data)
@@ -151,11 +159,16 @@ class Attempt:
             self._send(connection)
 
     def _send(self, connection: UpstreamConnection) -> None:
-        backend, request, client = self.backend, self._owner.request, self._owner.client
+        backend, request, client = self.backend, self._request, self._owner.client
         self.connection, self.sent_at = connection, monotonic()
         backend.attempts.add(self)
-        head = request.to_engine(self.body, backend.pool.authority, backend.settings.rewrite_host)
-        connection.begin(self, head, self.body or b"", to_head=request.method == b"HEAD")
+        body, salt = self.body, None
+        if self._owner.api and backend.cache_bypass.on:
+            body = backend.cache_bypass.apply(request, body)
+        if body and self._owner.api:
+            body, salt = outgoing(body, request.fields.get(SALT_HEADER))
+        head = request.to_engine(body, backend.pool.authority, backend.settings.rewrite_host, salt)
+        connection.begin(self, head, body or b"", to_head=request.method == b"HEAD")
         if client.blocked:
             connection.reading.set(False)
         self._note_admin_call(ended_at=None)
@@ -170,7 +183,7 @@ class Attempt:
         return connection
 
     def _note_admin_call(self, ended_at: float | None) -> None:
-        request = self._owner.request
+        request = self._request
         if self._owner.api is None and is_admin_call(request):
             status = self.head.status if self.head else None
             path, tags = request.path[:128], tags_of(request, self.body)

@@ -8,9 +8,12 @@ from typing import Protocol
 
 import structlog
 
-from ..common.traffic import Traffic
+from ..common.traffic import OpenRequest, Traffic
 from . import admission, cancel_pacing
 from .admin_calls import AdminCalls
+from .cache_bypass import CacheBypass
+from .diversion import Stall
+from .failure_policy import Upstream
 from .http.fast_path import WriteBatch
 from .http.pool import Pool
 from .http.upstream_connection import UpstreamConnection
@@ -22,8 +25,13 @@ log = structlog.get_logger()
 MAX_RANKS = 1024
 
 
+Wedge = tuple[str, int]
+"""One outage: the backend's URL, and how many outages it had before."""
+
+
 class OpenAttempt(Protocol):
     connection: UpstreamConnection | None
+    wedge: Wedge | None
 
     def interrupt(self, cause: str) -> None: ...
 
@@ -44,6 +52,20 @@ class Backend:
         self.finish_probes: Callable[[], Awaitable[None]] | None = None
         """Ends the watchdog's own requests to the engine, before a call that needs it idle."""
         self.draining = False
+        self.cache_bypass = CacheBypass()
+        self.kind = Upstream.ENGINE
+        self.model = self.tool_parser = ""
+        """What the engine serves, and its tool-call parser, as far as they are known."""
+        self.stores_responses = False
+        """The engine says that it keeps the turns of the Responses API, for later requests."""
+        self.stall = Stall()
+        self.inherited: tuple[OpenRequest, ...] = ()
+        """The requests that an older process still has at the engine, after an upgrade."""
+        self.abandoned_before: float | None = None
+        self.given_up_at: float | None = None
+        self.url = url
+        self._outages = 0
+        self._outcomes = [0, 0, 0]
         self._name = name
         self._metrics = metrics
         self._storms = cancel_pacing.CancelStormDetector()
@@ -51,8 +73,6 @@ class Backend:
         self._failed = self._partly_failed = self._restart_coming = self._held = False
         self._gate_timer: asyncio.TimerHandle | None = None
         self._pacer_timer: asyncio.TimerHandle | None = None
-        metrics.in_flight.set_function(lambda: len(self.gate.active))
-        metrics.held.set_function(lambda: len(self.gate.held))
 
     @property
     def in_service(self) -> bool:
@@ -62,6 +82,25 @@ class Backend:
     def wholly_failed(self) -> bool:
         return self._failed and not self._partly_failed
 
+    @property
+    def is_out(self) -> bool:
+        """Whether a request that was sent here now would make no progress."""
+        return self.gate.engine_unavailable or self.stall.whole
+
+    @property
+    def in_trouble(self) -> bool:
+        return self._failed or self._held or self.stall.whole or bool(self.stall.ranks)
+
+    @property
+    def controls(self) -> tuple[bool, bool, bool, bool]:
+        """What `set_engine` and `hold` were last told, in the order of their arguments."""
+        return self._failed, self._partly_failed, self._restart_coming, self._held
+
+    @property
+    def wedge(self) -> Wedge:
+        """The present outage, or else the next."""
+        return self.url, self._outages
+
     def reconfigure(self, settings: RelaySettings) -> None:
         self.settings = self.pool.settings = self.gate.settings = self.pacer.settings = settings
 
@@ -69,6 +108,10 @@ class Backend:
 
     def set_engine(self, *, failed: bool, partly: bool, restart_coming: bool) -> None:
         """`partly`: some ranks still serve. `restart_coming`: a failed engine will be replaced."""
+        if failed and not self._failed:
+            for attempt in self.attempts:
+                attempt.wedge = attempt.wedge or self.wedge
+        self._outages += self._failed and not failed
         self._failed, self._partly_failed, self._restart_coming = failed, partly, restart_coming
         self._update_gate()
 
@@ -79,10 +122,18 @@ class Backend:
 
     def abandon(self, opened_before: float = math.inf) -> None:
         """Cut the connections to an engine that was replaced, which will never answer."""
+        self.abandoned_before = min(opened_before, monotonic())
         self.pool.close_idle(monotonic())
         for attempt in list(self.attempts):
             if attempt.connection and attempt.connection.opened_at < opened_before:
                 attempt.interrupt("was restarted")
+
+    def give_up(self) -> None:
+        """Cut the connections to an engine that hangs, and that is not ours to restart."""
+        self.given_up_at = monotonic()
+        for attempt in list(self.attempts):
+            attempt.wedge = self.wedge
+            attempt.interrupt("stopped answering")
 
     def drain(self, on: bool) -> None:
         self.draining = on
@@ -101,6 +152,7 @@ class Backend:
 
     def traffic(self) -> Traffic:
         requests = tuple(found for waiter in self.gate.active if (found := waiter.describe()))
+        requests += self.inherited
         for request in requests:
             if request.last_output is not None:
                 self.last_output = max(self.last_output or 0, request.last_output)
@@ -118,6 +170,14 @@ class Backend:
     def note_rank_output(self, rank: int | None, at: float) -> None:
         if rank is not None and 0 <= rank < MAX_RANKS:
             self._last_output_by_rank[rank] = max(at, self._last_output_by_rank.get(rank, at))
+
+    def note_outcome(self, *, failed: bool, aborted: bool) -> None:
+        self._outcomes[0 if failed else 1 if aborted else 2] += 1
+
+    def take_outcomes(self) -> list[int]:
+        """How many requests have failed, been aborted and succeeded since the last call."""
+        counts, self._outcomes = self._outcomes, [0, 0, 0]
+        return counts
 
     def note_hang_up(self) -> None:
         self._metrics.cancellations.inc()

@@ -1,6 +1,7 @@
 """One client's connection: its requests in order, back-pressure, and time limits."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 from typing import cast
@@ -61,6 +62,7 @@ class ClientConnection(asyncio.Protocol):
         self._forget_requests()
 
     def eof_received(self) -> None:
+        # A half-close looks the same as a hang-up, so it counts as one, as in uvicorn and nginx.
         # `connection_lost` comes only once unsent bytes have drained. The engine should stop now.
         if self.exchange:
             self.exchange.client_left()
@@ -99,6 +101,14 @@ class ClientConnection(asyncio.Protocol):
         if not (self._parser.requests or self._parser.in_head or self._closed_at):
             self._close(linger=False)
 
+    def give_away_if_idle(self, give: Callable[[int], bool]) -> None:
+        """Closing it would fail a request that is on its way, so `give` gets the open socket."""
+        busy = self._parser.requests or self._parser.in_head or self._closed_at
+        if busy or self._transport.is_closing() or self._transport.get_write_buffer_size():
+            return
+        if give(self._transport.get_extra_info("socket").fileno()):
+            self._close(linger=False)
+
     def end(self, error: RelayError) -> None:
         """Fail the open request, if there is one, and close."""
         if self.exchange:
@@ -121,6 +131,8 @@ class ClientConnection(asyncio.Protocol):
                 self._close(linger=False)
         elif self._awaits_client() and quiet > settings.read_timeout:
             self._refuse(RelayError(408, "request_timeout", "The request did not arrive in time."))
+        elif self.exchange:
+            self.exchange.keep_waiting(now)
 
     def _awaits_client(self) -> bool:
         if not self._parser.requests:

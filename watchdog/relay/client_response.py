@@ -2,15 +2,21 @@
 
 from enum import Enum, auto
 
+from ..common.traffic import Opening
+from ..continuation.delivered import Delivered
 from ..wire.errors import error_body, error_event
 from ..wire.preamble import PreambleFilter
+from ..wire.responses import next_sequence_number
 from ..wire.routes import ApiFormat
-from ..wire.sse import WholeLines
+from ..wire.sse import KEEP_ALIVE, WholeLines
 from .http.messages import RelayError, ResponseHead, error_head
 from .http.response_writer import ResponseWriter
 
 _FRAME_ENDS = (b"\n\n", b"\r\n\r\n")
 _STREAM_ENDS = (b"data: [DONE]", b'data: {"type":"message_stop"}')
+_MAX_WITHHELD = 64 * 1024
+_TAIL = 256
+"""Enough of a stream's end to hold its last sequence number."""
 
 
 class ClientHas(Enum):
@@ -34,14 +40,23 @@ _NOTHING, _STREAM_PREAMBLE, _STREAM_OUTPUT, _BODY = ClientHas
 
 
 class ClientResponse:
-    __slots__ = ("_api", "_lines", "_preamble", "has", "last_sent", "writer")
+    __slots__ = (
+        "_api", "_lines", "_preamble", "_withheld", "delivered", "has", "last_sent", "opening",
+        "writer",
+    )  # fmt: skip
 
     def __init__(self, writer: ResponseWriter, api: ApiFormat | None) -> None:
         self.writer = writer
         self.has = _NOTHING
         self.last_sent = b""
         """The end of a stream so far, which shows whether it stops inside a frame."""
+        self.delivered: Delivered | None = None
+        """Set for a stream that may have to be continued."""
+        self.opening: Opening | None = None
+        """Set once the response to a generation request has begun."""
         self._api = api
+        self._withheld: tuple[ResponseHead, bytearray] | None = None
+        """A stream's head and opening frames, while they wait for its first output."""
         self._preamble: PreambleFilter | None = None
         self._lines: WholeLines | None = None
         """Made when a piece of a stream first ends inside a frame."""
@@ -49,6 +64,15 @@ class ClientResponse:
     @property
     def is_stream(self) -> bool:
         return self._preamble is not None
+
+    @property
+    def withholds_head(self) -> bool:
+        return self._withheld is not None
+
+    @property
+    def allows_status(self) -> bool:
+        """Whether an error can still be reported by its HTTP status."""
+        return self.has is _NOTHING or self.withholds_head
 
     @property
     def allows_fast_path(self) -> bool:
@@ -65,15 +89,37 @@ class ClientResponse:
     def start_body(self, head: ResponseHead, first: bytes = b"") -> None:
         self.has = _BODY
         self.writer.start(head, first)
+        if self._api:
+            self.opening = Opening(head.fields, head.is_event_stream)
+            self.opening.add(first)
 
-    def start_stream(self, head: ResponseHead, api: ApiFormat) -> None:
+    def start_stream(self, head: ResponseHead, api: ApiFormat, *, withhold: bool = False) -> None:
+        """With `withhold`, a failure before the first output can still be a real status."""
         self.has, self._preamble = _STREAM_PREAMBLE, PreambleFilter(api)
-        self.writer.start(head, unsized=True)
+        self.opening = Opening(head.fields, True)
+        if withhold:
+            self._withheld = head, bytearray()
+        else:
+            self.writer.start(head, unsized=True)
 
     def expect_resend(self) -> None:
         if self._preamble:
+            self._end_frame()
             self._preamble.restart()
-            self._lines = None
+
+    def expect_continuation(self) -> None:
+        self._end_frame()
+
+    def keep_alive(self) -> None:
+        """Send a comment, so that the client and the proxies before it go on waiting."""
+        self._release_head()
+        self.writer.send(KEEP_ALIVE)
+
+    def note_fast_path(self, frames: bytes) -> None:
+        """Record frames that the client has got without `send`."""
+        self.last_sent = frames[-_TAIL:]
+        if self.delivered:
+            self.delivered.add(frames)
 
     def send(self, head: ResponseHead, data: bytes) -> None:
         """Send a piece of the body, after `head` if the client has none yet."""
@@ -90,27 +136,58 @@ class ClientResponse:
                 data = preamble.admit(data)
                 if preamble.has_output:
                     self.has = _STREAM_OUTPUT
-            self.last_sent = data
-        self.writer.send(data)
+            self._send_frames(data)
+        else:
+            self.writer.send(data)
+            if self.opening:
+                self.opening.add(data)
 
     def end(self, head: ResponseHead) -> None:
         if self.has is _NOTHING:
             self.start_body(head)
         elif self._preamble:
+            self._release_head()
             self.writer.send(self._preamble.rest() + self._unfinished)
         self.writer.end()
 
     def fail(self, error: RelayError) -> None:
         """Report an error in the best form that the client can still read."""
         details, writer = (error.status, error.code, str(error)), self.writer
-        if self.has is _NOTHING:
+        if self.allows_status:
             body = error_body(self._api, *details)
             self.start_body(error_head(error.status, body, to_head=writer.to_head), body)
         elif self._api and self.is_stream:
-            if self.last_sent and not self.last_sent.endswith(_FRAME_ENDS):
-                writer.send(b"\n\n")
-            writer.send(error_event(self._api, *details))
+            number = next_sequence_number(self.last_sent)
+            self._end_frame()
+            writer.send(error_event(self._api, *details, number))
             writer.end()
         else:
             # A connection that closes before the end of the body tells the client that it is cut.
             writer.keep_alive = False
+
+    def _send_frames(self, data: bytes) -> None:
+        if not data:
+            return
+        self.last_sent = data
+        if self.opening:
+            self.opening.add(data)
+        if self.delivered:
+            self.delivered.add(data)
+        if self._withheld is None:
+            self.writer.send(data)
+            return
+        self._withheld[1].extend(data)
+        if self.has is _STREAM_OUTPUT or len(self._withheld[1]) > _MAX_WITHHELD:
+            self._release_head()
+
+    def _release_head(self) -> None:
+        if self._withheld:
+            (head, frames), self._withheld = self._withheld, None
+            self.writer.start(head, bytes(frames), unsized=True)
+
+    def _end_frame(self) -> None:
+        """Drop the engine's unfinished line, and close a frame whose lines the client has."""
+        self._lines = None
+        if (last := self.last_sent) and not last.endswith(_FRAME_ENDS):
+            self._send_frames(b"\n\n")
+            self.last_sent = last + b"\n\n"

@@ -3,17 +3,19 @@
 import asyncio
 
 from ..wire.routes import ApiFormat
-from .admin_calls import NEEDS_IDLE_ENGINE
+from .admin_calls import waits_for_probes
 from .attempt import Attempt, Client
 from .backend import Backend
 from .client_response import ClientHas, ClientResponse
 from .context import RelayContext
 from .failure_policy import NextStep, RequestState, after_failure
+from .fallback import MOVED_HEADER
 from .http.messages import HttpRequest, RelayError, ResponseHead
 from .http.upstream_connection import UpstreamFailure
 from .metrics import OTHER_ROUTE, RequestOutcome
 
 _IDEMPOTENT = frozenset((b"GET", b"HEAD", b"OPTIONS"))
+_MODELS_PATH = "/v1/models"
 _HEALTH_PATHS = frozenset(("/health", "/health_generate"))
 
 
@@ -30,6 +32,8 @@ class Exchange:
         self.attempt: Attempt | None = None
         """The latest attempt. None while the request waits for one."""
         self._context = context
+        self._outgoing = request
+        """The head with which the next attempt is sent."""
 
     # From the client's connection.
 
@@ -37,10 +41,20 @@ class Exchange:
         if self.request.path in _HEALTH_PATHS and not self._context.in_service:
             message = "The watchdog has taken the engine out of service."
             self._end_with(RelayError(503, "engine_unavailable", message), RequestOutcome.REFUSED)
-        elif self.request.path in NEEDS_IDLE_ENGINE:
+        elif waits_for_probes(self.request):
             self._waiting = asyncio.get_running_loop().create_task(self._start_after_probes())
+        elif self.request.path == _MODELS_PATH and (fallback := self._standing_in()):
+            self._outgoing = self.request.rewritten((MOVED_HEADER, b"0"))
+            self._start_attempt(fallback, self.request.body)
         else:
             self._start_attempt(self._context.backend, self.request.body)
+
+    def _standing_in(self) -> Backend | None:
+        """The fallback, while the engine is out. Many clients list the models before they ask."""
+        fallback, moved = self._context.fallback, MOVED_HEADER in self.request.fields
+        if fallback and fallback.usable and self._context.backend.is_out and not moved:
+            return fallback.backend
+        return None
 
     async def _start_after_probes(self) -> None:
         backend = self._context.backend
@@ -57,7 +71,14 @@ class Exchange:
         self.response.writer.keep_alive = False
         self._finish(RequestOutcome.CANCELLED)
 
+    def keep_waiting(self, now: float) -> None:
+        """Called every second. Only a generation has a way to keep its client waiting."""
+
     # From the attempt.
+
+    def on_interim(self, head: ResponseHead) -> None:
+        if self.response.has is ClientHas.NOTHING:
+            self.response.writer.send_interim(head)
 
     def on_head(self, head: ResponseHead) -> None:
         self._decide_keep_alive()
@@ -84,12 +105,13 @@ class Exchange:
     # Steps that a generation shares.
 
     def _start_attempt(self, backend: Backend, body: bytes | None, *, fresh: bool = False) -> None:
-        self.attempt = Attempt(self, backend, body)
+        self.attempt = Attempt(self, backend, self._outgoing, body)
         self.attempt.start(fresh=fresh)
 
     def _decide_keep_alive(self) -> None:
         """The connection closes after a request that was not read to its end, and at shutdown."""
-        self.response.writer.keep_alive &= self.request.complete and not self._context.closing
+        leaving = self._context.closing or self._context.handed_over
+        self.response.writer.keep_alive &= self.request.complete and not leaving
 
     def _end(self, head: ResponseHead) -> None:
         self.response.end(head)

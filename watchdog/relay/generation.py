@@ -1,35 +1,38 @@
 """An exchange on a generation route. It waits at the gate, and can outlive the engine.
 
-Each try at an engine is an `Attempt`. Its response passes through a `ResponseFilter`, which
-observes or repairs it, into the one `ClientResponse`. A failed attempt goes to `after_failure`.
+Each try at an engine is an `Attempt`. A failed attempt goes to `after_failure`, which may allow
+another: the same request, or one that continues the stream, at this engine or at the fallback.
+What an attempt brings is handled by the base class.
 """
 
 import asyncio
 from time import monotonic
 
-from ..common.traffic import OpenRequest, RequestMeta
-from ..repair.actions import Ending
-from ..wire.preamble import carries_output
-from ..wire.request import Peek, peek
-from ..wire.routes import ApiFormat
-from .admission import held_too_long, unavailable
+from ..continuation.cut import Cut, examine
+from ..continuation.obstacles import CannotContinue, Obstacle
+from ..wire.cache_salt import with_fresh_salt
+from ..wire.routes import CHAT_PATH, ApiFormat
+from .admission import held_too_long, out_of_service, unavailable
+from .answering import Answering
 from .attempt import Attempt, Client
-from .client_response import ClientResponse
+from .backend import Backend, Wedge
+from .client_response import ClientHas, ClientResponse
 from .context import RelayContext
-from .exchange import Exchange
-from .failure_policy import NextStep, RequestState, after_failure
-from .filters import ResponseFilter, filter_for
-from .http.messages import HttpRequest, RelayError, ResponseHead
-from .http.upstream_connection import KEEP_ALIVES, UpstreamFailure
-from .metrics import RequestOutcome
+from .continuing import CONTINUED_HEADER, plan_at
+from .failure_policy import MAX_WEDGES, TWO_WEDGES, NextStep, RequestState, after_failure
+from .fallback import MOVED_HEADER, without_rank
+from .http.messages import HttpRequest, RelayError, stream_head
+from .http.upstream_connection import UpstreamFailure
+from .losses import Losses
+from .metrics import CONTINUED, Moved, RequestOutcome
+from .query import QueryFailed
+from .sound_words import SecondPartFilter
 
-RESEND_DELAY = 1.0
-"""Seconds before the next attempt, in which the health monitor can notice a failed engine."""
+COMMENT_EVERY = 15.0
+_STALLED = UpstreamFailure("stopped answering")
 
 
-class Generation(Exchange):
-    api: ApiFormat
-
+class Generation(Answering):
     def __init__(
         self,
         context: RelayContext,
@@ -38,255 +41,307 @@ class Generation(Exchange):
         response: ClientResponse,
         api: ApiFormat,
     ) -> None:
-        super().__init__(context, client, request, response)
-        self.api = api
-        self.hold_until: float | None = None
-        self._arrived_at = monotonic()
-        self._backend = context.backend
-        """The backend at whose gate the request waits, or has been admitted."""
-        self._filter: ResponseFilter | None = None
-        """Set once an attempt has a response head."""
-        self._resends = self._concurrency = 0
+        super().__init__(context, client, request, response, api)
+        self._losses = Losses()
         self._resend_timer: asyncio.TimerHandle | None = None
-        self._peeked: Peek | None = None
-        rank = request.text(b"x-data-parallel-rank")
-        self._header_rank = int(rank) if rank and rank.isdecimal() and len(rank) < 6 else None
-        self._repair = context.repair if context.inspects else None
-        if self._repair and request.text(b"x-watchdog-repair") == "off":
-            self._repair = None
-        if self._repair:
-            context.retry_budget.note_request(self._arrived_at)
+        self._commented_at = 0.0
+        self._cut: Cut | None = None
+        """Set once the next attempt has to continue the client's stream."""
+        self._obstacle: Obstacle | None = None
+        """Why the stream was not continued, should it end in an error."""
 
     def start(self) -> None:
         if self._backend.draining:
+            # A Kubernetes Service steers only new connections, so a kept one would stay here.
+            self.response.writer.keep_alive = False
             self.refuse(unavailable("draining", "The engine is draining."))
+        elif self._moved_here and self._backend.is_out:
+            self.refuse(out_of_service())
         else:
             self._enter_gate()
 
     def client_left(self) -> None:
-        if self.attempt and self.attempt.connection:
+        if self.attempt:
+            self.attempt.leave_fast_path()
+        if self.response.has_final_frame:  # Many clients do not wait for the end of the HTTP body.
+            self.response.writer.keep_alive = False
+            self._finish(RequestOutcome.OK)
+            return
+        if self.attempt and self.attempt.connection and not self._at_fallback:
             self._backend.note_hang_up()
         super().client_left()
+
+    def keep_waiting(self, now: float) -> None:
+        """Nothing is sent at first, so that until then a refusal can still be a real status."""
+        response, after = self.response, self._context.settings.keep_alive_after
+        if not (self.hold_until or self._at_fallback or self._context.backend.in_trouble):
+            return
+        heard_at = max(self._heard_at, self.attempt.heard_at if self.attempt else 0.0)
+        if now - heard_at < after or now - self._commented_at < min(after, COMMENT_EVERY):
+            return
+        if response.has is ClientHas.NOTHING and self._peek.stream and not self._sender_retries:
+            if self._filter or self.paired:  # The engine has begun an answer of another form.
+                return
+            self._decide_keep_alive()
+            self._start_stream(stream_head())
+        if response.is_stream and not response.withholds_head:
+            self._commented_at = now
+            response.keep_alive()
 
     # The gate.
 
     def _enter_gate(self) -> None:
-        self._backend = self._context.backend
-        self._backend.enter(self)
+        fallback, now = self._context.fallback, monotonic()
+        # A stored response is found again only at the engine that gave it.
+        stays_if_it_can = self.api is ApiFormat.RESPONSES and not self._context.backend.is_out
+        if fallback and not stays_if_it_can and fallback.takes_next(now) and self._may_move(now):
+            self._enter(fallback.backend, Moved.OPEN if self.hold_until else Moved.NEW)
+        else:
+            self._enter(self._context.backend)
+
+    def _enter(self, backend: Backend, moved: Moved | None = None) -> None:
+        if moved:
+            self._context.metrics.moved[moved].inc()
+        self._backend = backend
+        backend.enter(self)
 
     def admit(self) -> None:
         # A count taken later would depend on the length of the answer, and so on its verdict.
         self._concurrency = len(self._backend.gate.active)
-        self._start_attempt(self._backend, self.request.body)
+        self._admitted_at = monotonic()
+        self._outgoing = self._head_for_attempt(self._cut)
+        if self._cut:
+            self._waiting = asyncio.get_running_loop().create_task(self._continue(self._cut))
+        else:
+            # A fallback's address may stand for several engines, of which one has refused it.
+            fresh = self._at_fallback and self.hold_until is not None
+            self._start_attempt(self._backend, self.request.body, fresh=fresh)
+
+    def _head_for_attempt(self, cut: Cut | None) -> HttpRequest:
+        head = self.request
+        if self.response.is_stream:  # The client's stream has begun uncompressed.
+            target = CHAT_PATH if cut and cut.api is not self.api else None
+            head = head.rewritten(without=(b"accept-encoding",), target=target)
+        if cut:
+            head = head.rewritten((CONTINUED_HEADER, b"1"), without=(CONTINUED_HEADER,))
+        if self._at_fallback:
+            mark = MOVED_HEADER, b"%d" % len(self._losses.wedges)
+            head = head.rewritten(mark, without=(b"x-data-parallel-rank",))
+        return head
+
+    def _start_attempt(self, backend: Backend, body: bytes | None, *, fresh: bool = False) -> None:
+        if self._at_fallback and body and self._peek.dp_rank is not None:
+            body = without_rank(body)
+        super()._start_attempt(backend, body, fresh=fresh)
 
     @property
     def size(self) -> int:
         return self.request.size
 
     @property
-    def paired(self) -> bool:
-        fields = self.request.fields
-        # A compressed request cannot be read, so it is assumed to be paired.
-        hidden = b"x-override-bootstrap-room" in fields or b"content-encoding" in fields
-        return hidden or self._peek.has_bootstrap_room
+    def belongs_to_sender(self) -> bool:
+        return self._moved_here or self.paired
 
-    def describe(self) -> OpenRequest | None:
-        attempt = self.attempt
-        if not (attempt and attempt.connection):
-            return None
-        return OpenRequest(
-            attempt.sent_at,
-            max(attempt.connection.last_event_at, attempt.last_output or 0.0) or None,
-            self.response.is_stream or self._peek.stream,
-            self._peek.has_tools,
-            self._dp_rank,
-            self.request.size,
-            self.client.blocked or not attempt.uploaded,
-        )
+    # Leaving an engine in trouble.
 
-    @property
-    def _peek(self) -> Peek:
-        """The few fields of the body that the relay needs, read when they are first asked for."""
-        self._peeked = self._peeked or peek(self.request.body or b"")
-        return self._peeked
-
-    @property
-    def _dp_rank(self) -> int | None:
-        """The rank as far as it is known. A large body is not read only to learn it."""
-        if self._header_rank is None and self._peeked:
-            return self._peeked.dp_rank
-        return self._header_rank
-
-    # The response.
-
-    def on_head(self, head: ResponseHead) -> None:
-        assert self.attempt
-        if head.status >= 500:
-            self._backend.last_failure = monotonic()
-        if self._filter:  # Only repair's retry keeps the filter of the attempt before it.
-            if not self._filter.accept_retry(head):
-                self.attempt.cancel()
-                self._conclude(self._filter.retry_failed(), UpstreamFailure("refused a retry"))
-            return
-        # A stream that declares its length can take added frames only if repair may change it.
-        extensible = not head.encoding and (head.length is None or self._repair is not None)
-        stream = head.status == 200 and head.is_event_stream and extensible
-        response = self.response
-        if response.is_stream and not stream:
-            self._fail(UpstreamFailure(f"answered the resent request with HTTP {head.status}"))
-            return
-        self._decide_keep_alive()
-        if stream and not response.is_stream:
-            response.start_stream(head, self.api)
-        elif head.status != 200:
-            response.start_body(head)
-        # Any other head waits for its body, so that until then a resend leaves no trace.
-        self._filter = filter_for(
-            self._context, self.api, self.request.body, head, response, self._repair
-        )
-
-    def on_body(self, data: bytes) -> None:
-        attempt, filter_, response = self.attempt, self._filter, self.response
-        assert attempt and filter_
-        if released := filter_.feed(data):
-            response.send(filter_.head, released)
-        if filter_.head.status == 200:
-            self._note_output(attempt, data)
-        if filter_.runaway:
-            attempt.cancel()
-            ending = filter_.end(complete=False, may_retry=self._may_retry)
-            self._conclude(
-                ending, UpstreamFailure("was stopped because its output had degenerated")
-            )
-        elif filter_.batch_size and response.allows_fast_path and attempt.last_output:
-            assert attempt.connection
-            attempt.connection.enter_fast_path(
-                response.writer.transport, filter_.batcher, attempt.last_output, filter_.batch_size
-            )
-
-    def on_fast_path_batch(self, data: bytes) -> None:
-        assert self.attempt and self._filter
-        self.response.last_sent = data[-64:]
-        self._send(self._filter.catch_up(data))
-        if not self._filter.batch_size:
-            self.attempt.leave_fast_path()
-
-    def on_end(self) -> None:
-        assert self._filter
-        self._conclude(self._filter.end(complete=True, may_retry=self._may_retry), None)
-
-    def _send(self, data: bytes) -> None:
-        if data and self._filter:
-            self.response.send(self._filter.head, data)
-
-    def _note_output(self, attempt: Attempt, data: bytes) -> None:
-        """Record progress. A role frame, or a proxy's keep-alive comment, proves none."""
-        last, stream = attempt.last_output, self.response.is_stream
-        goes_on = last is not None and not data.startswith(KEEP_ALIVES)
-        if goes_on or not stream or carries_output(self.api, data):
-            attempt.last_output = attempt.backend.last_output = now = monotonic()
-            if stream and last is None:
-                self._context.metrics.first_token.observe(now - self._arrived_at)
-            elif stream and last is not None and goes_on:
-                self._context.metrics.gaps.observe(now - last)
-
-    def _conclude(self, ending: Ending, failure: UpstreamFailure | None) -> None:
-        """Act on the filter's ending. `failure` says why the engine's response is not whole."""
-        assert self._filter
-        self._send(ending.data)
-        if ending.retry_body is not None:
-            self._start_attempt(self._backend, ending.retry_body)
-        elif failure and self._filter.crashed:
-            self._fail(failure)
-        else:
-            self._end(self._filter.head)
-
-    def _may_retry(self) -> bool:
-        context, repair = self._context, self._repair
-        if repair is None or self.paired or self._backend.gate.engine_unavailable:
+    def move_to(self, fallback: Backend, now: float) -> bool:
+        """Go to the fallback. If that would lose the request, nothing changes."""
+        if self._at_fallback or not self._may_move(now):
             return False
-        spend = context.retry_budget.spend
-        return not context.closing and spend(monotonic(), repair.retry_share, repair.retry_floor)
+        held = self in self._backend.gate.held
+        if not held:
+            sent = bool(self.attempt and self.attempt.connection)
+            failure = _STALLED._replace(delivered=sent)
+            if self._give_up_attempt(failure, self._backend.wedge if sent else None) is None:
+                self._losses.rule_out_fallback()
+                return False
+        self._backend.leave(self)
+        self._enter(fallback, Moved.HELD if held else Moved.OPEN)
+        return True
+
+    def hand_back(self) -> bool:
+        """Fail the request if its sender can try another engine."""
+        if self._moved_here:
+            mark = self.request.text(MOVED_HEADER)
+            if mark.isdecimal() and int(mark[:6]) + 1 >= MAX_WEDGES:
+                message = "The request was open during two wedges, so it is not sent again."
+                self.refuse(RelayError(TWO_WEDGES, "two_wedges", message))
+                return True
+        elif not (self._sender_retries and self.response.allows_status):
+            return False
+        self.refuse(out_of_service())
+        return True
+
+    def _may_move(self, now: float) -> bool:
+        tied = self.request.body is None or self.belongs_to_sender or self._peek.needs_state
+        return not tied and self._losses.may_move(now)
 
     # Failure.
 
     def on_failure(self, attempt: Attempt, failure: UpstreamFailure) -> None:
-        gate, filter_ = self._backend.gate, self._filter
         if not failure.stale:
             self._backend.last_failure = monotonic()
-        state = RequestState(
-            self.response.has,
-            body_kept=attempt.body is not None,
-            repeatable=not self.paired,
-            resends=self._resends,
-            repair_retry=bool(filter_ and filter_.retrying),
-            gate_closed=gate.closed,
-            may_hold=gate.holds and not self._context.closing,
-        )
-        step = after_failure(failure, state)
-        if step is NextStep.FAIL:
-            if filter_ and state.repair_retry:
-                self._conclude(filter_.retry_failed(), failure)
-            else:
+        if not (self._filter and self._filter.retrying):
+            if not self._try_again(failure):
                 self._fail(failure)
-            return
-        if not state.repair_retry:
-            self._forget_attempt(counted=failure.delivered)
-        if step is NextStep.RESEND:
+        elif after_failure(failure, self._state(attempt.wedge)) is NextStep.RESEND:
             self._start_attempt(self._backend, attempt.body, fresh=True)
         else:
-            self._hold()
+            self._conclude(self._filter.retry_failed(), failure)
 
-    def _forget_attempt(self, *, counted: bool) -> None:
-        """The client will get another attempt's response, and only that one is judged."""
-        if counted:
-            self._resends += 1
+    def _try_again(self, failure: UpstreamFailure) -> bool:
+        step = self._give_up_attempt(failure, self.attempt.wedge if self.attempt else None)
+        if step is NextStep.RESEND and not self._cut:
+            self._start_attempt(self._backend, self.request.body, fresh=True)
+        elif step is not None:
+            if self._at_fallback:
+                self._losses.note_fallback_failure(monotonic())
+            self._hold()
+        return step is not None
+
+    def _give_up_attempt(self, failure: UpstreamFailure, wedge: Wedge | None) -> NextStep | None:
+        """End the attempt and say what follows it. If nothing can, the attempt is left as it is."""
+        if self.attempt:
+            self.attempt.leave_fast_path()
+        if self._has_finished or (self._filter and self._filter.retrying):
+            self._obstacle = Obstacle.FINISHED
+            return None
+        state = self._state(wedge)
+        step = after_failure(failure, state)
+        if step is NextStep.FAIL:
+            self._obstacle = Obstacle.TOO_OFTEN if state.may_hold else Obstacle.NO_ENGINE
+            return None
+        if not self._find_cut():
+            return None
+        self._losses.add(failure, wedge, outage_known=state.gate_closed or self._at_fallback)
+        if failure.delivered and state.client_has.allows_resend:
             self._context.metrics.resent.inc()
+        self._forget_attempt()
+        return step
+
+    def _state(self, wedge: Wedge | None) -> RequestState:
+        context, gate, losses = self._context, self._context.backend.gate, self._losses
+        elsewhere = self._at_fallback or bool(context.fallback and context.fallback.usable)
+        return RequestState(
+            self.response.has,
+            body_kept=self.request.body is not None,
+            repeatable=not self.belongs_to_sender,
+            resends=losses.resends,
+            repair_retry=bool(self._filter and self._filter.retrying),
+            gate_closed=gate.closed and not self._at_fallback,
+            may_hold=elsewhere or (gate.holds and not context.closing),
+            continuable=self.response.delivered is not None,
+            wedges=len(losses.wedges_with(wedge)),
+            refusals=0 if self._at_fallback else losses.refusals,
+        )
+
+    def _find_cut(self) -> bool:
+        """Whether another attempt can give the client the rest, by continuing or by starting anew.
+
+        A stream that has only its opening frames is continued too, so that it keeps their id.
+        """
+        response, body, own = self.response, self.request.body, self._context.backend
+        only_opened = response.has.allows_resend
+        if only_opened and (not response.last_sent or self.api is ApiFormat.MESSAGES):
+            return True  # No later frame of the Messages format repeats the id.
+        if response.delivered and body:
+            try:
+                judge = self._context.inspection.judge
+                self._cut = examine(self.api, body, response.delivered, judge, own.tool_parser)
+                self._obstacle = Obstacle.NO_ENGINE
+                return True
+            except CannotContinue as error:
+                self._obstacle = error.obstacle
+            except Exception as error:
+                self._context.inspection.fault(error)
+                self._obstacle = Obstacle.UNSUPPORTED
+        return only_opened
+
+    def _forget_attempt(self) -> None:
+        """The client will get another attempt's response, and only that one is judged."""
+        if self._waiting:
+            self._waiting.cancel()
+        if self.attempt:
+            self._heard_at = max(self._heard_at, self.attempt.heard_at)
+            self.attempt.cancel()
         if self._filter:
             self._filter.discard()
-        self.attempt = self._filter = None
-        self.response.expect_resend()
+        self.attempt = self._filter = self._waiting = self._joining = None
+        if self._cut:
+            self.response.expect_continuation()
+        else:
+            self.response.expect_resend()
 
     def _hold(self) -> None:
-        gate, now = self._backend.gate, monotonic()
-        gate.leave(self)
+        gate, now = self._context.backend.gate, monotonic()
+        self._backend.leave(self)
         if self.hold_until is None:
-            self.hold_until = now + gate.settings.hold_for
+            self.hold_until = now + gate.hold_for
         if now >= self.hold_until:
             self.refuse(held_too_long())
         elif gate.closed:
             self._enter_gate()
         else:
             loop = asyncio.get_running_loop()
-            self._resend_timer = loop.call_later(RESEND_DELAY, self._enter_gate)
+            self._resend_timer = loop.call_later(self._losses.delay, self._enter_gate)
 
-    def _flush(self) -> None:
-        """Give a stream that will not be finished whatever the filter still holds."""
-        if self.attempt:
-            self.attempt.leave_fast_path()
-        if self._filter and (held := self._filter.flush()) and self.response.is_stream:
-            self._send(held)
+    # Continuing.
 
-    def _end_with(self, error: RelayError, outcome: RequestOutcome) -> None:
-        self._flush()
-        if self._filter and self.response.has_final_frame:
-            self._end(self._filter.head)  # Only the last bytes of the HTTP framing were lost.
+    async def _continue(self, cut: Cut) -> None:
+        model = self._context.backend.model
+        try:
+            if self._model and model and self._model != model:
+                raise CannotContinue(Obstacle.OTHER_MODEL)
+            plan = await plan_at(self._backend, self._context.backend, cut, self._outgoing)
+        except CannotContinue as error:
+            self._waiting = None
+            self._cannot_continue(error.obstacle)
+        except QueryFailed as error:
+            self._waiting = None
+            # The questions were not the request, so their loss does not count against it.
+            if not self._try_again(error.failure._replace(delivered=False, stale=False)):
+                self._fail(error.failure)
         else:
-            super()._end_with(error, outcome)
+            self._waiting, self._joining = None, (cut, plan.spent)
+            self._start_attempt(self._backend, plan.body, fresh=True)
+
+    def _continue_bad_turn(self, second_part: SecondPartFilter) -> None:
+        self._outgoing = self._head_for_attempt(second_part.cut)
+        self._waiting = asyncio.get_running_loop().create_task(self._ask_for(second_part))
+
+    async def _ask_for(self, second_part: SecondPartFilter) -> None:
+        own = self._context.backend
+        try:
+            plan = await plan_at(self._backend, own, second_part.cut, self._outgoing)
+        except (CannotContinue, QueryFailed):
+            self._waiting = None
+            self._give_up_retry(UpstreamFailure("could not continue the turn"))
+        else:
+            self._waiting, second_part.spent = None, plan.spent
+            self._start_attempt(self._backend, with_fresh_salt(plan.body), fresh=True)
+
+    def _cannot_continue(self, obstacle: Obstacle) -> None:
+        failure = UpstreamFailure(
+            f"lost this stream, and could not continue it ({obstacle})", delivered=False
+        )
+        if self._at_fallback:  # Its own engine may still be able to.
+            self._losses.rule_out_fallback()
+            if self._try_again(failure):
+                return
+        self._obstacle = obstacle
+        self._fail(failure)
 
     def _finish(self, outcome: RequestOutcome) -> None:
-        self._flush()
         if self._resend_timer:
             self._resend_timer.cancel()
-        if self._filter:
-            self._filter.close(self._meta(), complete=outcome is RequestOutcome.OK)
-        if self.attempt and self.attempt.last_output:
-            self._backend.note_rank_output(self._dp_rank, self.attempt.last_output)
+        if self.response.delivered and self.response.has is ClientHas.STREAM_OUTPUT:
+            counters = self._context.metrics.continuations
+            if self._passed_error or outcome in (RequestOutcome.FAILED, RequestOutcome.REFUSED):
+                counters[self._obstacle or Obstacle.FINISHED].inc()
+            elif self._cut and outcome is RequestOutcome.OK:
+                counters[CONTINUED].inc()
+        broke_off = (self._passed_error or self._aborted) and outcome is RequestOutcome.OK
+        ended = RequestOutcome.ENGINE_ERROR if broke_off else outcome
+        self._context.metrics.recent.add(monotonic(), ended if ended.is_failure else None)
         self._backend.leave(self)
         super()._finish(outcome)
-
-    def _meta(self) -> RequestMeta:
-        fields = self.request.fields
-        key = fields.get(b"authorization") or fields.get(b"x-api-key", b"")
-        replayed = b"x-watchdog-replay" in fields
-        return RequestMeta(self.api, self._concurrency, self._header_rank, replayed, key)

@@ -3,13 +3,14 @@
 import asyncio
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from time import monotonic
 
 import structlog
 from msgspec import Struct
 
 from ..common.logs import describe_fault
+from ..common.slices import Job, pause_point
 from ..common.traffic import RequestMeta
 from ..judging.empty_answers import EmptyAnswers
 from ..judging.judgement import Judgement
@@ -82,9 +83,9 @@ class InspectionQueue:
         self._engine = engine
         self._metrics = metrics
         self._on_judgement = on_judgement
-        self._jobs: deque[tuple[ResponseCopy, bytes, _End | None]] = deque()
+        self._pieces: deque[tuple[ResponseCopy, bytes, _End | None]] = deque()
         self._empty_answers = EmptyAnswers()
-        self._steps = self._take_steps()
+        self._worker: Job[None] | None = None
         self._backlog = 0
         self._requests_waiting = 0
         self._scheduled = False
@@ -94,7 +95,7 @@ class InspectionQueue:
 
     @property
     def idle(self) -> bool:
-        return not self._jobs
+        return not self._pieces
 
     def add(self, copy: ResponseCopy, data: bytes, *, dense: bool = False) -> None:
         """`dense` data is batched text without each event's framing. It is buffered compressed."""
@@ -144,7 +145,7 @@ class InspectionQueue:
         if copy.dropped:
             return False
         self._backlog += len(data)
-        self._jobs.append((copy, data, end))
+        self._pieces.append((copy, data, end))
         if not self._scheduled:
             self._schedule(GATHER_WHEN_BUSY if self._round >= BUSY else GATHER)
             self._round = 0
@@ -155,7 +156,7 @@ class InspectionQueue:
         return (
             self._backlog >= self.settings.inspection_backlog
             or self._requests_waiting >= self.settings.keep_total
-            or len(self._jobs) >= MAX_JOBS
+            or len(self._pieces) >= MAX_JOBS
         )
 
     def _drop(self, copy: ResponseCopy, reason: SkipReason) -> None:
@@ -168,23 +169,21 @@ class InspectionQueue:
 
     def _work(self) -> None:
         self._scheduled = False
-        length, rest = pace(self._round, len(self._jobs))
-        deadline = monotonic() + length
-        for _ in self._steps:
-            if not self._jobs:
-                return
-            if monotonic() >= deadline:
-                self._schedule(rest)
-                return
+        length, rest = pace(self._round, len(self._pieces))
+        self._worker = worker = self._worker or Job(self._inspect_all)
+        if worker.advance(length):
+            self._worker = None
+        else:
+            self._schedule(rest)
 
-    def _take_steps(self) -> Iterator[None]:
-        """Each step is short. A job stays in the queue until its last step."""
-        while True:
-            yield from self._inspect(*self._jobs[0])
-            self._jobs.popleft()
-            yield
+    def _inspect_all(self) -> None:
+        """A piece stays in the queue until it has been inspected."""
+        while self._pieces:
+            pause_point()
+            self._inspect(*self._pieces[0])
+            self._pieces.popleft()
 
-    def _inspect(self, copy: ResponseCopy, data: bytes, end: _End | None) -> Iterator[None]:
+    def _inspect(self, copy: ResponseCopy, data: bytes, end: _End | None) -> None:
         try:
             observer = copy.observer
             if observer is None and not copy.dropped:
@@ -192,13 +191,12 @@ class InspectionQueue:
                     copy.api, copy.request, copy.content_type, copy.encoding
                 )
                 copy.observer = observer
-                yield
+                pause_point()
             if observer:
                 observer.feed(data)
             if observer and end:
-                yield from observer.read_rest(end.complete)
-                judgement = observer.transcript.judge()
-                yield
+                judgement = observer.finish(end.complete)
+                pause_point()
                 if judgement.repairable:
                     self._metrics.repairable.inc()
                 self.conclude(judgement, copy.request, end.meta)

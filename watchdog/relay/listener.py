@@ -2,12 +2,15 @@
 
 import asyncio
 import socket
+import time
+from collections.abc import Callable
 from time import monotonic
 
 from ..common.address import BACKLOG
 from .admission import unavailable
 from .client_connection import ClientConnection
 from .context import RelayContext
+from .diverter import divert
 
 SWEEP_INTERVAL = 1.0
 
@@ -18,19 +21,44 @@ class Listener:
         self._connections: set[ClientConnection] = set()
         self._server: asyncio.Server | None = None
         context.metrics.connections.set_function(lambda: len(self._connections))
+        context.metrics.in_flight.set_function(lambda: len(context.backend.gate.active))
+        context.metrics.held.set_function(lambda: len(context.backend.gate.held))
 
     async def listen(self, bound: socket.socket) -> None:
         self._server = await asyncio.get_running_loop().create_server(
-            lambda: ClientConnection(self._context, self._connections), sock=bound, backlog=BACKLOG
+            self._connection, sock=bound, backlog=BACKLOG
         )
 
+    async def adopt(self, accepted: socket.socket) -> None:
+        """Serve a connection that another process has accepted."""
+        await asyncio.get_running_loop().connect_accepted_socket(self._connection, accepted)
+
+    def hand_over(self) -> None:
+        """Stop accepting. The port stays open, since a newer process holds the same socket."""
+        self._context.handed_over = True
+        if self._server:
+            self._server.close()
+
+    def give_away_idle(self, give: Callable[[int], bool]) -> int:
+        """Offer the socket of each idle connection to `give`, and return how many are left."""
+        for connection in list(self._connections):
+            connection.give_away_if_idle(give)
+        return len(self._connections)
+
+    def _connection(self) -> ClientConnection:
+        return ClientConnection(self._context, self._connections)
+
     async def run(self) -> None:
+        await asyncio.gather(self._sweep(), divert(self._context))
+
+    async def _sweep(self) -> None:
         """Apply the time limits. One sweep costs less than a timer on every request."""
         context = self._context
         while True:
             await asyncio.sleep(SWEEP_INTERVAL)
             now = monotonic()
-            context.backend.pool.close_idle(now - context.settings.upstream_idle_timeout)
+            for backend in context.backends:
+                backend.pool.close_idle(now - context.settings.upstream_idle_timeout)
             for connection in list(self._connections):
                 connection.check_time(now)
 
@@ -46,26 +74,32 @@ class Listener:
             await asyncio.sleep(0.05)
             for connection in list(self._connections):
                 connection.close_if_idle()
-            if backend.wholly_failed:
+            if backend.wholly_failed and not (context.fallback and context.fallback.usable):
                 break  # No open request can finish.
         for connection in list(self._connections):
             connection.end(unavailable("draining", "The watchdog is shutting down."))
         # An exit would close all the engine's connections at once, which is a cancel storm.
-        while not context.inspection.idle or (  # noqa: ASYNC110
-            backend.pacer.waiting and not backend.wholly_failed
+        while not context.inspection.idle or any(  # noqa: ASYNC110
+            each.pacer.waiting and not each.wholly_failed for each in context.backends
         ):
             await asyncio.sleep(0.02)
-        backend.pool.close_idle(monotonic())
+        for each in context.backends:
+            each.pool.close_idle(monotonic())
         await asyncio.sleep(0.02)  # This lets the last errors reach their sockets.
 
     def status(self) -> dict[str, object]:
-        backend = self._context.backend
+        backend, fallback = self._context.backend, self._context.fallback
         return {
             "mode": "repair" if self._context.repair else "observe",
             "connections": len(self._connections),
             "in_flight": len(backend.gate.active),
             "held": len(backend.gate.held),
+            "requests": self._context.metrics.recent.status(time.monotonic()),
             "holds_requests": backend.gate.holds,
+            "hold_for": backend.gate.hold_for,
+            "continues_streams": self._context.continues_streams,
+            "fallback": fallback.status() if fallback else None,
             "draining": backend.draining,
             "cap": backend.gate.cap,
+            "bypasses_cache": backend.cache_bypass.on,
         }

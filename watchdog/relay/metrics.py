@@ -1,30 +1,36 @@
 """The relay's metrics. No label takes a value that a client chose."""
 
 from bisect import bisect_left, bisect_right
+from collections import deque
 from collections.abc import Iterable, Iterator
 from enum import StrEnum
 from itertools import accumulate
+from time import monotonic
 
 from prometheus_client import CollectorRegistry, Counter
 from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from ..common.metrics import NAMESPACE, Families
+from ..continuation.obstacles import Obstacle
 from ..inspection.verdicts import Cause, Verdict
 from ..judging.judgement import Judgement, Skip
 from ..repair.actions import PAIRS
+from ..wire.cache_salt import Bypass
 from ..wire.routes import ApiFormat
+from .recent_requests import RecentRequests
 
 _FIRST_TOKEN_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320)
 _GAP_BUCKETS = (0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)
-_GAP_BATCH = 256
+_GAP_BATCH, _MAX_BATCHES = 256, 1024
 _CONCURRENCY_LIMITS = (1, 4, 16, 32, 64, 128, 256)
 CONCURRENCY_BANDS = ("1", "2-4", "5-16", "17-32", "33-64", "65-128", "129-256", "257+")
 _REFUSALS = (
     "bad_request", "body_too_large", "draining", "engine_unavailable", "head_too_large",
-    "hold_expired", "hold_full", "request_timeout", "too_many_connections",
+    "hold_expired", "hold_full", "request_timeout", "too_many_connections", "two_wedges",
 )  # fmt: skip
 OTHER_ROUTE = "other"
+CONTINUED = "continued"
 
 
 class RequestOutcome(StrEnum):
@@ -39,6 +45,10 @@ class RequestOutcome(StrEnum):
     def of_status(cls, status: int) -> "RequestOutcome":
         return cls.OK if status < 400 else cls.CLIENT_ERROR if status < 500 else cls.ENGINE_ERROR
 
+    @property
+    def is_failure(self) -> bool:
+        return self in (RequestOutcome.ENGINE_ERROR, RequestOutcome.FAILED, RequestOutcome.REFUSED)
+
 
 class SkipReason(StrEnum):
     """The relay's own reasons for not inspecting a response."""
@@ -46,18 +56,29 @@ class SkipReason(StrEnum):
     OVERLOAD = "overload"
     REQUEST_NOT_KEPT = "request_not_kept"
     ERROR = "inspection_error"
+    FALLBACK = "fallback"
+    CONTINUATION = "continuation"
+
+
+class Moved(StrEnum):
+    """Where a request was when it went to the fallback."""
+
+    NEW = "new"
+    HELD = "held"
+    OPEN = "open"
 
 
 class TokenGapHistogram:
     """A histogram that is cheap enough to observe on every event; the library's takes locks."""
 
-    __slots__ = ("counts", "total", "unsorted")
+    __slots__ = ("_typical", "counts", "total", "unsorted")
 
     def __init__(self) -> None:
         self.unsorted: list[float] = []
         """Gaps that are not counted yet."""
         self.counts = [0] * (len(_GAP_BUCKETS) + 1)
         self.total = 0.0
+        self._typical: deque[tuple[float, int]] = deque(maxlen=_MAX_BATCHES)
 
     def observe(self, seconds: float) -> None:
         self.unsorted.append(seconds)
@@ -67,10 +88,27 @@ class TokenGapHistogram:
         if len(self.unsorted) >= _GAP_BATCH:
             self.settle()
 
+    def take_typical(self, fewest: int) -> float | None:
+        """A gap from the lower third of those since the last answer, once there are so many.
+
+        Longer ones are spent waiting for other requests' prefill, or for a parser that holds text.
+        """
+        self.settle()
+        batches, left = sorted(self._typical), sum(count for _, count in self._typical) / 2
+        if 2 * left < fewest:
+            return None
+        self._typical.clear()
+        for gap, count in batches:
+            if (left := left - count) <= 0:
+                return gap
+        return None
+
     def settle(self) -> None:
         gaps = self.unsorted
         gaps.sort()
         self.total += sum(gaps)
+        if gaps:
+            self._typical.append((gaps[len(gaps) // 3], len(gaps)))
         counted = 0
         while counted < len(gaps):
             bucket = bisect_left(_GAP_BUCKETS, gaps[counted])
@@ -124,12 +162,28 @@ class RelayMetrics:
             "inspection_errors", "Faults in inspection or repair. Traffic passes regardless."
         )
         self.repairs = make.counter("repairs", "Repairs tried in repair mode.", "action", "outcome")
+        self.retry_bypasses = make.counter(
+            "retry_cache_bypasses",
+            "Answered retries, by whether their count of cached tokens confirms the cache bypass.",
+            "bypass",
+        )
         self.repairable = make.counter(
             "repairable_responses", "Turns that repair mode would have saved, in observe mode."
         )
         self.requests = make.counter("requests", "Finished client requests.", "route", "outcome")
         self.resent = make.counter(
             "resent_requests", "Requests sent again after the engine lost them."
+        )
+        self.continuations = make.counter(
+            "stream_continuations",
+            "Streams that the engine lost after some output: `continued`, or why not.",
+            "outcome",
+        )
+        self.moved = make.counter(
+            "moved_requests", "Requests sent to the fallback, by where they were.", "request"
+        )
+        self.fallback_usable = make.gauge(
+            "fallback_usable", "1 if the fallback answers and serves the same model."
         )
         self.refused = make.counter(
             "refused_requests", "Requests that the relay turned away.", "reason"
@@ -173,8 +227,12 @@ class EngineMetrics:
         )
         self.not_inspected = each(families.not_inspected, (*Skip, *SkipReason))
         self.repairs = pairs(families.repairs, PAIRS)
+        self.retry_bypasses = each(families.retry_bypasses, Bypass)
         self.requests = pairs(families.requests, ((r, o) for r in routes for o in RequestOutcome))
+        self.recent = RecentRequests(monotonic())
         self.refused = each(families.refused, _REFUSALS)
+        self.continuations = each(families.continuations, (CONTINUED, *Obstacle))
+        self.moved = each(families.moved, Moved)
         self.inspection_errors = families.inspection_errors.labels(engine)
         self.repairable = families.repairable.labels(engine)
         self.resent = families.resent.labels(engine)

@@ -40,15 +40,25 @@ class RelaySettings(Section):
     rewrite_host: bool = False
     """Send the upstream's name as `Host`, for an engine behind a name-based ingress."""
     hold_requests: bool | None = None
-    """Hold and resend requests while the engine is out; unset, only if a restart is coming."""
-    hold_for: Duration = 300.0
-    """A request that has been held this long gets 503."""
+    """Hold and resend requests in an outage; unset, if a restart or a `fallback` can end it."""
+    hold_for: Duration | None = None
+    """A request held this long gets 503; unset, 5 minutes plus 1.5 times the engine's load time."""
     hold_count: PositiveInt = 2_000
     """Requests that may be held at once; one more gets 503."""
     hold_bytes: Size = Size(512 * MIB)
     """Request bodies that may be held at once; past it comes 503."""
     release_rate: PositiveFloat = 20.0
     """Held requests released in the first second after an outage; it doubles each second."""
+    keep_alive_after: Duration = Field(default=45.0, gt=0)
+    """A stream that an outage has kept silent for this long gets its head, and then comments."""
+    continue_streams: bool | None = None
+    """Continue a stream that is lost, or that repair finds bad; unset, only in repair mode."""
+    move_after: Duration = Field(default=6.0, gt=0)
+    """Requests move to the `fallback` once their rank has stalled for this long without a cause."""
+    move_rate: PositiveFloat = 10.0
+    """Open and held requests that move to the `fallback` each second."""
+    return_over: Duration = 30.0
+    """After an outage, new requests come back from the `fallback` gradually over this time."""
     pace_cancels: bool = True
     """Spread a burst of client hang-ups over time before the engine sees them."""
     cancel_rate: PositiveFloat = 40.0
@@ -59,3 +69,5 @@ class RelaySettings(Section):
     """This many hang-ups within a second count as a cancel storm."""
     shutdown_grace: Duration = 30.0
     """On SIGTERM, how long open requests may take to finish."""
+    upgrade_grace: Duration = 3600.0
+    """After `upgrade`, how long the old process may take to finish its requests."""

@@ -1,20 +1,43 @@
-"""The fast path, which nearly every token takes: a read that is one event is forwarded as it is.
+"""The fast path, which nearly every token takes: a read of whole events is forwarded as it is.
 
 Each read finds the processor's caches cold, so the cost lies in the number of objects touched. An
 event is therefore only written and timed, and all other work is done later for a whole batch.
 """
 
 import asyncio
+import re
 from time import monotonic
+from typing import Protocol
 
+from ...wire.text_batching import Batcher
 from ..metrics import TokenGapHistogram
 from .messages import chunk
 
-END = b"\n\n\r\n"
 SIZE_LINES = {len(chunk(bytes(size))): b"%x\r\n" % size for size in range(8, 2048)}
 """For each length of a read, the chunk-size line that it begins with if it is one chunk."""
-FIELD_STARTS = b"de"
-"""The first letters of `data` and `event`. A comment proves no progress, so it is left out."""
+_SIZE_LINE = re.compile(rb"([0-9a-fA-F]{1,4})\r\n")
+_MAX_TAKEN = 32 << 10
+
+
+class Destination(Protocol):
+    def write(self, data: bytes, /) -> None: ...
+
+
+class Nowhere:
+    """The destination of events that their batcher holds back."""
+
+    def write(self, data: bytes, /) -> None: ...
+
+
+def take_chunks(data: bytes, batcher: Batcher, most: int) -> tuple[int, int]:
+    """Offers chunks until the batcher refuses one. Returns how many it took, and their size."""
+    count = taken = 0
+    while count < most and taken < _MAX_TAKEN and (line := _SIZE_LINE.match(data, taken)):
+        end = (start := line.end()) + int(line[1], 16)
+        if not (data[end : end + 2] == b"\r\n" and batcher.try_append(data, start, end)):
+            break
+        count, taken = count + 1, end + 2
+    return count, taken
 
 
 class WriteBatch:
@@ -28,7 +51,7 @@ class WriteBatch:
 
     def __init__(self, histogram: TokenGapHistogram) -> None:
         self.began_at = 0.0
-        self.writes: list[tuple[asyncio.Transport, bytes]] = []
+        self.writes: list[tuple[Destination, bytes]] = []
         self.gaps = histogram.unsorted
         self._histogram = histogram
 
@@ -44,7 +67,3 @@ class WriteBatch:
                 pass  # uvloop closes a failed socket one turn before it reports the loss.
         self.writes.clear()
         self._histogram.settle_if_full()
-
-
-def unchunked(chunks: list[bytes]) -> bytes:
-    return b"".join([data[data.index(10) + 1 : -2] for data in chunks])

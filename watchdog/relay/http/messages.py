@@ -3,6 +3,8 @@
 from http import HTTPStatus
 from operator import itemgetter
 
+from ...wire.cache_salt import SALT_HEADER
+
 Headers = list[tuple[bytes, bytes, bytes]]
 """Each header as its lower-case name, its name as sent, and its value."""
 _FIELD, _AS_SENT = itemgetter(0, 2), itemgetter(1, 2)
@@ -95,13 +97,31 @@ class HttpRequest(Head):
         self.body: bytes | None = None
         """The whole body, unless it is too large to keep and is streamed through."""
 
-    def to_engine(self, body: bytes | None, host: bytes, rewrite_host: bool) -> bytes:
+    def rewritten(
+        self,
+        *added: tuple[bytes, bytes],
+        without: tuple[bytes, ...] = (),
+        target: bytes | None = None,
+    ) -> "HttpRequest":
+        """The same head with other headers, or as a POST to another `target`."""
+        kept = [header for header in self.headers if header[0] not in without]
+        method = b"POST" if target else self.method
+        return HttpRequest(
+            method, target or self.target, kept + _headers(*added), self.http11, self.keep_alive
+        )
+
+    def to_engine(
+        self, body: bytes | None, host: bytes, rewrite_host: bool, salt: bytes | None = None
+    ) -> bytes:
         """The head to send before `body`, or before a streamed body if that is None."""
         without: tuple[bytes, ...] = ()
         added = WEBSOCKET if self.websocket else b""
         if rewrite_host or b"host" not in self.fields:
             without += (b"host",)
             added += b"Host: %b\r\n" % host
+        if salt:
+            without += (SALT_HEADER,)
+            added += b"%b: %b\r\n" % (SALT_HEADER, salt)
         if body is None:
             added += CHUNKED if self.chunked else b""
         elif self.chunked or len(body) != (self.length or 0):
@@ -149,6 +169,12 @@ def error_head(status: int, body: bytes, *, to_head: bool = False) -> ResponseHe
     if status == HTTPStatus.SERVICE_UNAVAILABLE:
         named.append((b"Retry-After", b"10"))
     return ResponseHead(status, HTTPStatus(status).phrase.encode(), _headers(*named), to_head)
+
+
+def stream_head() -> ResponseHead:
+    """The head of a stream that the relay opens before the engine has answered."""
+    named = (b"Content-Type", b"text/event-stream; charset=utf-8"), (b"X-Accel-Buffering", b"no")
+    return ResponseHead(200, b"OK", _headers(*named), to_head=False)
 
 
 def _headers(*named: tuple[bytes, bytes]) -> Headers:

@@ -10,15 +10,15 @@ from typing import NamedTuple, Protocol, cast
 
 import httptools
 
-from ...wire.text_batching import TextBatcher
+from ...wire.text_batching import Batcher
 from .backpressure import ReadSwitch
-from .fast_path import END, FIELD_STARTS, SIZE_LINES, WriteBatch, unchunked
+from .fast_path import SIZE_LINES, Destination, WriteBatch, take_chunks
 from .messages import Headers, ResponseHead
 
 _MAX_JOINED_BODY = 64 * 1024
 """A body up to this size goes with its head, since the copy costs less than a second write."""
-KEEP_ALIVES = (b":", b"event: ping")
-"""A frame that begins so shows that something in between lives, and not that the engine does."""
+_LARGE_READ = 64 * 1024
+"""After such a read the other connections get a turn. The loop would read megabytes in a row."""
 
 
 class UpstreamFailure(NamedTuple):
@@ -30,6 +30,8 @@ class UpstreamFailure(NamedTuple):
     """The engine may have read the request."""
     stale: bool = False
     """A pooled connection closed before any answer, as happens when the engine times it out."""
+    refused: bool = False
+    """A router or a fallback answered that it has no engine for the request."""
 
 
 class ResponseHandler(Protocol):
@@ -44,15 +46,14 @@ class ResponseHandler(Protocol):
 class UpstreamConnection(asyncio.Protocol):
     # Slots are for the attributes that are read on every token, where they are faster.
     __slots__ = (
-        "__dict__", "_batcher", "_chunks", "_fast_path_client", "_left_in_batch", "_write_batch",
+        "__dict__", "_batcher", "_destination", "_left_in_batch", "_write_batch",
         "last_event_at",
     )  # fmt: skip
 
     def __init__(self, max_head: int, write_batch: WriteBatch) -> None:
         self._write_batch = write_batch
-        self._fast_path_client: asyncio.Transport | None = None
-        self._batcher: TextBatcher | None = None
-        self._chunks: list[bytes] = []
+        self._batcher: Batcher | None = None
+        """Set while the connection is on the fast path."""
         self._batch_size = self._left_in_batch = 0
         self.last_event_at = 0.0
         """When the last event passed on the fast path."""
@@ -101,33 +102,27 @@ class UpstreamConnection(asyncio.Protocol):
             pass  # The socket has failed, and `connection_lost` follows.
 
     def enter_fast_path(
-        self,
-        client: asyncio.Transport,
-        batcher: TextBatcher | None,
-        last_at: float,
-        batch_size: int,
+        self, destination: Destination, batcher: Batcher, last_at: float, batch_size: int
     ) -> None:
-        """Write each read that is one whole event straight to the client, bypassing the handler.
+        """Write each event that `batcher` accepts straight to `destination`, bypassing the handler.
 
-        This ends at any other read, or at an event that `batcher` refuses. The handler is told
-        after each `batch_size` events, and gets their bytes unless `batcher` has kept their text.
+        This ends at anything else. The handler gets the batch after each `batch_size` events.
         """
         if self._between_chunks and not self._done:
-            self._fast_path_client, self._batcher, self.last_event_at = client, batcher, last_at
+            self._destination, self._batcher, self.last_event_at = destination, batcher, last_at
             self._batch_size = self._left_in_batch = batch_size
 
     def leave_fast_path(self) -> None:
         """Leave the fast path, and tell the handler what has passed on it."""
-        self._fast_path_client = None
         self._report_batch()
         self._batcher = None
 
     def _report_batch(self) -> None:
-        if self._left_in_batch != self._batch_size:
+        if self._batcher is not None and self._left_in_batch != self._batch_size:
             self._write_batch.flush()  # Whatever the handler writes next must follow these.
-            chunks, self._chunks, self._left_in_batch = self._chunks, [], self._batch_size
+            self._left_in_batch = self._batch_size
             if self._handler:
-                self._handler.on_fast_path_batch(unchunked(chunks), self.last_event_at)
+                self._handler.on_fast_path_batch(self._batcher.drain(), self.last_event_at)
 
     def discard_response(self) -> None:
         """Read and drop the response until `close`, so that the engine is not blocked."""
@@ -150,34 +145,34 @@ class UpstreamConnection(asyncio.Protocol):
         self.open = True
 
     def data_received(self, data: bytes) -> None:
-        if (client := self._fast_path_client) is not None:
-            line, batcher = SIZE_LINES.get(size := len(data), b""), self._batcher
-            start = len(line)
-            if (
-                line
-                and data[:start] == line
-                and data[start] in FIELD_STARTS
-                and data[-4:] == END
-                and (
-                    not data.startswith(KEEP_ALIVES, start)
-                    if batcher is None
-                    else batcher.try_append(data, start, size - 2)
-                )
-            ):
-                # The HTTP parser can be skipped, since a whole chunk does not change its state.
+        if (batcher := self._batcher) is not None:
+            # The HTTP parser can be skipped, since whole chunks do not change its state.
+            line = SIZE_LINES.get(taken := len(data))
+            is_one = line and data.startswith(line) and data.endswith(b"\r\n")
+            if is_one and line and batcher.try_append(data, len(line), taken - 2):
+                count = 1
+            else:
+                # No more than a batch may pass unread, or a loop would be noticed too late.
+                count, taken = take_chunks(data, batcher, self._left_in_batch)
+            if count:
                 write_batch = self._write_batch
                 if not write_batch.writes:
                     write_batch.begin()
-                write_batch.writes.append((client, data))
+                write_batch.writes.append((self._destination, data[:taken]))
                 write_batch.gaps.append(write_batch.began_at - self.last_event_at)
                 self.last_event_at = write_batch.began_at
-                if batcher is None:
-                    self._chunks.append(data)
-                self._left_in_batch -= 1
-                if not self._left_in_batch:
+                self._left_in_batch -= count
+                if self._left_in_batch <= 0:
                     asyncio.get_running_loop().call_soon(self._report_batch)
-                return
+                if not (data := data[taken:]):
+                    return
             self.leave_fast_path()
+        if len(data) >= _LARGE_READ:
+            self.reading.pause()
+            asyncio.get_running_loop().call_soon(self.reading.resume)
+        self._parse(data)
+
+    def _parse(self, data: bytes) -> None:
         handler = self._handler
         if handler is None:
             if not self._discarding:

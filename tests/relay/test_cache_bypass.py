@@ -1,0 +1,67 @@
+"""Which requests the relay salts while a bypass is in force."""
+
+import json
+
+import pytest
+
+from sglang_watchdog.service.cached_tokens import CachedTokens
+from sglang_watchdog.service.recovery_relay import RecoveryRelay
+from sglang_watchdog.wire.cache_salt import REPLAY_HEADER, SALT_HEADER
+from sglang_watchdog.wire.deltas import Usage
+from support.clients import HELLO
+from support.raw_engine import reply
+from support.relay import Relay
+
+
+async def test_each_request_gets_its_own_salt_in_the_body_and_for_the_router():
+    async with Relay([reply()]) as relay:
+        for on in (True, True, False):
+            relay.backend.cache_bypass.on = on
+            await relay.post(HELLO | {"cache_salt": "mine"})
+        first, second, after = (json.loads(seen.body)["cache_salt"] for seen in relay.engine.seen)
+        assert len({first, second, "mine"}) == 3 and after == "mine"
+        assert SALT_HEADER + b": " + first.encode() in relay.engine.seen[0].headers
+
+
+@pytest.mark.parametrize("header", [REPLAY_HEADER.decode(), "x-watchdog-replay"])
+async def test_probes_and_replays_still_read_the_cache(header):
+    async with Relay([reply()]) as relay:
+        relay.backend.cache_bypass.on = True
+        await relay.post(headers={header: "1"})
+        assert json.loads(relay.engine.seen[0].body) == HELLO
+        assert relay.backend.cache_bypass.unsalted == 0
+
+
+async def test_a_request_that_takes_no_salt_passes_and_is_counted():
+    large = HELLO | {"user": "x" * 2_000_000}
+    async with Relay([reply()], keep_body=1000) as relay:
+        relay.backend.cache_bypass.on = True
+        await relay.post(path="/v1/messages")
+        await relay.post(large)
+        await relay.post(path="/tokenize")
+        assert [json.loads(seen.body) for seen in relay.engine.seen] == [HELLO, large, HELLO]
+        assert relay.backend.cache_bypass.unsalted == 2
+
+
+async def test_a_router_obeys_each_engine_until_that_one_lifts_its_remedy():
+    backend = Relay([reply()]).backend
+    router = RecoveryRelay(backend, print, list, list)
+    one, two = (RecoveryRelay(None, print, list, lambda: [router]) for _ in range(2))
+    for engine, limit in (one, 4), (two, 8):
+        engine.cap(limit)
+        engine.bypass_cache(True)
+    assert backend.gate.cap == 4
+    for engine, left in (one, (8, True)), (two, (None, False)):
+        engine.cap(None)
+        engine.bypass_cache(False)
+        assert (backend.gate.cap, backend.cache_bypass.on) == left
+
+
+def test_a_count_of_zero_confirms_nothing_from_an_engine_that_does_not_count():
+    counts = CachedTokens()
+    assert counts.were_read("responses", Usage(50, 0), reported=False) is None
+    assert counts.were_read("generate", Usage(50, 0), reported=False) is False
+    assert counts.were_read("chat", Usage(50, None), reported=True) is False
+    assert counts.were_read("chat", Usage(), reported=True) is None
+    assert counts.were_read("chat", Usage(50, 40), reported=False) is True
+    assert counts.were_read("chat", Usage(50, None), reported=False) is False

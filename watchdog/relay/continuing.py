@@ -1,0 +1,108 @@
+"""The relay's part in continuing a stream: it asks the engine how, and joins the two streams."""
+
+from ..common.traffic import RequestMeta
+from ..continuation.cut import Cut
+from ..continuation.joining import Spent, joiner_for, replayed
+from ..continuation.obstacles import CannotContinue, Obstacle
+from ..continuation.planning import Plan, plan
+from ..continuation.remainder import remainder_for
+from ..repair.actions import Ending
+from ..repair.base import MayRetry
+from ..wire.decoding import OBJECT, Json, Unreadable, decode, encode
+from ..wire.routes import RESPONSES_PATH, ApiFormat
+from .backend import Backend
+from .failure_policy import failure_in
+from .filters import ResponseFilter
+from .http.messages import HttpRequest, ResponseHead
+from .query import QueryFailed, query
+
+CONTINUED_HEADER = b"x-request-id-watchdog-continued"
+"""Marks the request for the rest of a turn. Another watchdog on its way neither judges nor repairs
+the answer, since it cannot know whether the turn has opened a quotation before the cut."""
+
+
+async def plan_at(backend: Backend, own: Backend, cut: Cut, request: HttpRequest) -> Plan:
+    """The questions carry the client's own headers. Raises `CannotContinue` or `QueryFailed`."""
+
+    async def ask(api: ApiFormat, question: Json) -> Json:
+        target = None if api is cut.api else RESPONSES_PATH
+        marked = request.rewritten(without=(b"x-request-id",), target=target)
+        status, body = await query(backend, api, marked, encode(question))
+        if failure := failure_in(status, body, backend.kind, engine_out=own.is_out):
+            raise QueryFailed(failure)
+        if status != 200:
+            raise CannotContinue(Obstacle.REFUSED)
+        return decode(OBJECT, body)
+
+    try:
+        return await plan(cut, ask)
+    except (Unreadable, LookupError, TypeError, AttributeError):
+        raise CannotContinue(Obstacle.UNSUPPORTED) from None
+
+
+class ContinuedFilter(ResponseFilter):
+    """Shows `inner` the whole turn, and gives the client only what it lacks.
+
+    `feed` raises `CannotContinue` if the engine's stream is no continuation.
+    """
+
+    def __init__(self, inner: ResponseFilter, api: ApiFormat, cut: Cut, spent: Spent) -> None:
+        self.head = inner.head
+        self._inner, inner.may_pause = inner, False
+        self._joiner = joiner_for(cut.api, cut.turn, spent)
+        self._remainder = remainder_for(api, cut.turn)
+        self._replayed = replayed(cut.api, cut.turn)
+
+    @property
+    def holds_finish(self) -> bool:
+        return self._inner.holds_finish
+
+    def feed(self, data: bytes) -> bytes:
+        try:
+            # Repair's retry is a whole new turn, so it is not joined to anything.
+            return self._pass(data if self.retrying else self._joiner.feed(data))
+        except (Unreadable, TypeError, AttributeError):
+            raise CannotContinue(Obstacle.UNSUPPORTED) from None
+
+    def end(self, *, complete: bool, may_retry: MayRetry) -> Ending:
+        last = b""
+        if complete and not self.retrying:
+            try:
+                last = self._pass(self._joiner.flush())
+            except (Unreadable, TypeError, AttributeError, CannotContinue):
+                complete = False
+        ending = self._inner.end(complete=complete, may_retry=may_retry)
+        return ending._replace(data=last + self._lacking(ending.data))
+
+    def accept_retry(self, head: ResponseHead) -> bool:
+        return self._inner.accept_retry(head)
+
+    def retry_failed(self) -> Ending:
+        ending = self._inner.retry_failed()
+        return ending._replace(data=self._lacking(ending.data))
+
+    def flush(self) -> bytes:
+        return self._lacking(self._inner.flush())
+
+    def close(self, meta: RequestMeta, *, complete: bool) -> None:
+        self._inner.close(meta, complete=complete)
+
+    def discard(self) -> None:
+        self._inner.discard()
+
+    def _pass(self, frames: bytes) -> bytes:
+        frames, self._replayed = self._replayed + frames, b""
+        released = self._inner.feed(frames) if frames else b""
+        self._follow_inner()
+        return self._remainder.feed(released)
+
+    def _lacking(self, released: bytes) -> bytes:
+        self._follow_inner()
+        try:
+            return self._remainder.feed(released)
+        except Unreadable:
+            return b""
+
+    def _follow_inner(self) -> None:
+        inner = self._inner
+        self.runaway, self.retrying, self.crashed = inner.runaway, inner.retrying, inner.crashed
