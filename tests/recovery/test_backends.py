@@ -10,11 +10,11 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from sglang_watchdog.cli.commands.checks import check_restart
 from sglang_watchdog.recovery.backends.docker import DockerBackend
 from sglang_watchdog.recovery.backends.systemd import SystemdBackend
 from sglang_watchdog.recovery.errors import RestartError
 from sglang_watchdog.recovery.settings import DockerSettings, RestartSettings, SystemdSettings
+from sglang_watchdog.service.doctor import check_restart
 from support.product import Product
 from support.receiver import Receiver, Reply
 from support.simulator import Simulator

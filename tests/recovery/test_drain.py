@@ -1,9 +1,11 @@
 """Open requests get to finish before a restart or a flush, unless the engine is stuck."""
 
 import time
+from dataclasses import replace
 
 import pytest
 
+from sglang_watchdog.health.assessment import HealthReason, State
 from support.recovery_rig import (
     DOWN,
     IDLE,
@@ -88,3 +90,14 @@ async def test_drain_timeout_limits_the_wait(tmp_path):
         rig.recovery.restart("a")
         await rig.wait_event("a", "restart_done")
         assert time.monotonic() - asked_at >= 0.3
+
+
+async def test_a_server_that_waits_for_its_peer_is_drained_only_until_the_peer_fails(tmp_path):
+    async with running(tmp_path, "ab", drain_timeout="1h") as rig:
+        rig["a"].become(replace(WORKING, state=State.BUSY, reason=HealthReason.WAITING_FOR_PEER))
+        rig["a"].requests.append(open_request(age=100))
+        rig.recovery.restart("b")
+        await wait_for_drain(rig["a"])
+        assert not rig["a"].backend.restarts
+        rig["b"].become(WEDGED)
+        await rig.wait_event("a", "restart_done")

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from sglang_watchdog.common.errors import UserError
 from sglang_watchdog.health.assessment import State
+from sglang_watchdog.integrity.reads import Fault
 from sglang_watchdog.recovery.history import HistoryFile
 from sglang_watchdog.recovery.history_record import RestartHistory
 from sglang_watchdog.recovery.policy import (
@@ -17,6 +18,7 @@ from sglang_watchdog.recovery.policy import (
     restart_coming,
 )
 from sglang_watchdog.recovery.settings import RecoverySettings, Remedy
+from sglang_watchdog.recovery.trouble import Trouble
 
 DEFAULTS = RecoverySettings()
 PROVEN = {"state": State.WEDGED, "proven": True}
@@ -77,7 +79,7 @@ SITUATIONS = st.builds(
     proven=st.booleans(),
     stalled_for=st.sampled_from([0, 30, 500]),
     down_for=st.sampled_from([0, 500]),
-    spike_since=st.none() | st.just(0.0),
+    trouble=st.none() | st.builds(Trouble, st.just(0.0), st.booleans(), st.sampled_from(Fault)),
 )
 STEPS = st.lists(
     st.tuples(

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import subprocess
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,8 @@ from sglang_watchdog.health.assessment import State
 from sglang_watchdog.recovery import replacement
 from sglang_watchdog.recovery.policy import DecisionReason
 from sglang_watchdog.recovery.settings import RestartSettings
+from support.waiting import eventually
+from support.weight_cache import WeightCache
 
 # Linux gives out no pid above 2 ** 22, so neither of these runs here.
 OLD_RANK, HOST_PID = 2**22 + 1, 2**22 + 2
@@ -76,3 +79,19 @@ async def test_only_memory_of_an_unknown_owner_is_given_up_on(gpu, monkeypatch, 
     waiting = start_waiting()
     assert await ends_within(waiting, 5 if gives_up else 1) == gives_up
     waiting.cancel()
+
+
+@pytest.mark.slow
+async def test_beside_a_weight_cache_daemon_the_wait_ends_when_memory_stops_falling(gpu, tmp_path):
+    cache = WeightCache(tmp_path)
+    with subprocess.Popen(cache.command) as daemon:
+        try:
+            await eventually(cache.worker, 10)
+            gpu(70000, {})
+            waiting = start_waiting()
+            for used in (65000, 60000, 55000, 50000, 40000):
+                assert not await ends_within(waiting, 0.4)
+                gpu(used, {})
+            assert await ends_within(waiting, 4)
+        finally:
+            daemon.kill()

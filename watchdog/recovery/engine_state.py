@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from pathlib import Path
 
 import structlog
@@ -17,6 +17,10 @@ from .backends.child import ChildBackend
 from .backends.selection import build_backend
 from .errors import RestartError
 from .interfaces import EngineHandles, EventKind, RecoveryEvent
+from .load_timer import LoadTimer
+from .metrics import RecoveryMetrics
+from .outage import Phase, describe
+from .outage_timer import OutageTimer
 from .policy import FAILED_STATES, Decision, DecisionReason, SupervisorStatus
 from .replacement import POLL
 from .settings import RecoverySettings
@@ -43,23 +47,32 @@ def _may_finish(request: OpenRequest, assessment: Assessment, now: float) -> boo
 
 class EngineRecovery:
     def __init__(
-        self, engine: EngineHandles, state_dir: Path, on_event: Callable[[RecoveryEvent], None]
+        self,
+        engine: EngineHandles,
+        state_dir: Path,
+        metrics: RecoveryMetrics,
+        on_event: Callable[[RecoveryEvent], None],
     ) -> None:
         self.name = engine.name
         self.action: asyncio.Task[None] | None = None
         self.decision = Decision(DecisionReason.NOTHING_WRONG, "There is nothing to do.")
+        self.restart_in: int | None = None
+        """Seconds until a failed engine is restarted, if only time stands in the way."""
         self.supervision = Supervision()
         self.has_served = False
         """Whether the engine has been ready at any time since the watchdog started."""
+        self.launch_has_served = False
+        """Whether it has been ready since it was last seen starting."""
+        self.outage = OutageTimer(lambda: self.engine.relay.traffic(), self._report_outage)
+        self.load = LoadTimer(time.monotonic())
         self.holding = False
         """Whether an action keeps new requests waiting in the relay."""
         self.drained = False
         self.failed_since: float | None = None
-        self.spike_since: float | None = None
-        self.capped_until: float | None = None
         self._polled_at = -math.inf
         self._poll: asyncio.Task[None] | None = None
         self._state_dir = state_dir
+        self._metrics = metrics
         self.on_event = on_event
         self.reconfigure(engine)
 
@@ -81,6 +94,10 @@ class EngineRecovery:
 
     def emit(self, kind: EventKind, summary: str) -> None:
         self.on_event(RecoveryEvent(self.name, kind, summary))
+
+    def _report_outage(self, seconds: Mapping[Phase, float]) -> None:
+        self._metrics.add_outage(self.name, seconds)
+        log.info(describe(seconds), engine=self.name)
 
     def spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
         """Run `work` as a task. If it raises, the exception is logged."""
@@ -107,17 +124,29 @@ class EngineRecovery:
 
     def on_assessment(self, assessment: Assessment) -> None:
         self.has_served |= assessment.ready
+        if assessment.ready or assessment.state is State.STARTING:
+            self.launch_has_served = assessment.ready
         if self.supervision.status is SupervisorStatus.STOPPED:
             self._polled_at = -math.inf  # Someone may have started it again, so poll at once.
 
+    def time_load(self, known: float | None, now: float) -> float | None:
+        """The seconds of a load that has just ended, unless a restart was timing it."""
+        if self.acting:
+            return None
+        self.load.observe(self.assessment.state, now)
+        if not self.assessment.ready:
+            return None
+        server = self.engine.monitor.processes[:1]
+        return self.load.served(now - server[0].age() if server else None, known, now)
+
     def observe(self, now: float) -> bool:
-        """Note when a failure or spike began, and poll the supervisor if that is due.
+        """Note when a failure began, and poll the supervisor if that is due.
 
         After a failure this returns False, to put off the decision, until a poll has ended.
         """
+        self.outage.observe(self.assessment, self.engine.monitor.served, now)
         failed = self.assessment.state in FAILED_STATES
         self.failed_since = (self.failed_since or now) if failed else None
-        self.spike_since = (self.spike_since or now) if self.engine.spiking() else None
         interval = _POLL_WHEN_READY if self.assessment.ready else _POLL_WHEN_NOT_READY
         outdated = self.failed_since is not None and self._polled_at < self.failed_since
         due = outdated or now - self._polled_at >= interval
@@ -146,42 +175,29 @@ class EngineRecovery:
         self.supervision = Supervision(found.status, found.instance or known)
         self._polled_at = began
 
-    async def drain_requests(self, limit: float) -> None:
-        """Wait for the open requests that can still be answered. The caller holds new ones."""
+    async def drain_requests(self, limit: float, group: Sequence["EngineRecovery"] = ()) -> None:
+        """Wait for the open requests that can still be answered. The caller holds new ones.
+
+        None can be if the engine only waits for its peer, and a member of its `group` has failed.
+        """
         deadline = time.monotonic() + limit
         while (now := time.monotonic()) < deadline:
+            only_waits = self.assessment.reason is HealthReason.WAITING_FOR_PEER
+            if only_waits and any(each.assessment.state in FAILED_STATES for each in group):
+                return
             requests = self.engine.relay.traffic().requests
             if not any(_may_finish(request, self.assessment, now) for request in requests):
                 return
             await asyncio.sleep(POLL)
 
-    # The remedies for a leak spike that are milder than a restart.
-
-    def cap_concurrency(self, settings: RecoverySettings) -> None:
-        self.engine.relay.cap(settings.concurrency_cap)
-        self.capped_until = time.monotonic() + settings.cap_for
-        self.emit(EventKind.REMEDY_APPLIED, f"Capped concurrency at {settings.concurrency_cap}.")
-
-    def expire_cap(self, settings: RecoverySettings, now: float) -> None:
-        """Lift the concurrency cap once the spike has been over for `cap_for`."""
-        if self.capped_until is None:
-            return
-        if self.spike_since is not None:
-            self.capped_until = now + settings.cap_for
-        elif now >= self.capped_until:
-            self.capped_until = None
-            self.engine.relay.cap(None)
-            self.emit(EventKind.CAP_LIFTED, "Lifted the cap on concurrency.")
-
-    async def flush_cache(self, settings: RecoverySettings) -> None:
+    async def flush_cache(self, settings: RecoverySettings) -> str | None:
+        """Returns why it failed, if it did."""
         self.hold(True)  # SGLang flushes only when it is idle.
         try:
             await self.drain_requests(settings.drain_timeout)
             await self.engine.monitor.flush_cache()
         except Exception as error:
-            why = error if isinstance(error, OSError) else self.explain(error)
-            self.emit(EventKind.REMEDY_FAILED, f"The cache was not flushed: {why}.")
-        else:
-            self.emit(EventKind.REMEDY_APPLIED, "Flushed the engine's cache.")
+            return str(error if isinstance(error, OSError) else self.explain(error)) or "it failed"
         finally:
             self.hold(False)
+        return None

@@ -1,4 +1,4 @@
-"""The restart history and the pause, kept in the state directory."""
+"""The restart history, the pause and the load times, kept in the state directory."""
 
 import asyncio
 import contextlib
@@ -16,6 +16,7 @@ from .history_record import RestartHistory
 from .settings import Remedy
 
 VERSION = 1
+_NAME = "recovery.json"
 _RESERVE = 256 * 1024
 _WRITE_TIMEOUT = 10.0
 _Change = Callable[[RestartHistory], RestartHistory]
@@ -32,6 +33,14 @@ class _File(_Header):
     """In the file, times are in seconds since the epoch."""
 
 
+def stored_load_time(state_dir: Path, name: str) -> float | None:
+    """An engine's load time, for a command that runs beside the watchdog. It changes nothing."""
+    with contextlib.suppress(OSError, KeyError, ValueError, msgspec.MsgspecError, RecursionError):
+        stored = msgspec.json.decode((state_dir / _NAME).read_bytes(), type=_File)
+        return stored.engines[name].load_time
+    return None
+
+
 class HistoryFile:
     """Each engine's history. The copy in memory is authoritative, and `save` writes it out.
 
@@ -39,12 +48,15 @@ class HistoryFile:
     """
 
     def __init__(self, state_dir: Path, engines: Iterable[str]) -> None:
-        self._path = state_dir / "recovery.json"
+        self._path = state_dir / _NAME
         self._reserve = state_dir / "recovery.reserve"
         self._writer = ThreadPoolExecutor(1, "history")
         self.records = self._load(list(engines))
         self.problem: str | None = None
         """Why the last `save` failed, or None if it succeeded."""
+
+    def reload(self) -> None:
+        self.records = self._load(list(self.records))
 
     async def update(self, names: Iterable[str], change: _Change) -> None:
         self.records |= {name: change(self.records[name]) for name in names}

@@ -7,8 +7,9 @@ from msgspec.structs import replace
 
 from .settings import Remedy
 
-MAX_ATTEMPTS = 400
+MAX_ATTEMPTS = 500
 """This holds the largest budget of every remedy. Only the latest manual restart is kept."""
+MAX_LOAD_TIMES = 5
 
 
 class RemedyAttempt(msgspec.Struct, frozen=True):
@@ -26,6 +27,15 @@ class RestartHistory(msgspec.Struct, frozen=True):
     gave_up: bool = False
     paused_until: float | None = None
     pause_reason: str = ""
+    load_times: tuple[float, ...] = ()
+    """How many seconds its last few loads took, oldest first."""
+
+    @property
+    def load_time(self) -> float | None:
+        return max(self.load_times, default=None)
+
+    def loaded(self, seconds: float) -> Self:
+        return replace(self, load_times=(*self.load_times, round(seconds, 1))[-MAX_LOAD_TIMES:])
 
     def attempted(self, remedy: Remedy, now: float, *, manual: bool = False) -> Self:
         """The history with a new attempt. It must be on disk before the action begins."""

@@ -8,6 +8,8 @@ from typing import Protocol
 from ..common.traffic import Traffic
 from ..engine.processes import EngineProcess
 from ..health.assessment import Assessment
+from ..integrity.interfaces import Probes
+from ..integrity.reads import Fault
 from .child.process import Child
 from .policy import DecisionReason
 from .settings import RestartSettings
@@ -55,6 +57,17 @@ class RelayHandle(Protocol):
     def cap(self, limit: int | None, /) -> None:
         """Limit how many requests are open at the engine. None lifts the limit."""
 
+    def bypass_cache(self, on: bool, /) -> None:
+        """Give each client's generation request a salt that no other request shares."""
+
+    @property
+    def carries_clients(self) -> bool:
+        """Whether clients' requests pass a relay at all, which a cap and a bypass need."""
+
+    @property
+    def unsalted(self) -> int:
+        """How many requests so far a bypass could give no salt."""
+
 
 @dataclass(frozen=True, slots=True)
 class EngineHandles:
@@ -65,6 +78,10 @@ class EngineHandles:
     relay: RelayHandle
     save_evidence: Callable[[], Coroutine[None, None, None]]
     spiking: Callable[[], bool]
+    spike_threshold: Callable[[], float]
+    probes: Probes
+    fault_behind: Callable[[], Fault | None]
+    """For a router, where an engine behind it corrupts data."""
     child: Child | None = None
     """Set under the `run` command, where it replaces any backend that `restart` names."""
 
@@ -85,7 +102,10 @@ class EventKind(StrEnum):
     """The engine serves again, so restarts are allowed again."""
     REMEDY_APPLIED = "remedy_applied"
     REMEDY_FAILED = "remedy_failed"
+    REMEDY_CHECKED = "remedy_checked"
+    """Says whether a remedy has helped. It is sent again if that changes."""
     CAP_LIFTED = "cap_lifted"
+    BYPASS_LIFTED = "bypass_lifted"
     PAUSED = "paused"
     RESUMED = "resumed"
     DRAINED = "drained"
@@ -98,7 +118,7 @@ class RecoveryEvent:
     engine: str
     kind: EventKind
     summary: str
-    """One sentence that is safe to page: it has no key, command argument or output of a hook."""
+    """Text that is safe to page: it has no key, command argument or output of a hook."""
     reason: DecisionReason | None = None
     """For `RESTART_STARTED`: why the restart was decided."""
     caused_by: str | None = None

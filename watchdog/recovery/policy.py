@@ -8,6 +8,7 @@ from ..common.durations import format_duration
 from ..health.assessment import State
 from .history_record import RestartHistory
 from .settings import RecoverySettings, Remedy
+from .trouble import Trouble
 
 FAILED_STATES = (State.WEDGED, State.DOWN)
 _STILL_SHARE = 0.25
@@ -21,6 +22,7 @@ class DecisionReason(StrEnum):
     WEDGED = "wedged"
     DOWN = "down"
     LEAK_SPIKE = "leak_spike"
+    CORRUPTION = "corruption"
     MANUAL = "manual"
     # Reasons not to act
     NOTHING_WRONG = "nothing_wrong"
@@ -35,9 +37,13 @@ class DecisionReason(StrEnum):
     TOO_EARLY = "too_early"
     BACKING_OFF = "backing_off"
     GAVE_UP = "gave_up"
+    REMEDY_HOLDS = "remedy_holds"
     REMEDIES_SPENT = "remedies_spent"
     HISTORY_UNSAVED = "history_unsaved"
     DRY_RUN = "dry_run"
+
+
+REMEDY_REASONS = (DecisionReason.LEAK_SPIKE, DecisionReason.CORRUPTION)
 
 
 class SupervisorStatus(StrEnum):
@@ -66,7 +72,7 @@ class Situation:
     """An action on this engine or its group has not ended."""
     partner_starting: bool = False
     partner_paused: bool = False
-    spike_since: float | None = None
+    trouble: Trouble | None = None
     history_saved: bool = True
 
 
@@ -122,15 +128,17 @@ def _wanted(situation: Situation, history: RestartHistory, settings: RecoverySet
         return Decision(DecisionReason(situation.state), summary, Remedy.RESTART)
     if situation.state is State.STARTING:
         return Decision(DecisionReason.STARTING, "The engine is starting, and is left alone.")
-    if situation.spike_since is None or not settings.spike_remedies:
+    trouble = situation.trouble
+    if trouble is None or not settings.spike_remedies:
         return Decision(DecisionReason.NOTHING_WRONG, "There is nothing to do.")
-    tried = {old.remedy for old in history.attempts if old.at >= situation.spike_since}
+    if trouble.holding:
+        return Decision(DecisionReason.REMEDY_HOLDS, trouble.holding)
+    tried = trouble.in_force | {old.remedy for old in history.attempts if old.at >= trouble.since}
     for remedy in settings.spike_remedies:
-        if remedy not in tried:
-            summary = f"The leak spike calls for the remedy {remedy}."
-            return Decision(DecisionReason.LEAK_SPIKE, summary, remedy)
-    summary = "Every remedy for the leak spike has been tried."
-    return Decision(DecisionReason.REMEDIES_SPENT, summary)
+        if remedy not in tried and trouble.fits(remedy, settings):
+            reason = DecisionReason.LEAK_SPIKE if trouble.spiking else DecisionReason.CORRUPTION
+            return Decision(reason, f"The {trouble.name} calls for the remedy {remedy}.", remedy)
+    return Decision(DecisionReason.REMEDIES_SPENT, trouble.why_no_more(settings))
 
 
 def _vetoes(
@@ -148,7 +156,7 @@ def _vetoes(
         yield effect, DecisionReason.PAUSED, "Recovery is paused, so nothing is done."
     if wanted.remedy is Remedy.RESTART:
         yield from _restart_vetoes(situation, history)
-    if summary := _too_early(situation, history, settings, now):
+    if summary := _too_early(situation, history, settings, wanted.remedy, now):
         yield _Effect.DELAYS, DecisionReason.TOO_EARLY, summary
     yield from _budget_vetoes(situation, history, settings, wanted.remedy, now)
     if settings.dry_run:
@@ -182,11 +190,22 @@ def _restart_vetoes(situation: Situation, history: RestartHistory) -> _Vetoes:
 
 
 def _too_early(
-    situation: Situation, history: RestartHistory, settings: RecoverySettings, now: float
+    situation: Situation,
+    history: RestartHistory,
+    settings: RecoverySettings,
+    remedy: Remedy,
+    now: float,
 ) -> str | None:
     if situation.state not in FAILED_STATES:
-        if history.attempts and now < history.attempts[-1].ended_at + settings.remedy_interval:
-            return "The last action gets time to end the leak spike."
+        trouble = situation.trouble
+        assert trouble is not None
+        # While a cache is known to be faulty, each minute of waiting gives clients wrong answers.
+        urgent = trouble.fault is not None and (trouble.refuted or remedy is Remedy.BYPASS_CACHE)
+        last = history.attempts[-1] if history.attempts and not urgent else None
+        if last and now < last.ended_at + settings.remedy_interval:
+            return (
+                f"{remedy} is next, once recovery.remedy_interval has passed since the last action."
+            )
     elif not situation.proven and situation.supervisor is not SupervisorStatus.DEAD:
         lead = min(_LEAD, settings.restart_after * _LEAD_SHARE)
         if_still = settings.restart_after * _STILL_SHARE

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import signal
 import socket
 import time
@@ -13,6 +14,7 @@ import psutil
 from ..common.durations import format_duration
 from ..engine.gpu import Gpu, read_gpus
 from ..engine.processes import EngineProcess, ProcessStatus
+from ..engine.weight_cache import daemon_pids
 from ..health.assessment import HealthReason, State
 from .errors import RestartError
 from .interfaces import EngineHandles
@@ -21,6 +23,8 @@ from .policy import FAILED_STATES, DecisionReason
 POLL = 0.05
 UNKNOWN_OWNER_WAIT = 10.0
 """How many seconds to wait for GPU memory that may be the old engine's, or another tenant's."""
+_SETTLE_TIME = 1.0
+"""Beside a weight cache daemon, the wait ends once such memory has not fallen for this long."""
 _IDLE_GPU_MIB = 1024
 """A GPU that no process uses shows less memory in use than this."""
 _CHECK_INTERVAL = 0.1
@@ -60,13 +64,14 @@ async def _alive(processes: Sequence[EngineProcess]) -> list[EngineProcess]:
     return await asyncio.to_thread(lambda: list(filter(may_run, processes)))
 
 
-def _has_unknown_owner(gpu: Gpu) -> bool:
-    """Whether more memory is in use than the processes that are seen to run account for.
+def _mib_of_unknown_owner(gpu: Gpu) -> float:
+    """The memory in use that the processes which are seen to run do not account for.
 
     In a container the driver lists the host's pids, or none, so the old engine's looks like this.
     """
     running = sum(mib for pid, mib in gpu.pids.items() if psutil.pid_exists(pid))
-    return (gpu.memory_used_mib or sum(gpu.pids.values())) - running > _IDLE_GPU_MIB
+    unknown = (gpu.memory_used_mib or sum(gpu.pids.values())) - running
+    return unknown if unknown > _IDLE_GPU_MIB else 0.0
 
 
 class Replacement:
@@ -76,8 +81,12 @@ class Replacement:
     its wedge for the whole start-up limit.
     """
 
-    def __init__(self, engine: EngineHandles, reason: DecisionReason, summary: str) -> None:
+    def __init__(
+        self, engine: EngineHandles, reason: DecisionReason, summary: str, had_served: bool = True
+    ) -> None:
         self.engine = engine
+        self.had_served = had_served
+        """False if the old engine is one that never came to serve."""
         self.reason = reason
         self.summary = summary
         self.began_at = time.monotonic()
@@ -88,6 +97,13 @@ class Replacement:
         """Whether the monitor has been told that a new engine is starting."""
         self.gone_at = self.began_at if self._before.state is State.DOWN else None
         """When the old engine was first known to be gone."""
+        self.stopped_at: float | None = None
+        """When a backend that stops the old engine itself had done so, and begun the new one."""
+
+    @property
+    def ended_at(self) -> float | None:
+        """When stopping gave way to loading. None if the old engine was never seen to end."""
+        return self.stopped_at or self.gone_at
 
     @property
     def old_engine_gone(self) -> bool:
@@ -178,12 +194,21 @@ class Replacement:
             if time.monotonic() >= self.deadline:
                 raise RestartError(f"the engine's port {address_of(url)[1]} is in use")
             await asyncio.sleep(POLL)
-        # Past the deadline the new engine is started anyway, as nothing else could free the GPUs.
+        await self._wait_for_gpus()
+
+    async def _wait_for_gpus(self) -> None:
+        """Past the deadline the new engine is started anyway, as nothing else could free them."""
         pids = {process.pid for process in self.old_processes}
         doubt_ends = time.monotonic() + UNKNOWN_OWNER_WAIT
+        lowest, fell_at = math.inf, time.monotonic()
         while time.monotonic() < self.deadline:
             gpus = await asyncio.to_thread(read_gpus)
-            in_doubt = time.monotonic() < doubt_ends and any(map(_has_unknown_owner, gpus))
+            unknown, now = sum(map(_mib_of_unknown_owner, gpus)), time.monotonic()
+            if unknown < lowest:
+                lowest, fell_at = unknown, now
+            in_doubt = unknown > 0 and now < doubt_ends
+            if in_doubt and now - fell_at >= _SETTLE_TIME:
+                in_doubt = not await asyncio.to_thread(daemon_pids)  # A daemon keeps its memory.
             if not in_doubt and not any(pids.intersection(gpu.pids) for gpu in gpus):
                 return
             await asyncio.sleep(0.25)

@@ -11,7 +11,7 @@ from .history import HistoryFile
 from .history_record import RestartHistory
 from .interfaces import EventKind, RecoveryEvent
 from .metrics import RecoveryMetrics, RestartOutcome
-from .policy import FAILED_STATES, Decision, DecisionReason
+from .policy import FAILED_STATES, REMEDY_REASONS, Decision, DecisionReason
 from .replacement import Replacement
 from .settings import RecoverySettings, Remedy
 
@@ -38,6 +38,9 @@ class Restart:
         self._metrics = metrics
         self._unfinished: list[EngineRecovery] = []
         """The members that have had `RESTART_STARTED`, but no outcome yet."""
+        self._decided_at = time.monotonic()
+        self._replacements: list[Replacement] = []
+        self._load_times: dict[str, float] = {}
 
     async def run(self) -> None:
         try:
@@ -55,7 +58,7 @@ class Restart:
         """The engine may have recovered, or been paused, while the evidence was saved."""
         reason, now = self._decision.reason, time.monotonic()
         paused = any(self._history.records[name].is_paused(now) for name in self._names)
-        due = reason is DecisionReason.LEAK_SPIKE or self._cause.assessment.state in FAILED_STATES
+        due = reason in REMEDY_REASONS or self._cause.assessment.state in FAILED_STATES
         return reason is DecisionReason.MANUAL or (due and not paused)
 
     async def _prepare(self) -> None:
@@ -66,7 +69,7 @@ class Restart:
         for task in saving:
             task.cancel()
         limit = self._settings.drain_timeout
-        await asyncio.gather(*(target.drain_requests(limit) for target in self._group))
+        await asyncio.gather(*(target.drain_requests(limit, self._group) for target in self._group))
 
     async def _record(self) -> bool:
         """Save the attempt before the action, so that killing the watchdog resets nothing.
@@ -94,11 +97,15 @@ class Restart:
             together = "" if target is self._cause else f", together with {cause}"
             kind, summary = EventKind.RESTART_STARTED, f"Restarting {target.name}{together}."
             self._unfinished.append(target)
+            target.outage.restart_began(self._decided_at, time.monotonic())
             target.on_event(RecoveryEvent(target.name, kind, summary, decision.reason, cause))
         async with asyncio.TaskGroup() as tasks:
             blocker = None
             for target in self._group:
-                replacement = Replacement(target.engine, decision.reason, decision.summary)
+                replacement = Replacement(
+                    target.engine, decision.reason, decision.summary, target.launch_has_served
+                )
+                self._replacements.append(replacement)
                 if blocker:
                     error = RestartError(f"{blocker} comes before it, and was not restarted")
                     self._fail(target, error)
@@ -106,6 +113,8 @@ class Restart:
                     tasks.create_task(self._await_recovery(target, replacement, time.monotonic()))
                 else:
                     blocker = target.name
+        for name, seconds in self._load_times.items():
+            self._history.records[name] = self._history.records[name].loaded(seconds)
         await self._history.update(self._names, lambda old: old.ended(time.monotonic()))
 
     async def _act(self, target: EngineRecovery, replacement: Replacement) -> bool:
@@ -123,6 +132,8 @@ class Restart:
             if watching:
                 watching.cancel()
         target.supervision = Supervision()
+        if not backend.is_hook:
+            replacement.stopped_at = time.monotonic()
         if not replacement.launch_reported:
             if replacement.old_engine_gone or not backend.is_hook:
                 replacement.launched()
@@ -141,20 +152,28 @@ class Restart:
                 by_hook=bool(target.backend and target.backend.is_hook)
             )
         except Exception as error:
+            target.outage.old_engine_ended(replacement.ended_at or time.monotonic())
             self._fail(target, error, RestartOutcome.NOT_CURED)
             return
+        now = time.monotonic()
+        target.outage.old_engine_ended(replacement.ended_at or acted_at)
+        if replacement.ended_at:  # Otherwise the old engine may only have come back.
+            first_end = min(each.ended_at or now for each in self._replacements)
+            self._load_times[target.name] = now - first_end
         # Later connections may lead to the new engine, so they are left alone.
         target.engine.relay.abandon(replacement.gone_at or acted_at)
         self._metrics.restarts.labels(target.name, RestartOutcome.RECOVERED).inc()
-        took = time.monotonic() - replacement.began_at
-        summary = f"Restarted {target.name}, and it served again after {took:.0f}s."
-        self._finish(target, EventKind.RECOVERED, summary)
+        took, figures = now - replacement.began_at, target.outage.restart_succeeded(now)
+        target.load.reset(now)
+        summary = f"Restarted {target.name}, and it served again after {took:.0f}s. {figures}"
+        self._finish(target, EventKind.RECOVERED, summary.strip())
 
     def _fail(
         self, target: EngineRecovery, cause: Exception, outcome: RestartOutcome | None = None
     ) -> None:
         """`outcome` is None, and nothing is counted, if the restart was skipped or cut short."""
         error = target.explain(cause)
+        target.outage.restart_failed(time.monotonic())
         if outcome:
             self._metrics.restarts.labels(target.name, outcome).inc()
             if target.engine.child and target.engine.child.pid is None:

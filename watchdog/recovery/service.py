@@ -13,11 +13,20 @@ from ..health.assessment import Assessment, State
 from .backends.k8s_liveness import LivenessBackend
 from .engine_state import EngineRecovery
 from .errors import RestartError
+from .forecast import decide_ahead
 from .history import HistoryFile
 from .history_record import RestartHistory
 from .interfaces import EngineHandles, EventKind, RecoveryEvent
 from .metrics import RecoveryMetrics
-from .policy import Decision, DecisionReason, Situation, decide, restart_coming
+from .policy import (
+    FAILED_STATES,
+    REMEDY_REASONS,
+    Decision,
+    DecisionReason,
+    Situation,
+    restart_coming,
+)
+from .remedies import Remedies
 from .restart import Restart
 from .settings import RecoverySettings, Remedy
 
@@ -43,15 +52,18 @@ class Recovery:
         on_event: Callable[[RecoveryEvent], None],
     ) -> None:
         self.settings = settings
-        self.engines = {each.name: EngineRecovery(each, state_dir, on_event) for each in engines}
-        self._history = HistoryFile(state_dir, self.engines)
+        self.engines = {
+            each.name: EngineRecovery(each, state_dir, metrics, on_event) for each in engines
+        }
+        self.remedies = {name: Remedies(each, metrics) for name, each in self.engines.items()}
+        self.history = HistoryFile(state_dir, self.engines)
         self._metrics = metrics
         self._wake = asyncio.Event()
         self._stopping = False
-        metrics.history_saved.set_function(lambda: self._history.problem is None)
+        metrics.history_saved.set_function(lambda: self.history.problem is None)
         for name in self.engines:
             metrics.add_engine(name)
-            if last := self._history.records[name].last(Remedy.RESTART):
+            if last := self.history.records[name].last(Remedy.RESTART):
                 metrics.last_restart.labels(name).set(last.at + time.time() - time.monotonic())
             self._update_gauges(name)
 
@@ -62,6 +74,7 @@ class Recovery:
                     target.engine.monitor.launched(await child.start())
                 except RestartError as error:
                     raise UserError(str(error)) from None
+                target.load.launched(time.monotonic())
 
     async def run(self) -> None:
         while True:
@@ -71,8 +84,11 @@ class Recovery:
                     await self._step(target)
                 except Exception as error:
                     target.explain(error)
-            all_ready = all(target.assessment.ready for target in self.engines.values())
-            await sleep_or_wake(self._wake, 1.0 if all_ready else 0.1)
+            calm = all(
+                target.assessment.ready and not target.outage.awaits_token
+                for target in self.engines.values()
+            )
+            await sleep_or_wake(self._wake, 1.0 if calm else 0.1)
 
     def on_assessment(self, name: str, assessment: Assessment) -> None:
         """Call this whenever the monitor's assessment of the engine changes."""
@@ -102,27 +118,39 @@ class Recovery:
 
     def restart_coming(self, name: str) -> bool:
         """Whether a failure of this engine ends in a new one, so that requests should wait."""
-        target, history, now = self.engines[name], self._history.records[name], time.monotonic()
+        target, history, now = self.engines[name], self.history.records[name], time.monotonic()
         if target.holding:
             return True
         coming = restart_coming(self._situation(target, now), history, self.settings, now)
         return coming and target.has_served and not self._stopping
 
+    def is_paused(self, name: str) -> bool:
+        return self.history.records[name].is_paused(time.monotonic())
+
+    def load_time(self, name: str) -> float | None:
+        """Seconds from the old engine's end until it and its group serve, or None if not known."""
+        records = [self.history.records[each.name] for each in self._group(self.engines[name])]
+        known = [record.load_time for record in records if record.load_time is not None]
+        return max(known, default=None)
+
     def status(self, name: str) -> dict[str, Any]:
-        target, history, now = self.engines[name], self._history.records[name], time.monotonic()
+        target, history, now = self.engines[name], self.history.records[name], time.monotonic()
         paused = history.is_paused(now)
         return {
             "way": target.backend.name if target.backend else None,
             "decision": target.decision.summary,
             "decision_code": target.decision.reason,
+            "restart_in": target.restart_in,
             "restarting": target.acting,
             "restarts_in_window": history.count(Remedy.RESTART, now - self.settings.window),
+            "load_time": self.load_time(name),
             "gave_up": history.gave_up,
             "paused": paused,
             "paused_for": round((history.paused_until or now) - now) if paused else 0,
             "pause_reason": history.pause_reason if paused else "",
             "drained": target.drained,
             "dry_run": self.settings.dry_run,
+            "remedies": self.remedies[name].status(now),
         }
 
     # Operator commands.
@@ -131,13 +159,13 @@ class Recovery:
         if not 0 < seconds <= MAX_PAUSE:
             raise UserError(f"a pause lasts between 1s and {format_duration(MAX_PAUSE)}")
         until = time.monotonic() + seconds
-        await self._history.update([name], lambda old: old.paused(until, reason))
+        await self.history.update([name], lambda old: old.paused(until, reason))
         summary = f"Recovery is paused for {format_duration(seconds)}."
         self.engines[name].emit(EventKind.PAUSED, summary)
         self._wake.set()
 
     async def resume(self, name: str) -> None:
-        await self._history.update([name], lambda old: old.paused(None))
+        await self.history.update([name], lambda old: old.paused(None))
         self.engines[name].emit(EventKind.RESUMED, "Recovery is no longer paused.")
         self._wake.set()
 
@@ -177,22 +205,24 @@ class Recovery:
 
     async def _step(self, target: EngineRecovery) -> None:
         name, now = target.name, time.monotonic()
-        history = self._history.records[name]
+        history = self.history.records[name]
         serves = target.engine.monitor.served and target.assessment.state is State.HEALTHY
         if history.paused_until is not None and not history.is_paused(now):
             await self.resume(name)
         elif serves and (history.uncured or history.gave_up) and not target.acting:
-            await self._history.update([name], RestartHistory.served)
+            await self.history.update([name], RestartHistory.served)
             if history.gave_up:
                 summary = "It serves again, so restarts are allowed again."
                 target.emit(EventKind.GAVE_UP_ENDED, summary)
-        target.expire_cap(self.settings, now)
+        if (seconds := target.time_load(history.load_time, now)) is not None:
+            await self.history.update([name], lambda old: old.loaded(seconds))
+        self.remedies[name].step(self.settings, now)
         self._update_gauges(name)
         if target.observe(now) and not self._stopping:
             await self._decide(target, now)
 
     def _situation(self, target: EngineRecovery, now: float) -> Situation:
-        assessment, records = target.assessment, self._history.records
+        assessment, records = target.assessment, self.history.records
         partners = [member for member in self._group(target) if member is not target]
         return Situation(
             state=assessment.state,
@@ -206,31 +236,41 @@ class Recovery:
             under_way=any(member.acting for member in (target, *partners)),
             partner_starting=any(each.assessment.state is State.STARTING for each in partners),
             partner_paused=any(records[each.name].is_paused(now) for each in partners),
-            spike_since=target.spike_since,
-            history_saved=self._history.problem is None,
+            trouble=self.remedies[target.name].trouble,
+            history_saved=self.history.problem is None,
         )
 
     async def _decide(self, target: EngineRecovery, now: float) -> None:
-        history = self._history.records[target.name]
-        decision = decide(self._situation(target, now), history, self.settings, now)
+        history = self.history.records[target.name]
+        situation = self._situation(target, now)
+        decision, target.restart_in = decide_ahead(situation, history, self.settings, now)
         before, target.decision = target.decision, decision
         if decision.remedy:
             self._begin(target, decision)
         elif decision.reason is DecisionReason.GAVE_UP and not history.gave_up:
-            await self._history.update([target.name], RestartHistory.given_up)
+            await self.history.update([target.name], RestartHistory.given_up)
             target.emit(EventKind.GAVE_UP, decision.summary)
         elif decision.reason is DecisionReason.HISTORY_UNSAVED and before == decision:
-            await self._history.save()
+            await self.history.save()
         elif decision.reason not in _NOT_REPORTED and decision.reason is not before.reason:
+            self._withhold(target, decision, before)
+
+    def _withhold(self, target: EngineRecovery, decision: Decision, before: Decision) -> None:
+        if target.assessment.state in FAILED_STATES:
             target.emit(EventKind.WITHHELD, decision.summary)
+        elif decision.reason is not DecisionReason.REMEDY_HOLDS:
+            self.remedies[target.name].withhold(decision.summary)
+        elif before.reason is DecisionReason.NOTHING_WRONG:
+            # The remedy was applied before this incident opened, so its page has not heard of it.
+            self.remedies[target.name].emit(EventKind.WITHHELD, decision.summary)
 
     def _begin(self, target: EngineRecovery, decision: Decision) -> None:
-        if decision.reason is DecisionReason.LEAK_SPIKE:
+        if decision.reason in REMEDY_REASONS:
             self._metrics.remedies.labels(target.name, decision.remedy).inc()
         if decision.remedy is Remedy.RESTART:
             group = self._group(target)
-            restart = Restart(target, group, decision, self.settings, self._history, self._metrics)
-            task = target.spawn(restart.run())
+            restart = Restart(target, group, decision, self.settings, self.history, self._metrics)
+            task = target.spawn(self._restart(target, restart, decision))
         else:
             group = [target]
             task = target.spawn(self._remedy(target, decision.remedy or Remedy.FLUSH_CACHE))
@@ -238,13 +278,17 @@ class Recovery:
         for member in group:
             member.action = task
 
+    async def _restart(self, target: EngineRecovery, restart: Restart, decision: Decision) -> None:
+        before = self.history.records[target.name].last(Remedy.RESTART)
+        await restart.run()
+        made = self.history.records[target.name].last(Remedy.RESTART) != before
+        if made and decision.reason in REMEDY_REASONS:
+            self.remedies[target.name].begin_check(Remedy.RESTART)
+
     async def _remedy(self, target: EngineRecovery, remedy: Remedy) -> None:
         now = time.monotonic()
-        await self._history.update([target.name], lambda old: old.attempted(remedy, now))
-        if remedy is Remedy.CAP_CONCURRENCY:
-            target.cap_concurrency(self.settings)
-        else:
-            await target.flush_cache(self.settings)
+        await self.history.update([target.name], lambda old: old.attempted(remedy, now))
+        await self.remedies[target.name].apply(remedy, self.settings)
 
     def _update_gauges(self, name: str) -> None:
         status, metrics = self.status(name), self._metrics

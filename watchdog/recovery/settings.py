@@ -114,6 +114,7 @@ class RestartSettings(Section):
 
 class Remedy(StrEnum):
     FLUSH_CACHE = "flush_cache"
+    BYPASS_CACHE = "bypass_cache"
     CAP_CONCURRENCY = "cap_concurrency"
     RESTART = "restart"
 
@@ -142,13 +143,17 @@ class RecoverySettings(Section):
     groups: tuple[Annotated[tuple[str, ...], Field(min_length=2)], ...] = ()
     """Lists of engines that restart as one action, in order, such as `[[prefill, decode]]`."""
     spike_remedies: tuple[Remedy, ...] = ()
-    """What to try on a leak spike, in order: `flush_cache`, `cap_concurrency`, `restart`."""
+    """On a spike or corruption: `bypass_cache`, `flush_cache`, `cap_concurrency`, `restart`."""
+    restart_on_corruption: bool = False
+    """Let the remedy `restart` run for a corruption that only the probes have shown."""
     remedy_interval: Duration = 300.0
-    """How long a remedy gets to end the spike before the next is tried."""
+    """How long a remedy gets to show that it helps before the next is tried."""
     concurrency_cap: int = Field(default=32, ge=1)
     """The most requests open at the engine while `cap_concurrency` is in force."""
     cap_for: Duration = 1800.0
-    """How long the cap stays after the spike has ended."""
+    """How long the cap stays after the spike or corruption has ended."""
+    bypass_for: PositiveDuration = 3600.0
+    """The longest that `bypass_cache` stays in force, even if the fault lasts."""
 
     @model_validator(mode="after")
     def _one_group_each(self) -> Self:

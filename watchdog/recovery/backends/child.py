@@ -17,7 +17,9 @@ class ChildBackend(RestartBackend):
 
     async def restart(self, replacement: Replacement) -> str:
         replacement.launched()
-        if not await self._child.kill(replacement.deadline - time.monotonic()):
+        # A weight cache daemon may be the reason why an engine never served, so then it goes too.
+        kill = self._child.kill_engine if replacement.had_served else self._child.kill
+        if not await kill(replacement.deadline - time.monotonic()):
             raise RestartError(
                 "the old engine outlived SIGKILL, as processes do that are stuck in a GPU driver"
             )

@@ -1,0 +1,82 @@
+"""Follows one engine through its outages, and reports how long each phase took."""
+
+import math
+from collections.abc import Callable, Mapping
+
+from ..common.traffic import Traffic
+from ..health.assessment import Assessment, State
+from .outage import Outage, Phase, beginning, describe, ending
+from .policy import FAILED_STATES
+
+
+class OutageTimer:
+    """The engine's state sets the phase, except during a restart, which reports its own steps.
+
+    It reads no clock, since every call is given its time.
+    """
+
+    def __init__(
+        self, traffic: Callable[[], Traffic], on_end: Callable[[Mapping[Phase, float]], None]
+    ) -> None:
+        self._traffic, self._on_end = traffic, on_end
+        self._outage: Outage | None = None
+        self._restarting = False
+        self._last_end: float | None = None
+        """When the last outage ended. None until the engine has served, as no token came before."""
+
+    @property
+    def awaits_token(self) -> bool:
+        return self._outage is not None and self._outage.phase is Phase.RESUMING
+
+    def observe(self, assessment: Assessment, served: bool, now: float) -> None:
+        if self._restarting:
+            return
+        state = assessment.state
+        if self._last_end is None and assessment.ready:
+            self._last_end = -math.inf
+        self._end_if_over(now)
+        if state in (*FAILED_STATES, State.STARTING):
+            if self._outage is None and self._last_end is not None:
+                began = beginning(self._traffic(), assessment.stalled_for, now)
+                self._outage = Outage(Phase.DETECTING, max(began, self._last_end))
+            self._enter(Phase.LOADING if state is State.STARTING else Phase.WAITING, now)
+        elif self._outage and served:
+            # A wedge that is now taken for a long step has not ended until progress is seen.
+            loaded = state is State.BUSY and self._outage.phase is Phase.LOADING
+            if state is State.HEALTHY or loaded:
+                self._enter(Phase.RESUMING, now)
+
+    def restart_began(self, decided_at: float, now: float) -> None:
+        """The restart that was decided at `decided_at` now begins to stop the old engine."""
+        self._end_if_over(now)
+        if self._outage is None and self._last_end is not None:
+            # The engine was serving, and may have delivered tokens while it was drained.
+            began = max(decided_at, self._traffic().last_output or decided_at)
+            self._outage = Outage(Phase.PREPARING, began)
+        self._enter(Phase.PREPARING, decided_at)
+        self._enter(Phase.STOPPING, now)
+        self._restarting = True
+
+    def old_engine_ended(self, at: float) -> None:
+        self._enter(Phase.LOADING, at)
+
+    def restart_succeeded(self, now: float) -> str:
+        """Returns the figures so far as a sentence, which is empty if there was no outage."""
+        self._restarting = False
+        self._enter(Phase.RESUMING, now)
+        return describe(self._outage.seconds(now)) if self._outage else ""
+
+    def restart_failed(self, now: float) -> None:
+        self._restarting = False
+        self._enter(Phase.WAITING, now)
+
+    def _enter(self, phase: Phase, at: float) -> None:
+        if self._outage and self._outage.phase is not phase:
+            self._outage = self._outage.entering(phase, at)
+
+    def _end_if_over(self, now: float) -> None:
+        if (outage := self._outage) is None or outage.phase is not Phase.RESUMING:
+            return
+        if (end := ending(self._traffic(), outage.since, now)) is not None:
+            self._outage, self._last_end = None, end
+            self._on_end(outage.seconds(end))
