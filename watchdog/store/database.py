@@ -12,6 +12,8 @@ from ..common.errors import UserError
 FILE_NAME = "incidents.db"
 _APPLICATION_ID = 0x53475744  # "SGWD"
 _BUSY_TIMEOUT = 5.0
+_WRITER_CACHE_KIB = 256
+"""The writer mostly appends. SQLite's default of 2 MiB fills over hours, and looks like a leak."""
 
 # Entry N takes a file from version N to N + 1. A released entry is never edited: add another.
 MIGRATIONS: tuple[tuple[str, ...], ...] = (
@@ -43,7 +45,26 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             cause TEXT NOT NULL, size INTEGER NOT NULL)""",
         "CREATE INDEX captures_by_time ON captures (at)",
     ),
+    # None of these reads or rewrites a row, so the size of the store does not matter.
+    (
+        "ALTER TABLE responses ADD COLUMN client INTEGER",
+        """CREATE TABLE capture_references (
+            capture TEXT NOT NULL, digest BLOB NOT NULL, PRIMARY KEY (capture, digest))
+            WITHOUT ROWID""",
+        "CREATE INDEX capture_references_by_digest ON capture_references (digest)",
+        """CREATE TRIGGER forget_references AFTER DELETE ON captures
+            BEGIN DELETE FROM capture_references WHERE capture = old.id; END""",
+    ),
 )
+
+# Only a watchdog migrates the file, since one of an older release may still be using it. For a
+# reader, these make a file of an older version look like the latest, without changing it.
+_AS_LATEST = {
+    1: (
+        "CREATE TEMP VIEW responses AS SELECT *, NULL AS client FROM main.responses",
+        "CREATE TEMP VIEW capture_references AS SELECT NULL AS capture, NULL AS digest WHERE 0",
+    ),
+}
 
 
 class NewerStoreError(UserError):
@@ -60,8 +81,8 @@ def is_damage(error: BaseException) -> bool:
     return isinstance(error, ForeignFileError) or code in damaged
 
 
-def open_for_writing(state_dir: Path) -> sqlite3.Connection:
-    """Create the store, or bring it to this release's version."""
+def open_for_writing(state_dir: Path, *, migrate: bool = True) -> sqlite3.Connection:
+    """Create the store, or with `migrate` bring it to this release's version."""
     state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
     path = state_dir / FILE_NAME
     if not path.exists():
@@ -72,7 +93,8 @@ def open_for_writing(state_dir: Path) -> sqlite3.Connection:
         version = _version(connection, path)
         connection.execute("PRAGMA journal_mode = WAL")
         connection.execute(f"PRAGMA journal_size_limit = {8 * 2**20}")
-        if version < len(MIGRATIONS):
+        connection.execute(f"PRAGMA cache_size = -{_WRITER_CACHE_KIB}")
+        if version == 0 or (migrate and version < len(MIGRATIONS)):
             _migrate(connection, path)
     except BaseException:
         connection.close()
@@ -113,7 +135,9 @@ def for_command(state_dir: Path, *, write: bool = False) -> Iterator[sqlite3.Con
             raise UserError(f"there is no store in {state_dir}; has a watchdog run with it?")
         if not os.access(path, os.R_OK):
             raise UserError(f"cannot read {path}; run this as the watchdog's own user")
-        connection = (open_for_writing if write else open_for_reading)(state_dir)
+        connection = (
+            open_for_writing(state_dir, migrate=False) if write else open_for_reading(state_dir)
+        )
         with closing(connection), transaction(connection) if write else nullcontext():
             yield connection
     except (sqlite3.Error, OSError) as error:
@@ -145,7 +169,11 @@ def _read_only(path: Path, how: str) -> sqlite3.Connection:
         f"{path.as_uri()}?{how}", uri=True, timeout=_BUSY_TIMEOUT, isolation_level=None
     )
     try:
-        if (version := _version(connection, path)) < len(MIGRATIONS):
+        if (version := _version(connection, path)) in _AS_LATEST:
+            connection.execute("PRAGMA temp_store = MEMORY")
+            for statement in _AS_LATEST[version]:
+                connection.execute(statement)
+        elif version < len(MIGRATIONS):
             raise UserError(
                 f"{path} has schema version {version}; start the watchdog once to bring it to "
                 f"version {len(MIGRATIONS)}"

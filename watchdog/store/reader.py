@@ -11,9 +11,19 @@ from typing import Any, NamedTuple, Self, TypeVar
 import msgspec
 
 from ..common.errors import UserError
-from . import database, text_files
-from .records import CLEAN, Capture, CaptureSummary, Epoch, Evidence, Incident, ResponseRow
+from . import database, references, text_files
+from .records import (
+    BEHIND_KEY,
+    CLEAN,
+    Capture,
+    CaptureSummary,
+    Epoch,
+    Evidence,
+    Incident,
+    ResponseRow,
+)
 
+MAX_MATCHES = 100
 _T = TypeVar("_T")
 
 
@@ -24,9 +34,20 @@ class Selection:
     engine: str | None = None
     since: float | None = None
     until: float | None = None
+    verdict: str | None = None
+    cause: str | None = None
+    min_tools: int | None = None
+    """For responses only."""
 
     def sql(self) -> tuple[str, list[object]]:
-        tests = {"engine = ?": self.engine, "at >= ?": self.since, "at <= ?": self.until}
+        tests = {
+            "engine = ?": self.engine,
+            "at >= ?": self.since,
+            "at <= ?": self.until,
+            "verdict = ?": self.verdict,
+            "cause = ?": self.cause,
+            "tools >= ?": self.min_tools,
+        }
         given = {test: value for test, value in tests.items() if value is not None}
         return " AND ".join(given) or "1", list(given.values())
 
@@ -91,7 +112,15 @@ class Store:
 
     def captures(self, where: Selection = EVERYTHING, limit: int = 100) -> list[CaptureSummary]:
         """Newest first."""
-        test, values = where.sql()
+        return self._captures(*where.sql(), limit)
+
+    def captures_for(self, reference: str) -> list[CaptureSummary]:
+        """Those with this response id, `X-Request-Id`, trace id or own id. Newest first."""
+        test = "id = ? OR id IN (SELECT capture FROM capture_references WHERE digest = ?)"
+        values: list[object] = [_normalize_id(reference), references.digest(reference)]
+        return self._captures(test, values, MAX_MATCHES)
+
+    def _captures(self, test: str, values: list[object], limit: int) -> list[CaptureSummary]:
         fields = CaptureSummary.__struct_fields__
         rows = self._connection.execute(
             f"SELECT {', '.join(fields)} FROM captures WHERE {test} ORDER BY at DESC LIMIT ?",
@@ -104,6 +133,12 @@ class Store:
         during = Selection(incident.engine, incident.began_at, incident.resolved_at)
         found = self.captures(during, limit=-1)
         return sorted(found, key=lambda capture: capture.cause != incident.reason_code)[:limit]
+
+    def capture_counts(self, where: Selection, by: str = "cause") -> dict[str, int]:
+        """How many captures there are for each value of the column `by`."""
+        test, values = where.sql()
+        query = f"SELECT {by}, count(*) FROM captures WHERE {test} GROUP BY 1 ORDER BY 1"
+        return dict(self._connection.execute(query, values))
 
     def capture(self, capture_id: str) -> Capture | None:
         if not text_files.CAPTURE_ID.fullmatch(capture_id := _normalize_id(capture_id)):
@@ -124,6 +159,11 @@ class Store:
         rows = self._connection.execute("SELECT DISTINCT engine FROM epochs ORDER BY engine")
         return [engine for (engine,) in rows]
 
+    def routers_before(self, engine: str) -> list[str]:
+        """The routers whose latest epoch has this engine behind it."""
+        latest = filter(None, map(self.epoch_at, self.engines()))
+        return [epoch.engine for epoch in latest if engine in epoch.behind]
+
     def responses(self, where: Selection = EVERYTHING) -> Iterator[ResponseRow]:
         """Oldest first. The rows are read lazily."""
         test, values = where.sql()
@@ -143,11 +183,12 @@ class Store:
         return self.counts(where, f"CAST(at / {float(step)} AS INTEGER) * {float(step)}")
 
     def _epochs(self, test: str, values: list[object]) -> list[Epoch]:
-        fields, found = Epoch.__struct_fields__, []
+        fields, found = [name for name in Epoch.__struct_fields__ if name != "behind"], []
         query = f"SELECT {', '.join(fields)} FROM epochs WHERE {test}"
         for row in self._connection.execute(query, values):
             epoch = dict(zip(fields, row, strict=True))
             epoch |= {name: msgspec.json.decode(epoch[name]) for name in ("arguments", "changes")}
+            epoch["behind"] = epoch["arguments"].pop(BEHIND_KEY, {})
             found.append(msgspec.convert(epoch, Epoch))
         return found
 

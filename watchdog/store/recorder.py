@@ -5,7 +5,7 @@ import contextlib
 import sqlite3
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import chain
 from pathlib import Path
@@ -30,12 +30,15 @@ _STATEMENT_SIZES = (64, 8, 1)
 
 @cache
 def _insert_rows(count: int) -> str:
-    """The SQL that inserts `count` rows, and looks up each one's last field, the epoch."""
-    width = len(ResponseRow._fields)
-    columns = ", ".join(f"column{number}" for number in range(1, width))
-    values = ", ".join([f"({', '.join('?' * width)})"] * count)
+    """The SQL that inserts `count` rows, and looks up each one's epoch."""
+    names = ResponseRow._fields
     epoch = "SELECT max(id) FROM epochs WHERE began_at <= column1 AND engine = column2"
-    return f"INSERT INTO responses SELECT {columns}, coalesce(({epoch}), 0) FROM (VALUES {values})"
+    columns = ", ".join(
+        f"coalesce(({epoch}), 0)" if name == "epoch" else f"column{number}"
+        for number, name in enumerate(names, 1)
+    )
+    values = ", ".join([f"({', '.join('?' * len(names))})"] * count)
+    return f"INSERT INTO responses ({', '.join(names)}) SELECT {columns} FROM (VALUES {values})"
 
 
 class Recorder:
@@ -57,6 +60,7 @@ class Recorder:
         self._captures: deque[tuple[int, Callable[[], Capture]]] = deque()
         self._waiting_bytes = 0
         self._launches: dict[str, Launch] = {}
+        self._behind: dict[str, Sequence[str]] = {}
 
     def add_row(self, row: ResponseRow) -> None:
         if len(self._rows) >= MAX_WAITING_ROWS:
@@ -85,10 +89,12 @@ class Recorder:
 
         self._writer.keep(("evidence", incident, slot), store)
 
-    def watch(self, engine: str, url: str) -> None:
-        now = time.time()
+    def watch(self, engine: str, url: str, behind: Sequence[str] = ()) -> None:
+        """Watch a router after the engines that are `behind` it."""
+        now, self._behind[engine] = time.time(), behind
         self._writer.keep(
-            ("watch", engine), lambda c: EpochWriter(c, self._state_dir).watch(engine, url, now)
+            ("watch", engine),
+            lambda c: EpochWriter(c, self._state_dir).watch(engine, url, now, behind),
         )
         if launch := self._launches.get(engine):
             self._store_launch(engine, launch, surely_new=False)
@@ -98,10 +104,15 @@ class Recorder:
         self._launches[engine] = launch
 
     def _store_launch(self, engine: str, launch: Launch, *, surely_new: bool) -> None:
-        self._writer.keep(
-            ("launch", engine, launch.at),
-            lambda c: EpochWriter(c, self._state_dir).start(engine, launch, surely_new=surely_new),
-        )
+        routers = {name: behind for name, behind in self._behind.items() if engine in behind}
+
+        def store(connection: sqlite3.Connection) -> None:
+            epochs = EpochWriter(connection, self._state_dir)
+            epochs.start(engine, launch, surely_new=surely_new)
+            for router, behind in routers.items():
+                epochs.follow(router, behind, launch.at)
+
+        self._writer.keep(("launch", engine, launch.at), store)
 
     async def run(self) -> None:
         await self._writer.attempt(lambda c: retention.reindex_captures(c, self._state_dir))

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 CLEAN = "clean"
+BEHIND_KEY = "watchdog.behind"
+"""`Epoch.behind` is stored under this name among the arguments, so it needs no newer schema."""
 
 Figures = dict[str, str | int | float | bool]
 
@@ -22,6 +24,13 @@ class IncidentKind(StrEnum):
     DOWN = "down"
     LEAK_SPIKE = "leak_spike"
     GAVE_UP = "gave_up"
+    CORRUPTION = "corruption"
+    DEGRADED = "degraded"
+
+    @property
+    def is_outage(self) -> bool:
+        """In the other kinds the engine serves, and what it serves is bad."""
+        return self in (IncidentKind.WEDGE, IncidentKind.DOWN, IncidentKind.GAVE_UP)
 
 
 class Severity(StrEnum):
@@ -38,7 +47,7 @@ class Event(Struct, frozen=True):
 
     at: float
     kind: str
-    """`opened`, `state`, `recovery`, `evidence`, `page`, `resumed` or `resolved`."""
+    """`opened`, `state`, `diagnosis`, `recovery`, `evidence`, `page`, `resumed` or `resolved`."""
     text: str
 
 
@@ -50,10 +59,10 @@ class Incident(Struct, kw_only=True):
     engine: str
     severity: Severity
     summary: str
-    """What happened to which engine, followed by `reason`."""
+    """What happened to which engine, followed by `reason`, and for a spike by what is known."""
     reason: str
     reason_code: str
-    """The health monitor's code, or a spike's most frequent cause."""
+    """The health monitor's code, a spike's most frequent cause, or a corruption's fault."""
     action: str
     """The latest action that was taken, or is about to be."""
     figures: Figures = {}
@@ -65,6 +74,23 @@ class Incident(Struct, kw_only=True):
     receivers: list[str] | None = None
     """The receivers of its page, which also get its resolve. None until it is paged."""
     timeline: list[Event] = []
+    diagnosis: str = ""
+    """What a spike's bad responses share, in figures."""
+    suspect: str = ""
+    """What that points to, if anything."""
+    remedies: list[Event] = []
+    """The steps that make up the action of a spike or a corruption. The kinds are recovery's."""
+    joined: str | None = None
+    """The id of the earlier incident of the same fault, whose page it shares."""
+    updates: int = 0
+    """How many updates of its page were sent."""
+    update_due: bool = False
+    """Its receivers have not heard the latest."""
+
+    @property
+    def fault_id(self) -> str:
+        """Incidents that share a page have the same."""
+        return self.joined or self.id
 
 
 class Evidence(Struct, frozen=True, kw_only=True):
@@ -97,6 +123,8 @@ class ResponseRow(NamedTuple):
     """A hash that the turns of one conversation share."""
     epoch: int = 0
     """The id of the engine's epoch at that time. The store fills it in."""
+    client: int | None = None
+    """A keyed hash of the client's name."""
 
 
 class Finding(Struct, frozen=True, kw_only=True):
@@ -143,6 +171,16 @@ class CaptureSummary(Struct, frozen=True, kw_only=True):
     """Bytes in its file."""
 
 
+class References(Struct, frozen=True, kw_only=True):
+    """The ids by which a complaint may name a response. They are untrusted text."""
+
+    response_ids: list[str] = []
+    """The one that the client saw comes first. After a resend or a retry, the engine's differs."""
+    request_ids: list[str] = []
+    """`X-Request-Id`, of the request and of the response."""
+    trace_ids: list[str] = []
+
+
 class Capture(Struct, frozen=True, kw_only=True):
     """A bad response with what led to it. Keys in its text are overwritten by as many `*`."""
 
@@ -162,14 +200,30 @@ class Capture(Struct, frozen=True, kw_only=True):
     """The request's own history holds leaked markup."""
     has_text: bool = True
     """False when no text is kept: the outputs and excerpts are empty, too."""
+    references: References = References()
 
 
 class ArgumentChange(Struct, frozen=True):
-    """An argument, or `version`, that differs from the epoch before."""
+    """An argument, or `version`, that differs from the epoch before.
+
+    In a router's epoch, the name of an engine behind it comes first, as in `decode.tp_size`.
+    """
 
     name: str
     before: Any
     after: Any
+
+
+class Server(Struct, frozen=True):
+    """What an engine ran with in one of its own epochs."""
+
+    epoch: int
+    version: str | None
+    arguments: dict[str, Any]
+
+    @property
+    def has_reported(self) -> bool:
+        return bool(self.version or self.arguments)
 
 
 class Epoch(Struct, frozen=True, kw_only=True):
@@ -185,6 +239,12 @@ class Epoch(Struct, frozen=True, kw_only=True):
     changes: list[ArgumentChange] = []
     note: str | None = None
     """The text of the `mark` command that began the epoch; None if an engine start began it."""
+    behind: dict[str, Server] = {}
+    """For a router, the engines behind it by name."""
+
+    @property
+    def server(self) -> Server:
+        return Server(self.id, self.version, self.arguments)
 
 
 def new_id(prefix: str) -> str:

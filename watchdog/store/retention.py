@@ -11,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from ..common.errors import UserError
-from . import database, text_files
+from . import database, references, text_files
 from .reader import Store
 from .records import Capture
 from .settings import CaptureSettings
@@ -74,6 +74,14 @@ def index_capture(connection: sqlite3.Connection, capture: Capture, size: int) -
     connection.execute(
         "INSERT OR REPLACE INTO captures VALUES (?, ?, ?, ?, ?, ?)",
         (capture.id, response.at, response.engine, response.verdict, response.cause or "", size),
+    )
+    known = capture.references
+    connection.executemany(
+        "INSERT OR IGNORE INTO capture_references VALUES (?, ?)",
+        [
+            (capture.id, references.digest(each))
+            for each in (*known.response_ids, *known.request_ids, *known.trace_ids)
+        ],
     )
 
 

@@ -16,3 +16,5 @@ class CaptureSettings(Section):
     """The most per-response rows that are kept, at about 70 bytes each."""
     max_row_age: PositiveDuration = 30 * 86400.0
     """Older per-response rows are deleted."""
+    client_header: str | None = Field(None, pattern=r"^[A-Za-z0-9_-]{1,100}$")
+    """The header that names the client for `compare --by client`; without it, the `user` field."""

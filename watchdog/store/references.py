@@ -1,0 +1,29 @@
+"""The ids by which a client knows a response, and the digests under which they are indexed."""
+
+import hashlib
+import re
+
+from ..common.masking import one_line
+
+MAX_REFERENCE = 200
+
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}(-.*)?")
+
+
+def tidy(reference: str) -> str:
+    return one_line(reference, MAX_REFERENCE)
+
+
+def trace_id(traceparent: str) -> str | None:
+    """The trace id in a W3C `traceparent`, if that is well formed."""
+    found = _TRACEPARENT.fullmatch(tidy(traceparent).lower())
+    return found[1] if found else None
+
+
+def digest(reference: str) -> bytes:
+    """Clients choose these ids, and the database holds no text of theirs.
+
+    An id may be pasted in any case, and a whole `traceparent` stands for its trace id.
+    """
+    text = trace_id(reference) or tidy(reference).lower()
+    return hashlib.blake2b(text.encode(), digest_size=16).digest()
