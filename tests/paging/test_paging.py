@@ -14,7 +14,10 @@ from sglang_watchdog.common.metrics import Families
 from sglang_watchdog.incidents.ledger import Ledger
 from sglang_watchdog.paging import outbox
 from sglang_watchdog.paging.delivery import parse_retry_after
+from sglang_watchdog.paging.page import Page
 from sglang_watchdog.paging.settings import PagingSettings
+from sglang_watchdog.paging.test_page import try_receivers
+from sglang_watchdog.store.reader import Store
 from sglang_watchdog.store.records import IncidentKind
 from sglang_watchdog.store.writer import StoreWriter
 from support.receiver import CLOSE, HANG, Receiver, Reply
@@ -143,3 +146,75 @@ async def test_alertmanager_is_reminded_and_the_heartbeat_beats(tmp_path):
             await eventually(lambda: len(server.requests) >= 3 and len(pulse.requests) >= 3)
     assert {request.path for request in server.requests} == {"/api/v2/alerts"}
     assert len({json.dumps(body[0]["labels"]) for body in server.bodies()}) == 1
+
+
+def pagerduty(server, key):
+    return {"type": "pagerduty", "url": server.url, "routing_key": key}
+
+
+def events(server):
+    return [(body["dedup_key"], body["event_action"]) for body in server.bodies()]
+
+
+async def test_pages_that_a_wrong_key_lost_arrive_in_order_once_it_is_corrected(tmp_path):
+    with Receiver(default=Reply(400, body=b"Invalid routing key")) as server:
+        async with ledger_for(tmp_path, pagerduty(server, "typo")) as ledger:
+            ended, lasting = page(ledger), page(ledger)
+            ledger.resolve(ended, "It serves.")
+            await eventually(lambda: "rejected" in ended.timeline[-1].text and server.requests[2:])
+            [status] = ledger.pager.status()
+            assert (status["waiting"], status["problem"]) == (3, "HTTP 400 (Invalid routing key)")
+            server.default = 202
+            ledger.pager.reconfigure(PagingSettings(receivers=[pagerduty(server, "right")]))
+            await eventually(lambda: not ledger.pager.status()[0]["waiting"])
+            assert ledger.pager.status()[0]["problem"] is None
+    assert events(server) == [(ended.id, "trigger"), (lasting.id, "trigger"), (ended.id, "resolve")]
+    assert [seen.json["routing_key"] for seen in server.requests] == ["typo"] * 3 + ["right"] * 3
+
+
+async def test_a_rejected_page_is_stored_for_the_next_start(tmp_path):
+    with Receiver(default=400) as server:
+        async with ledger_for(tmp_path, pagerduty(server, "typo")) as ledger:
+            incident = page(ledger)
+            await eventually(lambda: "rejected" in incident.timeline[-1].text)
+    with Store.open(tmp_path) as store:
+        assert [kept.incident for _, kept in store.outbox(Page)] == [incident.id]
+
+
+async def test_a_rejected_page_blocks_no_other_and_never_follows_its_resolve(tmp_path):
+    with Receiver(400) as server:
+        async with ledger_for(tmp_path, pagerduty(server, "one")) as ledger:
+            rejected, other = page(ledger), page(ledger)
+            await eventually(lambda: "reached" in other.timeline[-1].text)
+            assert ledger.pager.status()[0]["problem"] == "HTTP 400"
+            ledger.resolve(rejected, "It serves.")
+            await eventually(lambda: not ledger.pager.status()[0]["waiting"])
+    assert events(server) == [(other.id, "trigger"), (rejected.id, "resolve")]
+
+
+async def test_rejected_pages_are_dropped_when_their_incident_ended_long_ago(tmp_path):
+    with Receiver(default=400) as server:
+        async with ledger_for(tmp_path, pagerduty(server, "typo"), retry_for=0) as ledger:
+            incident = page(ledger)
+            await eventually(lambda: "rejected" in incident.timeline[-1].text)
+            ledger.resolve(incident, "It serves.")
+            await eventually(lambda: not ledger.pager.status()[0]["waiting"])
+    assert len(server.requests) == 2
+
+
+async def test_a_whsec_secret_is_decoded(tmp_path):
+    secret = "whsec_" + base64.b64encode(b"\xff key").decode()
+    first, _ = await sent(tmp_path, {"signing_secret": secret}, "No token comes.")
+    signed = "{webhook-id}.{webhook-timestamp}.".format_map(first.headers).encode() + first.body
+    digest = base64.b64decode(first.headers["webhook-signature"].removeprefix("v1,"))
+    assert digest == hmac.digest(b"\xff key", signed, "sha256")
+    with pytest.raises(ValueError, match="nothing follows whsec_"):
+        PagingSettings(receivers=[{"url": "http://127.0.0.1:1", "signing_secret": "whsec_"}])
+
+
+@pytest.mark.parametrize(("secret", "hinted"), [("swordfish", True), ("whsec_a2V5", False)])
+async def test_a_refused_plain_secret_gets_a_hint(secret, hinted):
+    with Receiver(default=401) as server:
+        settings = PagingSettings(receivers=[{"url": server.url, "signing_secret": secret}])
+        problems = await try_receivers(settings, "e")
+    assert ("begins with whsec_" in problems["webhook"]) == hinted

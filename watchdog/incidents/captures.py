@@ -1,6 +1,6 @@
 """Turns a judgement into the records that are stored. It does no I/O."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import msgspec
@@ -8,14 +8,23 @@ import msgspec
 from ..common.masking import mask
 from ..common.traffic import RequestMeta
 from ..judging.judgement import Judgement
-from ..store.records import Call, Capture, Finding, Output, ResponseRow, new_id
+from ..store import references
+from ..store.records import Call, Capture, Finding, Output, References, ResponseRow, new_id
+from ..wire.response_ids import response_ids
 
 MAX_REQUEST = 8 << 20
 MAX_ARGUMENTS = 64 << 10
 _PATHS = {"chat": "/v1/chat/completions", "generate": "/generate"}
 
 
-def row_of(engine: str, judgement: Judgement, meta: RequestMeta, at: float) -> ResponseRow:
+def client_name(judgement: Judgement, meta: RequestMeta, header: str | None) -> bytes:
+    named = meta.headers.get(header.lower().encode()) if header else None
+    return named or judgement.request.user.encode(errors="replace")
+
+
+def row_of(
+    engine: str, judgement: Judgement, meta: RequestMeta, at: float, client: int | None
+) -> ResponseRow:
     request, usage = judgement.request, judgement.usage
     return ResponseRow(
         at,
@@ -32,6 +41,7 @@ def row_of(engine: str, judgement: Judgement, meta: RequestMeta, at: float) -> R
         _storable(usage.completion_tokens),
         request.dp_rank if meta.dp_rank is None else meta.dp_rank,
         request.conversation,
+        client=client,
     )
 
 
@@ -40,10 +50,29 @@ def _storable(number: Any) -> Any:
     return number if number is None or abs(number) < 2**53 else None
 
 
+def references_of(meta: RequestMeta, secrets: Collection[str]) -> References:
+    def kept(given: Iterable[str | None]) -> list[str]:
+        tidied = (references.tidy(mask(each, secrets)) for each in given if each)
+        return list(dict.fromkeys(filter(None, tidied)))
+
+    openings = [opening for opening in meta.openings if opening]
+
+    def header(name: bytes) -> list[str]:
+        heads = (meta.headers, *(opening.headers for opening in openings))
+        return [head[name].decode(errors="replace") for head in heads if name in head]
+
+    return References(
+        response_ids=kept(each for opening in openings for each in response_ids(opening)),
+        request_ids=kept(header(b"x-request-id")),
+        trace_ids=kept(map(references.trace_id, header(b"traceparent"))),
+    )
+
+
 def capture_of(
     row: ResponseRow,
     judgement: Judgement,
     request: bytes,
+    meta: RequestMeta,
     load: dict[str, Any],
     secrets: Collection[str],
     *,
@@ -90,7 +119,8 @@ def capture_of(
         load=load,
         findings=sorted(findings, key=lambda finding: finding.verdict != row.verdict),
         outputs=outputs,
-        request=text(request.decode(errors="replace")) if kept else None,
+        request=mask(request.decode(errors="replace"), secrets) if kept else None,
         history_leaked=any(choice.report.history_leaked for choice in judgement.choices),
         has_text=keep_text,
+        references=references_of(meta, secrets),
     )

@@ -1,12 +1,14 @@
-"""The recent incidents, in memory. Every change is stored, and each is paged and resolved once."""
+"""The recent incidents, in memory. Every change is stored, and each fault is paged once."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Iterable
 from itertools import product
 from pathlib import Path
 
 import structlog
+from msgspec.structs import replace
 from prometheus_client import CollectorRegistry
 
 from ..common.masking import one_line
@@ -16,6 +18,7 @@ from ..paging.pager import Pager
 from ..paging.settings import PagingSettings
 from ..store.records import Event, Figures, Incident, IncidentKind, new_id
 from ..store.writer import StoreWriter
+from .remedies import action_of, with_step
 
 MAX_RECENT = 200
 MAX_EVENTS = 100
@@ -23,6 +26,9 @@ MAX_TEXT = 1000
 
 ACTION_WAIT = 1.0
 """How long a page waits to learn what is being done about its incident."""
+MAX_UPDATES = 10
+UPDATE_GAP = 1.0
+"""How long an update waits for more news. The least time between two doubles from this."""
 
 _log = structlog.get_logger()
 
@@ -45,9 +51,18 @@ class Ledger:
         make = Families(registry, "engine", "kind")
         self._open_now = make.gauge("open_incidents", "Incidents that have not resolved yet.")
         self._opened = make.counter("incidents", "Incidents that were opened.")
+        self._pages_now = make.gauge(
+            "open_pages",
+            "Faults that have not ended, by the incident that paged first. A spike and the "
+            "corruption that explains it are one.",
+        )
+        self._pages = make.counter(
+            "opened_pages", "Incidents that were opened and did not join the page of another."
+        )
         for labels in product(engines, IncidentKind):
-            self._open_now.labels(*labels)
-            self._opened.labels(*labels)
+            for family in self._open_now, self._opened, self._pages_now, self._pages:
+                family.labels(*labels)
+        self._updated_at: dict[str, float] = {}
 
     def recent(self) -> list[Incident]:
         """Newest first."""
@@ -65,10 +80,20 @@ class Ledger:
             and (not kinds or incident.kind in kinds)
         ]
 
+    def sharing(self, incident: Incident) -> list[Incident]:
+        """The incidents of the same fault, oldest first, this one among them."""
+        found = [each for each in self._recent.values() if each.fault_id == incident.fault_id]
+        return found or [incident]
+
     def resume(self, incidents: Iterable[Incident], outbox: list[tuple[str, Page]]) -> None:
         """Take over the previous process's incidents, and send the pages that it had not."""
         for incident in sorted(incidents, key=lambda incident: incident.opened_at):
             self._recent[incident.id] = incident
+        for incident in self._recent.values():
+            if self._leads(incident) and not self._is_over(incident):
+                self._pages_now.labels(incident.engine, incident.kind).inc()
+            if incident.update_due:
+                self._schedule_update(incident)
             if incident.resolved_at is None:
                 self._open_now.labels(incident.engine, incident.kind).inc()
                 self.note(incident, "resumed", "The watchdog restarted, and took this over.")
@@ -89,42 +114,64 @@ class Ledger:
         action: str,
         figures: Figures,
         lasted: float = 0.0,
+        advice: str = "",
+        joins: Incident | None = None,
     ) -> Incident:
-        """Open an incident. It is paged after `ACTION_WAIT`, or sooner by a call to `announce`."""
+        """Open an incident. It is paged after `ACTION_WAIT`, or sooner by a call to `announce`.
+
+        One that `joins` another updates that one's page, and pages only receivers that lack it.
+        """
         now = time.time()
         incident = Incident(
             id=new_id("inc"),
             kind=kind,
             engine=engine,
             severity=self.pager.settings.severities[kind],
-            summary=self._as_sentence(f"{headline}: {reason}"),
+            summary=self._as_sentence(f"{headline}: {reason} {advice}"),
             reason=self._as_sentence(reason),
             reason_code=reason_code,
             action=self._as_sentence(action),
             figures=figures,
             began_at=now - lasted,
             opened_at=now,
+            joined=joins.fault_id if joins else None,
         )
         self._recent[incident.id] = incident
-        ended = [known.id for known in self._recent.values() if known.resolved_at is not None]
-        for known in ended[: max(0, len(self._recent) - MAX_RECENT)]:
-            del self._recent[known]
+        self._forget_oldest()
         self._opened.labels(engine, kind).inc()
         self._open_now.labels(engine, kind).inc()
         self.note(incident, "opened", incident.summary)
+        if joins:
+            self.note(incident, "diagnosis", f"It shares the page of {joins.id}, as one fault.")
+            self.note(joins, "diagnosis", f"{incident.id} shares this page. {incident.summary}")
+            self.update(joins)
+        else:
+            self._pages.labels(engine, kind).inc()
+            self._pages_now.labels(engine, kind).inc()
         _log.error("incident opened", id=incident.id, kind=kind.value, summary=incident.summary)
         asyncio.get_running_loop().call_later(ACTION_WAIT, self.announce, incident)
         return incident
 
     def announce(self, incident: Incident) -> None:
-        if incident.receivers is None:
-            incident.receivers = self.pager.route(incident)
-            self._writer.keep_incident(incident)
-            self.pager.send(self._page(incident), incident.receivers)
+        paged: set[str] = set()
+        for each in self.sharing(incident):
+            if each.receivers is None:
+                each.receivers = [name for name in self.pager.route(each) if name not in paged]
+                self._writer.keep_incident(each)
+                self.pager.send(self._page(each), each.receivers)
+            paged.update(each.receivers)
 
     def announce_all(self) -> None:
         for incident in self.unresolved():
             self.announce(incident)
+
+    def update(self, incident: Incident) -> None:
+        """Tell those who have its page what it says now. News that comes together goes together."""
+        for each in self.sharing(incident):
+            if each.receivers and not each.update_due and each.updates < MAX_UPDATES:
+                each.update_due = True
+                self._writer.keep_incident(each)
+                self._schedule_update(each)
 
     def resolve(self, incident: Incident, resolution: str) -> None:
         self.announce(incident)
@@ -133,11 +180,30 @@ class Ledger:
         self._open_now.labels(incident.engine, incident.kind).dec()
         self.note(incident, "resolved", resolution)
         _log.info("incident resolved", id=incident.id, summary=incident.resolution)
-        self.pager.send(self._page(incident), incident.receivers or ())
+        if not self._is_over(incident):
+            self.update(incident)
+            return
+        sharing = self.sharing(incident)
+        self._pages_now.labels(sharing[0].engine, sharing[0].kind).dec()
+        for each in sharing:
+            self.pager.send(self._page(each), each.receivers or ())
+
+    def restate(self, incident: Incident, headline: str, reason: str, *known: str) -> None:
+        incident.summary = self._as_sentence(" ".join([f"{headline}:", reason, *known]))
+        incident.reason = self._as_sentence(reason)
+        self._writer.keep_incident(incident)
 
     def set_action(self, incident: Incident, action: str) -> None:
         incident.action = self._as_sentence(action)
         self._writer.keep_incident(incident)
+
+    def add_step(self, incident: Incident, kind: str, text: str) -> None:
+        """Add to the action of a spike or a corruption, and update its page."""
+        before, step = incident.action, Event(time.time(), str(kind), self._as_sentence(text))
+        incident.remedies = with_step(incident.remedies, step)
+        self.set_action(incident, action_of(incident.remedies))
+        if incident.action != before:
+            self.update(incident)
 
     def note(self, incident: Incident, kind: str, text: str) -> None:
         incident.timeline.append(Event(time.time(), kind, self._as_sentence(text)))
@@ -151,12 +217,46 @@ class Ledger:
             self._writer.keep_incident(incident)
         self.pager.store_again()
 
+    def _leads(self, incident: Incident) -> bool:
+        return self.sharing(incident)[0] is incident
+
+    def _is_over(self, incident: Incident) -> bool:
+        return all(each.resolved_at is not None for each in self.sharing(incident))
+
+    def _forget_oldest(self) -> None:
+        """An incident that has ended stays for as long as its page fires."""
+        firing = {incident.fault_id for incident in self.unresolved()}
+        ended = [
+            known.id
+            for known in self._recent.values()
+            if known.fault_id not in firing
+            or (known.resolved_at is not None and known.joined and not known.receivers)
+        ]
+        for known in ended[: max(0, len(self._recent) - MAX_RECENT)]:
+            del self._recent[known]
+            self._updated_at.pop(known, None)
+
+    def _schedule_update(self, incident: Incident) -> None:
+        since = time.monotonic() - self._updated_at.get(incident.id, -math.inf)
+        wait = max(UPDATE_GAP, UPDATE_GAP * 2**incident.updates - since)
+        asyncio.get_running_loop().call_later(wait, self._send_update, incident)
+
+    def _send_update(self, incident: Incident) -> None:
+        incident.update_due = False
+        # After its resolve, an update would open the page again.
+        if incident.id in self._recent and not self._is_over(incident):
+            incident.updates += 1
+            self._updated_at[incident.id] = time.monotonic()
+            page = replace(self._page(incident), update=incident.updates, updated_at=time.time())
+            self.pager.send(page, incident.receivers or ())
+        self._writer.keep_incident(incident)
+
     def _note_delivery(self, incident_id: str, text: str) -> None:
         if incident := self.get(incident_id):
             self.note(incident, "page", text)
 
     def _page(self, incident: Incident) -> Page:
-        return page_for(incident, self.pager.settings, self._state_dir)
+        return page_for(incident, self.sharing(incident), self.pager.settings, self._state_dir)
 
     def _as_sentence(self, text: str) -> str:
         line = one_line(self._mask(text), MAX_TEXT)

@@ -20,8 +20,6 @@ _ACTIONS = (
     EventKind.RESTART_STARTED,
     EventKind.RESTART_DONE,
     EventKind.RECOVERED,
-    EventKind.REMEDY_APPLIED,
-    EventKind.REMEDY_FAILED,
 )
 
 
@@ -42,6 +40,11 @@ class OutageTracker:
     def incident(self) -> Incident | None:
         return next(iter(self._ledger.unresolved(self._engine, *_OUTAGES.values())), None)
 
+    @property
+    def incidents(self) -> list[Incident]:
+        """The outage, and `gave_up` if that is open too."""
+        return [each for each in self._ledger.unresolved(self._engine) if each.kind.is_outage]
+
     def on_assessment(self, assessment: Assessment) -> Incident | None:
         """Returns the incident that this assessment opens, if it opens one."""
         self._latest = assessment
@@ -52,7 +55,7 @@ class OutageTracker:
         if incident := self.incident:
             self._ledger.note(incident, "state", f"Now {assessment.state}: {assessment.summary}")
             return None
-        if assessment.state in _OUTAGES and not self._is_planned:
+        if _is_own_outage(assessment) and not self._is_planned:
             return self._open(assessment)
         return None
 
@@ -61,7 +64,7 @@ class OutageTracker:
         if event.kind is EventKind.GAVE_UP:
             self._give_up(event)
         line = f"{event.summary} {event.output}"
-        for incident in self._affected_incidents():
+        for incident in self.incidents:
             self._ledger.note(incident, "recovery", line)
             if event.kind in _ACTIONS and incident.kind is not IncidentKind.GAVE_UP:
                 self._ledger.set_action(incident, event.summary)
@@ -69,12 +72,6 @@ class OutageTracker:
                     self._ledger.announce(incident)
         if event.kind is EventKind.GAVE_UP_ENDED:
             self._resolve(IncidentKind.GAVE_UP)
-
-    def _affected_incidents(self) -> list[Incident]:
-        """During an outage, recovery's events concern it, and not a spike that is also open."""
-        found = self._ledger.unresolved(self._engine)
-        outages = [incident for incident in found if incident.kind is not IncidentKind.LEAK_SPIKE]
-        return outages or found
 
     def _track_restart(self, event: RecoveryEvent) -> None:
         """An engine that is down for a planned restart has no incident, unless the restart fails.
@@ -89,7 +86,7 @@ class OutageTracker:
         elif event.kind is EventKind.RESTART_FAILED:
             self._is_planned = False
             self._failed_action = event.summary
-            if self.incident is None and self._latest and self._latest.state in _OUTAGES:
+            if self.incident is None and self._latest and _is_own_outage(self._latest):
                 self._open(self._latest)
 
     def _open(self, assessment: Assessment) -> Incident:
@@ -128,6 +125,11 @@ class OutageTracker:
         for incident in self._ledger.unresolved(self._engine, *kinds):
             lasted = describe_duration(max(0.0, time.time() - incident.began_at))
             self._ledger.resolve(incident, f"Engine {self._engine} serves again after {lasted}.")
+
+
+def _is_own_outage(assessment: Assessment) -> bool:
+    """One fault gives one page, so an engine that only waits for a failed one has no incident."""
+    return assessment.state in _OUTAGES and not assessment.follows_peer
 
 
 def _figures(assessment: Assessment) -> Figures:

@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,32 +14,39 @@ import msgspec
 import structlog
 from prometheus_client import CollectorRegistry
 
-from ..common.durations import describe_duration
 from ..common.errors import UserError
 from ..common.masking import mask, mask_value
 from ..common.metrics import Families
 from ..common.traffic import RequestMeta
+from ..degradation.detector import Detector
 from ..health.assessment import Assessment
-from ..inspection.verdicts import Cause
+from ..integrity.interfaces import Probes
 from ..judging.judgement import Judgement
 from ..paging.page import Page
 from ..paging.settings import PagingSettings
-from ..recovery.interfaces import RecoveryEvent
-from ..store import database
+from ..recovery.interfaces import EventKind, RecoveryEvent
+from ..store import clients, database
 from ..store.epochs import Launch
 from ..store.reader import Store
 from ..store.recorder import Recorder
 from ..store.records import Incident, IncidentKind
 from ..store.settings import CaptureSettings
 from ..store.writer import StoreWriter
-from .captures import capture_of, row_of
+from .captures import capture_of, client_name, row_of
+from .corruptions import CorruptionTracker
+from .degradations import DegradationTracker
+from .diagnosis import Splitter
+from .earlier_responses import EarlierResponses
+from .joining import Joining
 from .ledger import MAX_RECENT, Ledger
 from .outages import OutageTracker
+from .remedies import REMEDY_EVENTS, STEP_EVENTS
 from .settings import SpikeSettings
-from .spikes import Spike, SpikeDetector
+from .spike_tracker import JUDGE_INTERVAL, Sources, SpikeTracker
 
 MAX_EVIDENCE = 8
-_JUDGE_INTERVAL = 0.5
+_REPAIRS = "Repair mode fixes what it can."
+_OBSERVES = "Responses pass unchanged; --mode repair would fix many."
 
 log = structlog.get_logger()
 
@@ -59,13 +67,20 @@ class IncidentService:
         upstreams: Mapping[str, str],
         options: IncidentOptions,
         registry: CollectorRegistry,
+        behind: Mapping[str, Sequence[str]],
+        splitter: Splitter,
     ) -> None:
+        """`behind` names the engines behind each router."""
         self._state_dir = state_dir
         self._upstreams = upstreams
+        self._behind = behind
         self._options = options
+        self._splitter, self._one_split = splitter, asyncio.Lock()
         make = Families(registry)
         self._writer = StoreWriter(state_dir, make, self._store_again)
         self._recorder = Recorder(state_dir, options.captures, self._writer, make)
+        self._client_key = clients.new_key()
+        """It is replaced by the stored one, unless the disk fails."""
         self.ledger = Ledger(
             state_dir, upstreams, options.paging, self._writer, registry, self._mask
         )
@@ -77,23 +92,51 @@ class IncidentService:
             "requests",
         )
         self._outages = {name: OutageTracker(name, self.ledger) for name in upstreams}
-        self._spikes = {name: SpikeDetector(options.spikes) for name in upstreams}
-        for name, upstream in upstreams.items():
+        self._corruptions: dict[str, CorruptionTracker] = {}
+        self._degradations: dict[str, DegradationTracker] = {}
+        self._joining = Joining(self.ledger, behind)
+        self._probes: dict[str, Probes] = {}
+        self._flags: dict[str, Mapping[str, Any]] = {}
+        self._counts_cached: dict[str, set[str]] = {name: set() for name in upstreams}
+        """The APIs in which each engine has given a count of cached tokens since it started."""
+        self._began_at = time.time()
+        self._earlier = dict.fromkeys(upstreams, EarlierResponses())
+        sources = Sources(self._split, self._probes, self._flags)
+        self._spikes = {
+            name: SpikeTracker(name, options.spikes, self.ledger, self._joining, sources)
+            for name in upstreams
+        }
+        for name in upstreams:
             for requests in ("all", "tools"):
                 self._bad_share.labels(name, requests)
-            self._recorder.watch(name, upstream)
+        self._watch_engines()
+
+    def watch_probes(self, engine: str, probes: Probes) -> None:
+        """Call it for each engine before `start`."""
+        self._probes[engine] = probes
+        self._corruptions[engine] = CorruptionTracker(engine, probes, self.ledger, self._joining)
+
+    def watch_pace(self, engine: str, detector: Detector) -> None:
+        """Call it for each engine before `start`."""
+        tracker = DegradationTracker(engine, detector, self.ledger, self._joining)
+        self._degradations[engine] = tracker
 
     def reconfigure(self, options: IncidentOptions) -> None:
         self._options, self._recorder.settings = options, options.captures
         self.ledger.pager.reconfigure(options.paging)
-        for detector in self._spikes.values():
-            detector.reconfigure(options.spikes)
+        for tracker in self._spikes.values():
+            tracker.detector.reconfigure(options.spikes)
 
     async def start(self) -> None:
         """Load the incidents and undelivered pages that the previous process left."""
         await self._writer.flush(5.0)
+        with contextlib.suppress(OSError):
+            self._client_key = await asyncio.to_thread(
+                clients.stored_key, self._state_dir, self._client_key
+            )
         try:
             incidents, outbox = await asyncio.to_thread(self._load)
+            self._earlier = await asyncio.to_thread(self._load_responses)
         except database.NewerStoreError:
             raise
         except (UserError, msgspec.MsgspecError) as error:
@@ -104,16 +147,24 @@ class IncidentService:
             if incident.engine not in self._spikes:
                 self.ledger.resolve(incident, f"Engine {incident.engine} is no longer watched.")
             elif incident.kind is IncidentKind.LEAK_SPIKE:
-                self._spikes[incident.engine].resume(time.monotonic())
+                self._spikes[incident.engine].resume(incident)
+            elif incident.kind is IncidentKind.CORRUPTION:
+                self._corruptions[incident.engine].resume(incident)
+            elif incident.kind is IncidentKind.DEGRADED:
+                self._degradations[incident.engine].resume(incident)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
             for work in (self._writer.run(), self._recorder.run(), self.ledger.pager.run()):
                 group.create_task(work)
             while True:
-                await asyncio.sleep(_JUDGE_INTERVAL)
+                await asyncio.sleep(JUDGE_INTERVAL)
+                for tracker in self._corruptions.values():
+                    tracker.poll()
+                for degradation in self._degradations.values():
+                    degradation.poll()
                 for name in self._spikes:
-                    self._judge_spike(name)
+                    self._judge_spike(name, group)
 
     async def finish(self) -> None:
         """Call it while `run` still runs, so that the last pages go out."""
@@ -121,6 +172,10 @@ class IncidentService:
         await self.ledger.pager.drain(2.0)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._recorder.flush(), 3.0)
+
+    async def flush(self) -> None:
+        """Store what waits, for the watchdog that takes over. Call it once `run` has ended."""
+        await self._writer.flush(5.0)
 
     async def close(self) -> None:
         await self._writer.close(3.0)
@@ -130,9 +185,21 @@ class IncidentService:
             self._keep_evidence(incident, 0, assessment)
 
     def on_recovery(self, event: RecoveryEvent) -> None:
-        self._outages[event.engine].on_recovery(event)
+        if event.kind not in REMEDY_EVENTS:
+            outages = self._outages[event.engine]
+            was_out = bool(outages.incidents)
+            outages.on_recovery(event)
+            if was_out or outages.incidents:
+                return  # It concerns the outage, and not a spike that is also open.
+        for incident in self._concerned_by(event):
+            self.ledger.note(incident, "recovery", f"{event.summary} {event.output}")
+            if event.kind in STEP_EVENTS:
+                self.ledger.add_step(incident, event.kind, event.summary)
 
     def on_engine_start(self, engine: str, version: str | None, arguments: dict[str, Any]) -> None:
+        self._flags[engine] = arguments
+        for name in self._joining.served_by(engine):
+            self._counts_cached[name].clear()
         self._recorder.add_launch(
             engine, Launch(time.time(), version, mask_value(arguments, self._options.secrets))
         )
@@ -147,18 +214,25 @@ class IncidentService:
     ) -> None:
         if judgement.verdict is None or meta.replayed:
             return
-        row = row_of(engine, judgement, meta, time.time())
-        self._spikes[engine].add(
-            time.monotonic(), row.tools > 0, (row.verdict, row.cause) if row.cause else None
-        )
+        name = client_name(judgement, meta, self._options.captures.client_header)
+        client = clients.client_hash(self._client_key, name)
+        row = row_of(engine, judgement, meta, time.time(), client)
+        if row.cached_tokens is not None:
+            self._counts_cached[engine].add(row.api)
+        elif row.prompt_tokens and row.api in self._counts_cached[engine]:
+            row = row._replace(cached_tokens=0)  # Some releases leave out a count of zero.
+        fault = (row.verdict, row.cause) if row.cause else None
+        has_calls = any(choice.output.calls for choice in judgement.choices)
+        self._spikes[engine].detector.add(time.monotonic(), row.tools > 0, fault, has_calls)
         self._recorder.add_row(row)
         if row.cause:
             own_key = meta.client_key.decode("latin-1").strip().rpartition(" ")[2]
             secrets, keep_text = (*self._options.secrets, own_key), self._options.captures.keep_text
             make = partial(
-                capture_of, row, judgement, request, load(), secrets, keep_text=keep_text
+                capture_of, row, judgement, request, meta, load(), secrets, keep_text=keep_text
             )
-            self._recorder.add_capture(len(request), make)
+            held = sum(len(piece) for each in meta.openings if each for piece in each.pieces)
+            self._recorder.add_capture(len(request) + held, make)
 
     async def save_evidence(
         self, engine: str, collect: Callable[[], Awaitable[Assessment]]
@@ -171,7 +245,7 @@ class IncidentService:
             await self._writer.flush(5.0)
 
     def spiking(self, engine: str) -> bool:
-        return self._spikes[engine].firing
+        return self._spikes[engine].detector.firing
 
     def status(self) -> dict[str, Any]:
         return {
@@ -181,44 +255,43 @@ class IncidentService:
         }
 
     def quality(self, engine: str) -> dict[str, Any]:
-        detector = self._spikes[engine]
+        detector = self._spikes[engine].detector
+        window, earlier = self._options.spikes.window, self._earlier[engine]
+        since = time.time() - window
+        before, with_tools = earlier.since(since), earlier.since(since, tools_only=True)
         return {
-            "window": self._options.spikes.window,
-            "responses": detector.all.total,
-            "bad": detector.all.bad,
+            "window": window,
+            "responses": detector.all.total + before.total,
+            "bad": detector.all.bad + before.bad,
+            "tool_responses": detector.tools.total + with_tools.total,
+            "tool_bad": detector.tools.bad + with_tools.bad,
             "spiking": detector.firing,
         }
 
-    def _judge_spike(self, engine: str) -> None:
-        detector = self._spikes[engine]
-        spike = detector.judge(time.monotonic())
-        self._bad_share.labels(engine, "all").set(detector.all.share)
-        self._bad_share.labels(engine, "tools").set(detector.tools.share)
-        if spike:
-            self._open_spike(engine, spike)
-        elif not detector.firing:
-            for incident in self.ledger.unresolved(engine, IncidentKind.LEAK_SPIKE):
-                share = f"{detector.all.bad} of the last {detector.all.total} responses were bad"
-                self.ledger.resolve(incident, f"The spike on {engine} has ended: {share}.")
+    def _judge_spike(self, engine: str, group: asyncio.TaskGroup) -> None:
+        tracker = self._spikes[engine]
+        tracker.judge(group, _REPAIRS if self._options.repairs else _OBSERVES)
+        self._bad_share.labels(engine, "all").set(tracker.detector.all.share)
+        self._bad_share.labels(engine, "tools").set(tracker.detector.tools.share)
 
-    def _open_spike(self, engine: str, spike: Spike) -> None:
-        [((verdict, cause), count)] = spike.faults.most_common(1)
-        which = "responses to requests with tools" if spike.tools_only else "responses"
-        share = spike.bad / spike.total
-        self.ledger.open(
-            IncidentKind.LEAK_SPIKE,
-            engine,
-            headline=f"Engine {engine} gives many bad responses",
-            reason=f"{spike.bad} of {spike.total} {which} ({share:.0%}) in "
-            f"{describe_duration(spike.lasted)}; "
-            f"{count} are {verdict} ({cause}). {Cause(cause).advice}",
-            reason_code=cause,
-            action="Repair mode fixes what it can."
-            if self._options.repairs
-            else "Responses pass unchanged; --mode repair would fix many.",
-            figures={"bad": spike.bad, "responses": spike.total, "bad_share": round(share, 3)},
-            lasted=spike.lasted + _JUDGE_INTERVAL,
-        )
+    async def _split(self, engine: str, since: float) -> Mapping[str, Any]:
+        async with self._one_split:  # Spikes on many engines must not take all the threads.
+            await asyncio.shield(self._recorder.flush())
+            return await asyncio.to_thread(self._splitter, engine, since)
+
+    def _concerned_by(self, event: RecoveryEvent) -> list[Incident]:
+        """The spikes and corruptions that an event is about."""
+        kinds = IncidentKind.LEAK_SPIKE, IncidentKind.CORRUPTION
+        own = self.ledger.unresolved(event.engine, *kinds)
+        if own or event.kind not in REMEDY_EVENTS:
+            return own
+        # A remedy may be applied at the router for a fault behind it, or the other way round.
+        near = (*self._joining.serving(event.engine), *self._joining.served_by(event.engine))
+        if found := self._joining.open_on(near, *kinds):
+            return found
+        # A remedy outlasts its incident, whose report should still say how it ended.
+        treated = (each for each in self.ledger.recent() if each.remedies and each.engine in near)
+        return [] if event.kind is EventKind.REMEDY_APPLIED else list(islice(treated, 1))
 
     def _keep_evidence(self, incident: Incident, slot: int, assessment: Assessment) -> None:
         details = mask_value(assessment.as_json(), self._options.secrets)
@@ -230,10 +303,23 @@ class IncidentService:
 
     def _store_again(self) -> None:
         self.ledger.store_again()
-        for name, upstream in self._upstreams.items():
-            self._recorder.watch(name, upstream)
+        self._watch_engines()
+
+    def _watch_engines(self) -> None:
+        for name in sorted(self._upstreams, key=lambda name: name in self._behind):
+            self._recorder.watch(name, self._upstreams[name], self._behind.get(name, ()))
+
+    def _load_responses(self) -> dict[str, EarlierResponses]:
+        window = self._options.spikes.window
+        with Store.open(self._state_dir) as store:
+            return {
+                name: EarlierResponses.read(store, name, window, self._began_at)
+                for name in self._upstreams
+            }
 
     def _load(self) -> tuple[list[Incident], list[tuple[str, Page]]]:
         with Store.open(self._state_dir) as store:
             found = [*store.incidents(MAX_RECENT), *store.incidents(only_open=True)]
+            joined = {each.joined for each in found if each.joined and each.resolved_at is None}
+            found += filter(None, map(store.incident, joined))
             return list({incident.id: incident for incident in found}.values()), store.outbox(Page)

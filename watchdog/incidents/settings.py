@@ -1,28 +1,10 @@
 """The `spikes` section: what share of bad responses opens an incident."""
 
-from typing import Annotated, Self
+from typing import Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from ..common.setting_types import Duration, PositiveDuration, Section
-
-
-def _parse_share(value: object) -> object:
-    if isinstance(value, str) and value.strip().endswith("%"):
-        try:
-            return float(value.strip()[:-1]) / 100
-        except ValueError:
-            raise ValueError(f"{value!r} is not a share; write it like 2% or 0.02") from None
-    return value
-
-
-def _check_share(share: float) -> float:
-    if not 0 < share < 1:
-        raise ValueError("a share lies between 0 and 1; write it like 2% or 0.02")
-    return share
-
-
-Share = Annotated[float, BeforeValidator(_parse_share), AfterValidator(_check_share)]
+from ..common.setting_types import Duration, PositiveDuration, Section, Share
 
 
 class SpikeSettings(Section):

@@ -27,12 +27,15 @@ class Spike:
     lasted: float
     """Seconds since the first bad response that it counts."""
     faults: Counter[Fault]
+    parsed_calls: int
+    """Clean responses with a tool call in that time."""
 
 
 @dataclass(slots=True)
 class _Bucket:
     began_at: float
     total: int = 0
+    parsed_calls: int = 0
     faults: Counter[Fault] = field(default_factory=Counter)
 
 
@@ -54,13 +57,14 @@ class _Window:
     def share(self) -> float:
         return self.bad / self.total if self.total else 0.0
 
-    def add(self, now: float, fault: Fault | None) -> None:
+    def add(self, now: float, fault: Fault | None, has_calls: bool) -> None:
         if now >= self._bucket_ends or not self._buckets:
             self.expire(now)
             self._buckets.append(_Bucket(now))
             self._bucket_ends = now + self.settings.window / _BUCKETS
         bucket = self._buckets[-1]
         bucket.total += 1
+        bucket.parsed_calls += has_calls and fault is None
         self.total += 1
         self._seen += 1
         if fault is not None:
@@ -99,8 +103,14 @@ class _Window:
         faults: Counter[Fault] = Counter()
         for bucket in with_faults:
             faults.update(bucket.faults)
-        lasted = now - with_faults[0].began_at
-        return Spike(self._tools_only, False, self.bad, self.total, lasted, faults)
+        began_at = with_faults[0].began_at
+        calls = self._parsed_calls(began_at)
+        return Spike(self._tools_only, False, self.bad, self.total, now - began_at, faults, calls)
+
+    def _parsed_calls(self, since: float) -> int:
+        """Earlier ones may come from an engine that ran with other flags."""
+        width = self.settings.window / _BUCKETS
+        return sum(each.parsed_calls for each in self._buckets if each.began_at + width > since)
 
     def _burst(self, now: float) -> Spike | None:
         confidence = 1 - (1 - self.settings.confidence) / _BURST_STRICTNESS
@@ -112,7 +122,8 @@ class _Window:
             total = self._latest_bad[-1][0] - first + 1
             if exceeds(bad, total, self.settings.threshold, confidence):
                 faults = Counter(fault for _, _, fault in list(self._latest_bad)[-bad:])
-                return Spike(self._tools_only, True, bad, total, now - began_at, faults)
+                calls = self._parsed_calls(began_at)
+                return Spike(self._tools_only, True, bad, total, now - began_at, faults, calls)
         return None
 
 
@@ -123,6 +134,7 @@ class SpikeDetector:
         self.all = _Window(settings, tools_only=False)
         self.tools = _Window(settings, tools_only=True)
         self.firing = False
+        self.bad_so_far = 0
         self._settings = settings
         self._hold_until = 0.0
 
@@ -134,10 +146,13 @@ class SpikeDetector:
         self.firing = True
         self._hold_until = now + self._settings.window
 
-    def add(self, now: float, has_tools: bool, fault: Fault | None) -> None:
-        self.all.add(now, fault)
+    def add(
+        self, now: float, has_tools: bool, fault: Fault | None, has_calls: bool = False
+    ) -> None:
+        self.bad_so_far += fault is not None
+        self.all.add(now, fault, has_calls)
         if has_tools:
-            self.tools.add(now, fault)
+            self.tools.add(now, fault, has_calls)
 
     def judge(self, now: float) -> Spike | None:
         """Update `firing`. Return the spike if it has just begun, and otherwise None."""

@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Callable, Mapping
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from email.utils import parsedate_to_datetime
 from urllib.parse import urlsplit
 
@@ -23,9 +23,11 @@ FORMATS: dict[str, Callable[[Page, ReceiverSettings, PagingSettings, float], Pos
     "slack": slack.post,
 }
 
-# These statuses reject the page itself, so a retry is useless. Any other, even 401 or 404, may end
-# when someone fixes the receiver or the config, and the page is still wanted then.
-_FINAL_STATUSES = (400, 413, 422)
+# These statuses reject the request as it is, so it is useless to repeat it unchanged. Any other,
+# even 401 or 404, may end when someone fixes the receiver.
+_REJECTIONS = (400, 413, 422)
+_BAD_SIGNATURE = (400, 401, 403)
+_PLAIN_SECRET = "; a Standard Webhooks library needs a signing_secret that begins with whsec_"
 
 # Slack and PagerDuty explain a refusal in a few words, such as `no_service` or `Invalid routing
 # key`. Any other body is never shown, since it may repeat the URL or a header.
@@ -36,8 +38,12 @@ _EXPLANATION = re.compile(rb"[a-z]{2,12}(?:_[a-z]{2,12}){1,5}|Invalid routing ke
 class DeliveryResult:
     problem: str | None = None
     """Why the attempt failed, or None if it succeeded. It never holds the URL."""
-    final: bool = False
+    status: int | None = None
     retry_after: float = 0.0
+
+    @property
+    def rejected(self) -> bool:
+        return self.status in _REJECTIONS
 
 
 async def deliver(
@@ -45,7 +51,10 @@ async def deliver(
 ) -> DeliveryResult:
     post = FORMATS[receiver.type](page, receiver, settings, time.time())
     own = {name: value.get_secret_value() for name, value in receiver.headers.items()}
-    return await _request("POST", post.url, post.body, own | post.headers, settings.timeout)
+    result = await _request("POST", post.url, post.body, own | post.headers, settings.timeout)
+    if result.status in _BAD_SIGNATURE and receiver.has_plain_secret:
+        return replace(result, problem=f"{result.problem}{_PLAIN_SECRET}")
+    return result
 
 
 async def send_heartbeat(settings: PagingSettings) -> DeliveryResult:
@@ -95,4 +104,4 @@ async def _refusal(response: Response, url: str) -> DeliveryResult:
     if 300 <= response.status < 400:
         problem += ", a redirect; give the final URL"
     wait = parse_retry_after(response.headers.get("Retry-After", ""), time.time())
-    return DeliveryResult(problem, response.status in _FINAL_STATUSES, wait)
+    return DeliveryResult(problem, response.status, wait)

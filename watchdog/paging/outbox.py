@@ -1,4 +1,8 @@
-"""Delivers one receiver's pages in order, until each has arrived."""
+"""Delivers one receiver's pages in order, until each has arrived.
+
+A page that the receiver rejects is set aside, so that it blocks no other. It is sent again when the
+receiver's settings change or the watchdog starts, since a wrong key or secret is rejected too.
+"""
 
 import asyncio
 import random
@@ -37,8 +41,8 @@ class OutboxMetrics:
     def __init__(self, make: Families) -> None:
         self.deliveries = make.counter(
             "page_deliveries",
-            "Attempts to deliver a page, by outcome: delivered, failed (it will be tried again) or "
-            "dropped (it will not).",
+            "Attempts to deliver a page, by outcome: delivered, failed (it is kept) or dropped "
+            "(it is not).",
             "receiver",
             "outcome",
         )
@@ -71,6 +75,9 @@ class Outbox:
         self._writer = writer
         self._metrics = metrics
         self._note = note
+        self._rejected: dict[tuple[str, str], str] = {}
+        """Why each page was set aside, by its incident and key. It stays among `pages`."""
+        self._sending: Page | None = None
         self._repeated: dict[str, Page] = {}
         self._repeated_at = -float("inf")
         self._failures = 0
@@ -81,13 +88,32 @@ class Outbox:
         metrics.outbox_pages.labels(name).set_function(lambda: len(self.pages))
         metrics.outbox_age.labels(name).set_function(self._oldest_age)
 
+    @property
+    def next_page(self) -> Page | None:
+        return next((page for page in self.pages if not self._is_rejected(page)), None)
+
+    @property
+    def rejection(self) -> str | None:
+        """Why the oldest of the pages that are set aside was rejected."""
+        return next(iter(self._rejected.values()), None)
+
     def reconfigure(self, receiver: ReceiverSettings, settings: PagingSettings) -> None:
-        if receiver != self.receiver and self._failures:
-            self._was_changed.set()
+        if receiver != self.receiver:
+            self._rejected.clear()
+            if self._failures:
+                self._was_changed.set()
         self.receiver, self._settings = receiver, settings
         self._has_work.set()
 
     def add(self, page: Page) -> None:
+        if page.update:
+            if not self.receiver.updates:
+                self._writer.delete_page(self.name, page.incident, page.key)
+                return
+            # An update says all that the earlier ones do.
+            for waiting in self._pages_of(page.incident):
+                if waiting.update and waiting is not self._sending:
+                    self._remove(waiting)
         self.pages.append(page)
         self.store(page)
         if len(self.pages) > MAX_PAGES:
@@ -95,7 +121,7 @@ class Outbox:
         self._has_work.set()
 
     def store(self, page: Page) -> None:
-        self._writer.keep_page(self.name, page.incident, page.status, page)
+        self._writer.keep_page(self.name, page.incident, page.key, page)
 
     def repeat(self, page: Page) -> None:
         """Keep resending a delivered page to Alertmanager, which would otherwise expire it."""
@@ -111,41 +137,59 @@ class Outbox:
     async def run(self) -> None:
         while True:
             try:
-                await (self._send_next() if self.pages else self._idle())
+                for page in list(self.pages):
+                    if self._is_rejected(page) and self._ended_long_ago(page):
+                        self._drop(page, "its incident ended long ago")
+                self._sending = self.next_page
+                await (self._send(self._sending) if self._sending else self._idle())
             except Exception as error:
                 # Log only the type, since the message might hold the URL.
                 _log.error("paging failed", receiver=self.name, error=type(error).__name__)
                 await asyncio.sleep(MAX_DELAY)
 
-    async def _send_next(self) -> None:
-        page = self.pages[0]
-        if self._is_stale(page):
+    async def _send(self, page: Page) -> None:
+        # Its firing page may have arrived, so a resolve is always worth one attempt.
+        if self._ended_long_ago(page) and (self._failures or not page.resolved_at):
             self._drop(page, "its incident ended long ago")
             return
         await self._writer.flush(_STORE_TIME_LIMIT)
+        receiver = self.receiver
         attempt = await self._attempt(page)
         if attempt.problem is None:
+            # Sent after this one, an earlier page could reopen an incident that has resolved.
+            told = self._pages_of(page.incident)
+            for earlier in told[: told.index(page)]:
+                self._drop(earlier, "it was rejected, and a later one has arrived")
             self._remove(page)
             self.repeat(page)
             self._metrics.deliveries.labels(self.name, "delivered").inc()
-            self._note(page.incident, f"The {page.status} page reached {self.name}.")
-            _log.info("paged", receiver=self.name, incident=page.incident, status=page.status)
-        elif attempt.final:
-            self._drop(page, attempt.problem)
+            self._note(page.incident, f"The {page.stage} page reached {self.name}.")
+            _log.info("paged", receiver=self.name, incident=page.incident, status=page.stage)
+        elif attempt.rejected:
+            if receiver == self.receiver:  # Otherwise the new settings get their own attempt.
+                self._set_aside(page, attempt.problem)
         else:
             self._failures += 1
             self._metrics.deliveries.labels(self.name, "failed").inc()
             if self._failures == 1:
-                text = f"The {page.status} page has not reached {self.name}: {attempt.problem}."
+                text = f"The {page.stage} page has not reached {self.name}: {attempt.problem}."
                 self._note(page.incident, f"{text} It will be tried again.")
             delay = back_off(self._failures, attempt.retry_after, random.random())
             await sleep_or_wake(self._was_changed, delay)
+
+    def _set_aside(self, page: Page, problem: str) -> None:
+        self._rejected[page.incident, page.key] = problem
+        self._failures = 0
+        self._stop_repeating(page)
+        self._metrics.deliveries.labels(self.name, "failed").inc()
+        text = f"The {page.stage} page was rejected by {self.name}: {problem}."
+        self._note(page.incident, f"{text} It is sent again when that receiver's settings change.")
 
     async def _idle(self) -> None:
         interval = self._settings.resend_interval
         wait = self._repeated_at + interval - time.monotonic()
         if wait > 0 or not self._repeated:
-            await sleep_or_wake(self._has_work, wait if self._repeated else None)
+            await sleep_or_wake(self._has_work, wait if self._repeated else interval)
             return
         self._repeated_at = time.monotonic()
         for page in list(self._repeated.values()):
@@ -164,33 +208,42 @@ class Outbox:
         self.problem = attempt.problem
         return attempt
 
-    def _is_stale(self, page: Page) -> bool:
+    def _pages_of(self, incident: str | None) -> list[Page]:
+        return [page for page in self.pages if page.incident == incident]
+
+    def _is_rejected(self, page: Page) -> bool:
+        return (page.incident, page.key) in self._rejected
+
+    def _ended_long_ago(self, page: Page) -> bool:
         """Whether to give up on a page, because its incident resolved over `retry_for` ago."""
-        ends = [other.resolved_at for other in self.pages if other.incident == page.incident]
-        if page.resolved_at and not self._failures:
-            # Its firing page may have arrived, so a resolve is always worth one attempt.
-            return False
+        ends = [other.resolved_at for other in self._pages_of(page.incident)]
         return any(end and time.time() > end + self._settings.retry_for for end in ends)
 
     def _make_room(self) -> None:
-        """Drop the oldest resolved incident, unless its page is first and so may be in flight."""
+        """Drop the oldest resolved incident, unless a page of it may be in flight."""
+        busy = self._sending.incident if self._sending else None
         ended = [page.incident for page in self.pages if page.resolved_at]
-        victim = next((found for found in ended if found != self.pages[0].incident), None)
-        for page in [page for page in self.pages if page.incident == victim]:
+        victim = next((found for found in ended if found != busy), None)
+        for page in self._pages_of(victim):
             self._drop(page, "the outbox is full")
+
+    def _stop_repeating(self, undelivered: Page) -> None:
+        if not undelivered.update:  # The page that it would have updated still fires.
+            self._repeated.pop(undelivered.incident, None)
 
     def _drop(self, page: Page, why: str) -> None:
         self._remove(page)
-        self._repeated.pop(page.incident, None)
+        self._stop_repeating(page)
         self._metrics.deliveries.labels(self.name, "dropped").inc()
-        self._note(page.incident, f"The {page.status} page to {self.name} was dropped: {why}.")
+        self._note(page.incident, f"The {page.stage} page to {self.name} was dropped: {why}.")
         _log.error("a page was dropped", receiver=self.name, incident=page.incident, why=why)
 
     def _remove(self, page: Page) -> None:
-        if page is self.pages[0]:
+        if page is self._sending:
             self._failures = 0
+        self._rejected.pop((page.incident, page.key), None)
         self.pages.remove(page)
-        self._writer.delete_page(self.name, page.incident, page.status)
+        self._writer.delete_page(self.name, page.incident, page.key)
 
     def _oldest_age(self) -> float:
         # Copy the queue, since a scrape may call this from another thread.

@@ -2,6 +2,7 @@
 
 import shlex
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -9,9 +10,11 @@ from typing import Literal
 from msgspec import Struct
 
 from ..store.records import Figures, Incident, IncidentKind, Severity
+from .links import incident_url, runbook_url
 from .settings import PagingSettings
 
 TEST = "test"
+_MAX_TOLD = 4
 
 _NEXT_STEPS = {
     IncidentKind.WEDGE: "If no resolve follows, kill and restart the engine. "
@@ -19,6 +22,10 @@ _NEXT_STEPS = {
     IncidentKind.DOWN: "If no resolve follows, read the engine's log and start it. "
     "For more: {report}",
     IncidentKind.LEAK_SPIKE: "See a bad response, its likely cause and what to try: {report}",
+    IncidentKind.CORRUPTION: "Clients may be getting wrong answers that look sound. "
+    "For the evidence and what to try: {report}",
+    IncidentKind.DEGRADED: "It is not restarted. Read its log, and move traffic if you can. "
+    "For more: {report}",
     IncidentKind.GAVE_UP: "Restarts have stopped. Find the cause, then restart by hand. "
     "For more: {report}",
 }
@@ -45,10 +52,32 @@ class Page(Struct, frozen=True, kw_only=True):
     opened_at: float
     resolved_at: float | None = None
     resolution: str | None = None
+    related: list[str] = []
+    """The ids of the other incidents that it tells of."""
+    update: int = 0
+    """For an update of a firing page its number, from 1."""
+    updated_at: float | None = None
+    incident_url: str | None = None
+
+    @property
+    def links(self) -> dict[str, str]:
+        """Each address by its title, the most useful first."""
+        own = {"Incident": self.incident_url, "Status page": self.status_url}
+        return {title: url for title, url in (own | {"Runbook": self.runbook}).items() if url}
 
     @property
     def at(self) -> float:
-        return self.resolved_at or self.opened_at
+        return self.resolved_at or self.updated_at or self.opened_at
+
+    @property
+    def key(self) -> str:
+        """Tells it from the other messages about its incident."""
+        return f"update-{self.update}" if self.update else self.status
+
+    @property
+    def stage(self) -> str:
+        """`firing`, `updated` or `resolved`."""
+        return "updated" if self.update else self.status
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,30 +89,41 @@ class Post:
     headers: dict[str, str] = field(default_factory=dict, repr=False)
 
 
-def page_for(incident: Incident, settings: PagingSettings, state_dir: Path) -> Page:
-    report = shlex.join(["sglang-watchdog", "report", incident.id, "--state-dir", str(state_dir)])
+def page_for(
+    incident: Incident, sharing: Sequence[Incident], settings: PagingSettings, state_dir: Path
+) -> Page:
+    """`sharing` are all the incidents of its fault, oldest first, itself among them.
+
+    The page tells of them all, and fires until the last has ended. What a receiver knows it by
+    (id, kind, severity and engine) is the incident's own, and never changes.
+    """
+    latest = {(each.kind, each.engine): each for each in sharing}.values()
+    told = sorted(latest, key=lambda each: each.kind is not IncidentKind.CORRUPTION)[:_MAX_TOLD]
+    ends = [each.resolved_at for each in sharing if each.resolved_at is not None]
+    is_over = len(ends) == len(sharing)
+    cause = told[0]
+    report = shlex.join(["sglang-watchdog", "report", cause.id, "--state-dir", str(state_dir)])
+    ended = [each.resolution for each in told if each.resolution]
+    acted = [each for each in told if each.remedies] or told[-1:]
     return Page(
         incident=incident.id,
         kind=incident.kind.value,
-        status="firing" if incident.resolved_at is None else "resolved",
+        status="resolved" if is_over else "firing",
         severity=incident.severity,
         engine=incident.engine,
         host=socket.gethostname(),
         reason=incident.reason,
         reason_code=incident.reason_code,
-        summary=incident.summary,
-        action=incident.action,
-        next_step=_NEXT_STEPS[incident.kind].format(report=report),
-        figures=incident.figures,
+        summary=" ".join([each.summary for each in told] + ([] if is_over else ended)),
+        action=" ".join(dict.fromkeys(each.action for each in acted)),
+        next_step=_NEXT_STEPS[cause.kind].format(report=report),
+        figures={name: value for each in reversed(told) for name, value in each.figures.items()},
         labels=settings.labels,
-        runbook=f"{settings.runbook_url}#{incident.kind}",
+        runbook=f"{runbook_url(settings)}#{cause.kind}",
         status_url=settings.status_url,
+        incident_url=incident_url(settings, incident.id),
         opened_at=incident.opened_at,
-        resolved_at=incident.resolved_at,
-        resolution=incident.resolution,
+        resolved_at=max(ends) if is_over else None,
+        resolution=" ".join(ended) if is_over else None,
+        related=[each.id for each in told if each is not incident],
     )
-
-
-def is_link(address: str) -> bool:
-    """The runbook's default address is a path in the project, which no service can link to."""
-    return address.startswith(("http://", "https://"))

@@ -68,7 +68,7 @@ class Pager:
             if name in self._outboxes:
                 self._outboxes[name].add(page)
             else:
-                self._writer.delete_page(name, page.incident, page.status)
+                self._writer.delete_page(name, page.incident, page.key)
                 _log.warning("a page's receiver is gone", receiver=name, incident=page.incident)
 
     def resume(self, page: Page, receivers: Iterable[str]) -> None:
@@ -87,7 +87,7 @@ class Pager:
                 "name": name,
                 "type": outbox.receiver.type,
                 "waiting": len(outbox.pages),
-                "problem": outbox.problem,
+                "problem": outbox.problem or outbox.rejection,
             }
             for name, outbox in self._outboxes.items()
         ]
@@ -96,13 +96,14 @@ class Pager:
         """Wait for pages to reach the receivers that work. Other pages stay in the store."""
         deadline = asyncio.get_running_loop().time() + time_limit
         while asyncio.get_running_loop().time() < deadline:
-            if all(outbox.problem or not outbox.pages for outbox in self._outboxes.values()):
+            if all(outbox.problem or not outbox.next_page for outbox in self._outboxes.values()):
                 return
             await asyncio.sleep(0.02)
 
     async def run(self) -> None:
         """Each receiver has its own task, so that a dead one delays no other."""
         async with asyncio.TaskGroup() as group:
+            self._tasks.clear()  # It runs a second time after an upgrade that failed.
             group.create_task(self._heartbeat())
             while True:
                 for name in self._outboxes.keys() - self._tasks.keys():

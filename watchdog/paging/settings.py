@@ -15,6 +15,8 @@ _SEVERITIES = {
     IncidentKind.WEDGE: Severity.CRITICAL,
     IncidentKind.DOWN: Severity.CRITICAL,
     IncidentKind.LEAK_SPIKE: Severity.WARNING,
+    IncidentKind.CORRUPTION: Severity.ERROR,
+    IncidentKind.DEGRADED: Severity.ERROR,
     IncidentKind.GAVE_UP: Severity.CRITICAL,
 }
 
@@ -29,13 +31,15 @@ class ReceiverSettings(Section):
     routing_key: Secret | None = None
     """PagerDuty's integration key."""
     signing_secret: Secret | None = None
-    """A webhook is signed with this, by the Standard Webhooks scheme."""
+    """A webhook is signed with this, by the Standard Webhooks scheme: `whsec_` and base64."""
     headers: dict[str, Secret] = Field(default_factory=dict)
     """More request headers, such as `Authorization`; each value is a secret."""
     kinds: tuple[IncidentKind, ...] = Field(tuple(IncidentKind), min_length=1)
     """The kinds of incident that it gets."""
     min_severity: Severity = Severity.INFO
     """The lowest severity that it gets."""
+    updates: bool = True
+    """Whether it is told what is learnt and done between a page and its resolve."""
 
     @model_validator(mode="after")
     def _suits_its_type(self) -> Self:
@@ -49,19 +53,27 @@ class ReceiverSettings(Section):
         if not all(re.fullmatch(r"[A-Za-z0-9_-]+", name) for name in self.headers):
             raise ValueError("a header's name may hold only letters, digits, - and _")
         try:
-            self.signing_key()
+            key = self.signing_key()
         except ValueError:
             raise ValueError("what follows whsec_ in signing_secret is not base64") from None
+        if key == b"":
+            raise ValueError("nothing follows whsec_ in signing_secret")
         return self
 
     def endpoint(self) -> str:
         return self.url.get_secret_value() if self.url else _PAGERDUTY_URL
 
+    @property
+    def has_plain_secret(self) -> bool:
+        """Whether the secret's own characters are the key. Libraries would decode it as base64."""
+        secret = self.signing_secret
+        return secret is not None and not secret.get_secret_value().startswith("whsec_")
+
     def signing_key(self) -> bytes | None:
         if self.signing_secret is None:
             return None
         secret = self.signing_secret.get_secret_value()
-        if not secret.startswith("whsec_"):
+        if self.has_plain_secret:
             return secret.encode()
         encoded = secret.removeprefix("whsec_").rstrip("=")
         return base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)
@@ -80,10 +92,10 @@ class PagingSettings(Section):
         default_factory=dict, max_length=20
     )
     """Added to every page, such as a cluster or a team; Alertmanager can route on them."""
-    runbook_url: str = Field("docs/runbook.md", min_length=1, max_length=1000)
-    """Where the runbook is published; a page links to it with `#` and the kind added."""
+    runbook_url: str | None = Field(None, min_length=1, max_length=1000)
+    """A runbook to link to, with `#` and the kind added; by default the one that is served here."""
     status_url: Annotated[Url, Field(max_length=1000)] | None = None
-    """Where on-call can open this watchdog's status page; a page links to it."""
+    """Where on-call can open this watchdog's status page; by default the `admin` address."""
     timeout: PositiveDuration = 10.0
     """The time limit of one attempt to deliver."""
     retry_for: Duration = 6 * 3600.0

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from ..store.records import Severity, new_id
 from .delivery import deliver, send_heartbeat
+from .links import runbook_url
 from .page import TEST, Page
 from .settings import PagingSettings, ReceiverSettings
 
@@ -29,7 +30,7 @@ async def try_receivers(settings: PagingSettings, engine: str) -> dict[str, str 
         next_step="Nothing needs doing.",
         figures={},
         labels=settings.labels,
-        runbook=settings.runbook_url,
+        runbook=runbook_url(settings),
         status_url=settings.status_url,
         opened_at=time.time(),
     )

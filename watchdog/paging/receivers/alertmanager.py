@@ -20,6 +20,8 @@ _ALERT_NAMES = {
     IncidentKind.WEDGE: "SGLangEngineWedged",
     IncidentKind.DOWN: "SGLangEngineDown",
     IncidentKind.LEAK_SPIKE: "SGLangLeakSpike",
+    IncidentKind.CORRUPTION: "SGLangCorruption",
+    IncidentKind.DEGRADED: "SGLangDegraded",
     IncidentKind.GAVE_UP: "SGLangRecoveryGaveUp",
     TEST: "SGLangWatchdogTest",
 }
@@ -28,6 +30,7 @@ _ALERT_NAMES = {
 def post(page: Page, receiver: ReceiverSettings, settings: PagingSettings, now: float) -> Post:
     ends_at = page.resolved_at or now + _LIFETIME_IN_REPEATS * settings.resend_interval
     alert = {
+        # Other labels would make another alert, so an update changes only the annotations.
         "labels": {
             "instance": page.host,
             **page.labels,
@@ -49,8 +52,8 @@ def post(page: Page, receiver: ReceiverSettings, settings: PagingSettings, now: 
         # Alertmanager refuses an end before the start, which a step of the clock could produce.
         "endsAt": timestamp(max(ends_at, page.opened_at)),
     }
-    if page.status_url:
-        alert["generatorURL"] = page.status_url
+    if source := page.incident_url or page.status_url:
+        alert["generatorURL"] = source
     base = urlsplit(receiver.endpoint())
     url = base._replace(path=base.path.rstrip("/").removesuffix(_PATH) + _PATH).geturl()
     return Post(url, msgspec.json.encode([alert]))

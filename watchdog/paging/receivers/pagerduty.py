@@ -1,11 +1,12 @@
-"""PagerDuty's Events API v2."""
+"""PagerDuty's Events API v2. An update is another trigger, which joins the open alert."""
 
 from typing import Any
 
 import msgspec
 
 from ...store.records import timestamp
-from ..page import Page, Post, is_link
+from ..links import is_link
+from ..page import Page, Post
 from ..settings import PagingSettings, ReceiverSettings
 
 # The API allows 1,024 characters; counting bytes is safe however it counts them. A page's other
@@ -26,14 +27,14 @@ def post(page: Page, receiver: ReceiverSettings, _: PagingSettings, __: float) -
 
 
 def _trigger(page: Page) -> dict[str, Any]:
-    # A phone call or a text message carries only the summary, so it includes the action.
-    summary = f"{page.summary} {page.action}".encode()
+    # A phone call or a text message carries only the summary, so it includes the action, and the
+    # host, without which replicas of one name would read alike.
+    summary = f"{page.host}: {page.summary} {page.action}".encode()
     if len(summary) > _MAX_SUMMARY:
         summary = summary[: _MAX_SUMMARY - 3] + b"..."
-    links = {"Runbook": page.runbook, "Status page": page.status_url or ""}
     return {
         "client": "sglang-watchdog",
-        "links": [{"href": href, "text": text} for text, href in links.items() if is_link(href)],
+        "links": [{"href": url, "text": text} for text, url in page.links.items() if is_link(url)],
         "payload": {
             "summary": summary.decode(errors="ignore"),
             "source": page.host,
@@ -42,6 +43,7 @@ def _trigger(page: Page) -> dict[str, Any]:
             "component": page.engine,
             "class": page.kind,
             "custom_details": {
+                "summary": page.summary,  # An alert's title stays as it first was.
                 "reason": page.reason,
                 "reason_code": page.reason_code,
                 "action": page.action,

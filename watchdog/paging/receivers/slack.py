@@ -1,4 +1,4 @@
-"""Slack's incoming webhooks."""
+"""Slack's incoming webhooks. They cannot edit a message, so an update is one more."""
 
 import re
 from typing import Any
@@ -7,7 +7,8 @@ from urllib.parse import quote
 import msgspec
 
 from ...common.masking import one_line
-from ..page import Page, Post, is_link
+from ..links import is_link
+from ..page import Page, Post
 from ..settings import PagingSettings, ReceiverSettings
 
 _MAX_HEADER = 150
@@ -15,7 +16,7 @@ _MAX_TEXT = 3000
 
 
 def post(page: Page, receiver: ReceiverSettings, _: PagingSettings, __: float) -> Post:
-    title = f"[{page.status.upper()}] {page.kind} on {page.engine} ({page.host})"
+    title = f"[{page.stage.upper()}] {page.kind} on {page.engine} ({page.host})"
     facts = {"severity": page.severity, "reason": page.reason_code, **page.figures, **page.labels}
     if page.resolution:
         parts = {"Now": page.resolution, "What broke": page.summary, "Action": page.action}
@@ -26,9 +27,7 @@ def post(page: Page, receiver: ReceiverSettings, _: PagingSettings, __: float) -
             "Next": page.next_step,
             "Figures": ", ".join(f"{name} {value}" for name, value in facts.items()),
         }
-    footer = [page.incident, _link("Runbook", page.runbook)]
-    if page.status_url:
-        footer.append(_link("Status page", page.status_url))
+    footer = [page.incident, *(_link(label, url) for label, url in page.links.items())]
     header = {"type": "plain_text", "text": _escape(title, _MAX_HEADER), "emoji": False}
     message = {
         # This is what a notification shows.
@@ -61,7 +60,7 @@ def _escape(text: str, limit: int) -> str:
 
 
 def _link(label: str, address: str) -> str:
-    link = "<" + quote(address, safe=":/?#=&%+,;~").replace("&", "&amp;") + f"|{label}>"
+    link = "<" + quote(address, safe=":/?#=&%+,;~[]").replace("&", "&amp;") + f"|{label}>"
     if is_link(address) and len(link) <= _MAX_TEXT:
         return link
     return _escape(f"{label}: {address}", _MAX_TEXT)

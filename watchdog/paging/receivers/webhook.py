@@ -15,7 +15,9 @@ def post(page: Page, receiver: ReceiverSettings, _: PagingSettings, now: float) 
         {
             "id": page.incident,
             "kind": page.kind,
-            "status": page.status,
+            "status": page.stage,
+            "update": page.update,
+            "related": page.related,
             "summary": page.resolution or page.summary,
             "severity": page.severity,
             "engine": page.engine,
@@ -28,11 +30,12 @@ def post(page: Page, receiver: ReceiverSettings, _: PagingSettings, now: float) 
             "labels": page.labels,
             "runbook": page.runbook,
             "status_url": page.status_url,
+            "incident_url": page.incident_url,
             "opened_at": timestamp(page.opened_at),
             "resolved_at": page.resolved_at and timestamp(page.resolved_at),
         }
     )
-    message_id, sent_at = f"{page.incident}-{page.status}", str(int(now))
+    message_id, sent_at = f"{page.incident}-{page.key}", str(int(now))
     headers = {"webhook-id": message_id, "webhook-timestamp": sent_at}
     if (key := receiver.signing_key()) is not None:
         digest = hmac.digest(key, f"{message_id}.{sent_at}.".encode() + body, "sha256")

@@ -1,0 +1,38 @@
+"""Decides which spike and corruption are one fault, and so share a page."""
+
+from collections.abc import Mapping, Sequence
+
+from ..inspection.advice import FROM_THE_REQUEST
+from ..store.records import Incident, IncidentKind
+from .ledger import Ledger
+
+
+class Joining:
+    def __init__(self, ledger: Ledger, behind: Mapping[str, Sequence[str]]) -> None:
+        self._ledger = ledger
+        self._behind = behind
+
+    def serving(self, engine: str) -> tuple[str, ...]:
+        """The engines that have a part in this engine's responses, itself first."""
+        return (engine, *self._behind.get(engine, ()))
+
+    def served_by(self, engine: str) -> tuple[str, ...]:
+        """The engines whose responses this engine has a part in, itself first."""
+        return (engine, *(router for router, names in self._behind.items() if engine in names))
+
+    def corruption_for(self, engine: str, cause: str) -> Incident | None:
+        """The open corruption that explains a spike of this cause."""
+        if cause in FROM_THE_REQUEST:
+            return None
+        return next(iter(self.open_on(self.serving(engine), IncidentKind.CORRUPTION)), None)
+
+    def spike_for(self, engine: str) -> Incident | None:
+        """The open spike that a new corruption explains, and that no other open one does."""
+        for spike in self.open_on(self.served_by(engine), IncidentKind.LEAK_SPIKE):
+            is_explained = self.corruption_for(spike.engine, spike.reason_code) is not None
+            if spike.reason_code not in FROM_THE_REQUEST and not is_explained:
+                return spike
+        return None
+
+    def open_on(self, engines: Sequence[str], *kinds: IncidentKind) -> list[Incident]:
+        return [found for engine in engines for found in self._ledger.unresolved(engine, *kinds)]
