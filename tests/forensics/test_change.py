@@ -54,6 +54,8 @@ def test_false_claims_stay_rare_when_whole_conversations_go_bad_together():
         ((45, 300), (0, 10), ChangeOutcome.NOT_ENOUGH_DATA),
         ((45, 300), (2, 15), ChangeOutcome.NOT_ENOUGH_DATA),
         ((0, 3), (0, 2), ChangeOutcome.NOT_ENOUGH_DATA),
+        ((0, 8), (5, 8), ChangeOutcome.NOT_ENOUGH_DATA),
+        ((10, 100), (22, 100), ChangeOutcome.NOT_ENOUGH_DATA),
         ((45, 300), (0, 0), ChangeOutcome.NOT_ENOUGH_DATA),
     ],
 )

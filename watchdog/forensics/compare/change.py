@@ -46,7 +46,8 @@ def decide(before: Rate, after: Rate) -> ChangeOutcome:
     if not (before.bad or after.bad):
         settled = max(before.interval[1], after.interval[1]) < CLEAN_BELOW
     else:
-        settled = ratio_floor(before, after) > 0.5  # The rate has clearly not halved.
+        # The rate has clearly not halved. If it seems to have doubled, it may well be worse.
+        settled = ratio_floor(before, after) > 0.5 and after.share < 2 * before.share
     return ChangeOutcome.NO_BETTER if settled else ChangeOutcome.NOT_ENOUGH_DATA
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
+from ...store import clients
 from ...store.records import CLEAN, ResponseRow
 from ..rates import Rate, contrast, p_value, pooled
 
@@ -26,6 +27,11 @@ class Dimension(StrEnum):
     TEMPERATURE = "temperature"
     CACHED = "cached"
     RANK = "rank"
+    CLIENT = "client"
+
+
+ALL_DIMENSIONS = tuple(each for each in Dimension if each is not Dimension.CLIENT)
+"""A client stands for all its habits at once, so it would hide the one that matters."""
 
 
 class _Axis(NamedTuple):
@@ -35,6 +41,7 @@ class _Axis(NamedTuple):
     """Where each band of values begins. Without edges, every value is a segment of its own."""
     unit: str = ""
     unknown: str = "unknown"
+    spelled: Callable[[float], str] = "{:g}".format
 
 
 def _cached_percent(row: ResponseRow) -> int | None:
@@ -56,6 +63,21 @@ _AXES = {
     Dimension.TEMPERATURE: _Axis("temperature", _temperature, unknown="default"),
     Dimension.CACHED: _Axis("cached share", _cached_percent, (0, 1, 25, 50, 75, 90), "%"),
     Dimension.RANK: _Axis("rank", lambda row: row.dp_rank),
+    Dimension.CLIENT: _Axis(
+        "client",
+        lambda row: row.client,
+        unknown="unnamed",
+        spelled=lambda value: clients.spelled(int(value)),
+    ),
+}
+
+_SUSPECTS = {
+    (Dimension.CONCURRENCY, True): "That points to a race in the engine under load.",
+    (Dimension.CACHED, True): "That points to the KV cache.",
+    (Dimension.ROUNDS, True): "That points to long histories, or to the cache that holds them.",
+    (Dimension.TEMPERATURE, False): "That points to sampling, or to the client that sets it.",
+    (Dimension.RANK, False): "That points to the GPU or the cache of that rank.",
+    (Dimension.CLIENT, False): "That points to what that client sends.",
 }
 
 
@@ -68,6 +90,13 @@ class Difference:
     inside: Rate
     outside: Rate
     includes: Callable[[ResponseRow], bool]
+    rises: bool = False
+    """The worse side has the higher values."""
+
+    @property
+    def suspect(self) -> str:
+        """What it points to, as a sentence. "" if it points nowhere in particular."""
+        return _SUSPECTS.get((self.dimension, self.rises), "")
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,7 +156,7 @@ def _split_by_value(dimension: Dimension, by_value: _ByValue, risk: float) -> Sp
     values = sorted(by_value, key=lambda value: len(by_value[value]), reverse=True)[:MAX_SEGMENTS]
     values.sort(key=lambda value: (value is None, value))
     rates = {value: rate_of(by_value[value]) for value in values}
-    labels = {value: axis.unknown if value is None else f"{value:g}" for value in values}
+    labels = {value: axis.unknown if value is None else axis.spelled(value) for value in values}
     segments = [(labels[value], rates[value]) for value in values]
     # An unset temperature is a setting like any other; an unknown rank is a mixture of ranks.
     tested = [value for value in values if value is not None or axis.unknown != "unknown"]
@@ -191,11 +220,11 @@ def _threshold(dimension: Dimension, known: dict[float, list[ResponseRow]]) -> D
         rate_of(row for value in side for row in known[value])
         for side in (values[:cut], values[cut:])
     )
-    if high.share > low.share:
+    if rises := high.share > low.share:
         worse, where = set(values[cut:]), f"{values[cut]:g}{axis.unit} or more"
     else:
         worse, where = set(values[:cut]), f"{values[cut - 1]:g}{axis.unit} or less"
         low, high = high, low
     return Difference(
-        dimension, f"{axis.title} {where}", high, low, lambda row: axis.value(row) in worse
+        dimension, f"{axis.title} {where}", high, low, lambda row: axis.value(row) in worse, rises
     )

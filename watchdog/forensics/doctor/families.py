@@ -27,11 +27,13 @@ FAMILIES = (
     Family("Kimi K3", "kimik3", ("kimi_k3",), ("kimi_k3",), True),
     Family("Kimi K2", "kimik2", ("kimi_k2",)),
     Family("GLM-4.7 and later", "glm(47|5)|glmmoedsa", ("glm47",), ("glm45",)),
-    Family("GLM-4.5 and 4.6", "glm4[56]", ("glm45", "glm"), ("glm45",)),
+    Family("GLM-4.5 and 4.6", "glm4[56]", ("glm", "glm45"), ("glm45",)),
     Family("gpt-oss", "gptoss", ("gpt-oss",), ("gpt-oss",)),
     Family("MiniMax-M3", "minimaxm3", ("minimax-m3",), ("minimax-m3",)),
     Family("MiniMax-M2", "minimaxm2", ("minimax-m2",), ("minimax-append-think", "minimax")),
     Family("Qwen3-Coder", "qwen3coder", ("qwen3_coder",)),
+    # SGLang names no parser for it, and chooses between Qwen's two by the chat template.
+    Family("Qwen4", "qwen4exp", ("auto", "qwen3_coder", "qwen", "qwen25", "hermes")),
     Family("Qwen", "qwen[23]", ("qwen", "qwen25", "hermes", "qwen3_coder")),
     Family("Gemma 4", "gemma4", ("gemma4",)),
 )

@@ -1,14 +1,19 @@
 """The checks that need only an engine's flags and model. Each is a pure function."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from enum import StrEnum
 from pathlib import PurePosixPath
 from typing import Any
 
+from ...common.durations import format_duration
+from ...engine.weight_cache import DAEMON_MODULE
 from .families import Family, family_of, foreign_maker
 
 _TRACKER = "https://github.com/sgl-project/sglang"
+_SLOW_LOAD = 60.0
+"""A load that takes fewer seconds than this is not worth a weight cache daemon."""
+_BARS_WEIGHT_CACHE = ("speculative_algorithm", "enable_eplb", "elastic_ep_backend")
 
 
 class Level(StrEnum):
@@ -33,11 +38,21 @@ class Check:
     sources: tuple[str, ...] = ()
 
 
+Findings = list[tuple[str | None, Check]]
+"""Each check with the name of its engine, if it concerns one."""
+
+
+def findings_json(findings: Findings) -> dict[str, Any]:
+    return {"checks": [{"engine": engine, **asdict(check)} for engine, check in findings]}
+
+
 @dataclass(frozen=True, slots=True)
 class Setup:
     """An engine's `/server_info` and `/model_info` in one mapping. Any key may be missing."""
 
     flags: Mapping[str, Any]
+    load_time: float | None = None
+    """How many seconds the engine takes to load, if the watchdog has timed that."""
 
     def text(self, key: str) -> str:
         value = self.flags.get(key)
@@ -57,7 +72,8 @@ class Setup:
 
 def check_flags(setup: Setup) -> list[Check]:
     rules = (tool_parser, _reasoning_parser, _chat_template, _observability, hang_risks)
-    return [check for rule in (*rules, corruption_risks) for check in rule(setup)]
+    more = (corruption_risks, _kv_canary, _weight_cache)
+    return [check for rule in (*rules, *more) for check in rule(setup)]
 
 
 def tool_parser(setup: Setup) -> Iterator[Check]:
@@ -148,6 +164,49 @@ def _observability(setup: Setup) -> Iterator[Check]:
             "Responses do not report cached tokens, so compare cannot split by cached share.",
             "Start the engine with --enable-cache-report.",
         )
+
+
+def _kv_canary(setup: Setup) -> Iterator[Check]:
+    """A release that has this check shows its mode, even when that is `none`."""
+    name, mode = "kv_canary", setup.text("kv_canary")
+    if mode == "none":
+        yield Check(
+            name,
+            Level.ADVICE,
+            "SGLang's own check of its KV cache is off.",
+            "If you suspect the cache, start the engine with --kv-canary log. The watchdog reads "
+            "violations from the engine's log.",
+        )
+    elif mode:
+        yield Check(name, Level.OK, f"SGLang checks its own KV cache (--kv-canary {mode}).")
+
+
+def _weight_cache(setup: Setup) -> Iterator[Check]:
+    """A release that has the weight cache shows its mode, even when that is `off`."""
+    name, mode, load = "weight_cache", setup.text("weight_cache_mode"), setup.load_time
+    fix = (
+        f"Run `python -m {DAEMON_MODULE}` with the engine's flags, apart from the engine, "
+        "and start the engine with --weight-cache-mode client."
+    )
+    if mode == "client":
+        yield Check(name, Level.OK, "The engine takes its weights from a cache daemon if one runs.")
+    elif mode == "daemon":
+        summary = "With --weight-cache-mode daemon the cache ends with the engine, so it shortens "
+        yield Check(name, Level.ADVICE, summary + "no restart.", fix)
+    elif mode == "off" and _can_cache_weights(setup) and (load is None or load >= _SLOW_LOAD):
+        took = f", and a load takes {format_duration(round(load))}" if load else ""
+        summary = (
+            f"Every restart reads the weights from disk{took}. "
+            "SGLang's weight cache would keep them on the GPUs, and so shorten an outage."
+        )
+        fix += " The checkpoint must be unquantized or block-wise FP8, and cannot be updated live."
+        yield Check(name, Level.ADVICE, summary, fix)
+
+
+def _can_cache_weights(setup: Setup) -> bool:
+    """Whether the flags allow it. They may not show how the checkpoint itself is quantized."""
+    allowed = setup.text("device") == "cuda" and setup.text("quantization") in ("", "fp8")
+    return allowed and not any(setup.flags.get(flag) for flag in _BARS_WEIGHT_CACHE)
 
 
 def hang_risks(setup: Setup) -> Iterator[Check]:

@@ -1,26 +1,43 @@
-"""The checks that need a live engine: access, a real tool call, and stack sampling."""
+"""The checks that need a live engine: access, a tool call, a cache bypass and stack sampling."""
 
 import asyncio
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from ...engine import stacks
 from ...engine.client import Answer, ConnectionFailure, EngineClient, Identity
 from ...engine.processes import find_engine
 from ...engine.roles import Role
 from ...inspection.settings import InspectionSettings
+from ..identity import identify
 from ..replay.sender import Sender
 from ..replay.workload import CHAT_PATH, tool
 from .flag_checks import Check, Level, Setup, check_flags
+from .salt_check import check_salt
 
 _WEATHER = tool("get_weather", "Get the weather in a city.", city={"type": "string"})
 
 
-async def examine(url: str, api_key: str | None, role: Role, timeout: float) -> list[Check]:
+class Examination(NamedTuple):
+    checks: list[Check]
+    version: str | None = None
+
+
+async def examine(
+    url: str,
+    api_key: str | None,
+    role: Role,
+    timeout: float,
+    behind: Mapping[str, str | None],
+    load_time: float | None = None,
+) -> Examination:
+    """For a router, `behind` has the version of each engine behind it."""
     client = EngineClient(url, api_key)
     try:
-        identity = await client.identify(role)
+        identity = await identify(client, role)
         if isinstance(identity, Answer):
-            return [_unreachable(identity, url)]
+            return Examination([_unreachable(identity, url)])
         settings, info = (
             await client.settings(),
             await client.call_with_legacy_fallback("model_info"),
@@ -28,18 +45,33 @@ async def examine(url: str, api_key: str | None, role: Role, timeout: float) -> 
     finally:
         await client.close()
     version, flags = settings or (None, {})
-    summary = f"{url} serves {identity.model}, with version {version or 'unknown'}."
-    checks = [Check("engine", Level.OK, summary)]
+    if identity.role is Role.ROUTER:
+        checks = [_router(url, identity, behind)]
+    else:
+        summary = f"{url} serves {identity.model}, with version {version or 'unknown'}."
+        checks = [Check("engine", Level.OK, summary)]
     if settings is None:
         summary = "/server_info does not answer, as happens when a scheduler hangs."
         fix = "Look at `sglang-watchdog status`."
         checks.append(Check("server_info", Level.ERROR, summary, fix))
-    checks += check_flags(Setup(info.document | flags))
+    checks += check_flags(Setup(info.document | flags, load_time))
     async with Sender(api_key, timeout, InspectionSettings()) as sender:
-        checks += [
-            await _tool_call(sender, url, identity, stream=stream) for stream in (False, True)
-        ]
-    return [*checks, await asyncio.to_thread(_stacks, url)]
+        checks += await _tool_calls(sender, url, identity)
+        if not identity.role.is_disaggregated:
+            checks.append(await check_salt(sender, url, identity.model))
+    if identity.role is not Role.ROUTER:  # A router has no ranks, and its stacks prove nothing.
+        checks.append(await asyncio.to_thread(_stacks, url))
+    return Examination(checks, version)
+
+
+def _router(url: str, identity: Identity, behind: Mapping[str, str | None]) -> Check:
+    summary = f"{url} is a router that serves {identity.model}"
+    if not behind:
+        summary += ", and it shows neither the versions nor the flags of its engines."
+        fix = "Give a --config that lists it with `role: router`, and the engines behind it."
+        return Check("engine", Level.WARNING, summary, fix)
+    engines = (f"{name} (version {version or 'unknown'})" for name, version in behind.items())
+    return Check("engine", Level.OK, f"{summary} from {', '.join(engines)}.")
 
 
 def _unreachable(answer: Answer, url: str) -> Check:
@@ -56,10 +88,24 @@ def _unreachable(answer: Answer, url: str) -> Check:
     return Check("engine", Level.ERROR, f"{url} cannot be used: {cause}.", fix)
 
 
+async def _tool_calls(sender: Sender, url: str, identity: Identity) -> list[Check]:
+    """The two findings say which is which only if they differ."""
+    whole = await _tool_call(sender, url, identity, stream=False)
+    streamed = await _tool_call(sender, url, identity, stream=True)
+    if whole.summary == streamed.summary:
+        return [whole, streamed]
+    return [
+        replace(whole, summary=f"Not streamed: {whole.summary}"),
+        replace(streamed, summary=f"Streamed: {streamed.summary}"),
+    ]
+
+
 async def _tool_call(sender: Sender, url: str, identity: Identity, *, stream: bool) -> Check:
     name = f"tool_call_{'streamed' if stream else 'whole'}"
     if identity.role.is_disaggregated:
-        summary = "A prefill or decode server cannot answer alone; examine the router."
+        summary = (
+            "A prefill or decode server cannot answer alone, so tool calls are tried at a router."
+        )
         return Check(name, Level.SKIPPED, summary)
     request: dict[str, Any] = {
         "model": identity.model,

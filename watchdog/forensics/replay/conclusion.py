@@ -1,15 +1,16 @@
-"""Turns the bad rates of a replay into one sentence about the likely cause."""
+"""Turns the bad rates of a replay into what they show, and what they leave open."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import StrEnum
-from itertools import combinations
+from typing import Any
 
-from ..rates import Rate, p_value, percent, pooled
-from .conditions import Condition, Factor
+from ..rates import Rate, percent, pooled
+from .conditions import Condition, Factor, levels_of
+from .evidence import Round, Weighed, weigh
 
-FALSE_CLAIM_RISK = 0.05
-"""The significance level, which is divided among all the pairs of conditions that are compared."""
+_CACHE_UNTESTED = "The KV cache is not ruled out, since its bypass was not confirmed."
+_ONE_LEVEL = "it had only one setting"
 
 
 class ReplayOutcome(StrEnum):
@@ -21,14 +22,13 @@ class ReplayOutcome(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Effect:
-    """Two conditions that differ in only one factor, and whose rates differ significantly."""
+    """A factor that the bad rate was shown to depend on."""
 
     factor: Factor
-    worse: Condition
-    better: Condition
-    p_value: float
+    worse: tuple[Any, ...]
+    better: tuple[Any, ...]
     only: bool
-    """The better condition had no bad response at all."""
+    """The better levels had no bad response at all."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,73 +36,138 @@ class Conclusion:
     outcome: ReplayOutcome
     sentence: str
     effects: tuple[Effect, ...] = ()
+    cleared: tuple[Factor, ...] = ()
+    """Their levels were shown to be alike."""
+    undecided: tuple[Factor, ...] = ()
+    """They were varied, but there were too few bad responses to say all that matters."""
+    untested: dict[Factor, str] = field(default_factory=dict)
+    """Why a factor, or some of its levels, could not be compared."""
+
+    def points_to(self, condition: Condition, but_for: Factor | None = None) -> bool:
+        """Whether the condition is on the worse side of every effect."""
+        effects = (effect for effect in self.effects if effect.factor is not but_for)
+        return all(getattr(condition, effect.factor) in effect.worse for effect in effects)
 
 
-def conclude(rates: Mapping[Condition, Rate]) -> Conclusion:
-    rates = {condition: rate for condition, rate in rates.items() if rate.total}
+def conclude(
+    rounds: Sequence[Round],
+    unproven: Collection[Condition] = (),
+    left_out: Mapping[Factor, str] = {},
+) -> Conclusion:
+    """`unproven` are the conditions that may not have used or bypassed the cache as meant.
+
+    They say nothing about the cache. `left_out` says why the plan does not cover a factor.
+    """
+    rates = totals(rounds)
     overall = pooled(rates.values())
     if not overall.total:
-        return Conclusion(
-            ReplayOutcome.NO_ANSWERS, "No request was answered, so nothing was learned."
-        )
+        sentence = "No request was answered, so nothing was learned."
+        return Conclusion(ReplayOutcome.NO_ANSWERS, sentence)
+    varied = [factor for factor in Factor if len(levels_of(rates, factor)) > 1]
+    proven = [{c: rate for c, rate in each.items() if c not in unproven} for each in rounds]
+    weighed = {f: weigh(proven if f is Factor.CACHE else rounds, f, len(varied)) for f in varied}
+    untested = _untested(rates, weighed, unproven) | dict(left_out)
     if not overall.bad:
-        ceiling = percent(max(rate.interval[1] for rate in rates.values()))
-        return Conclusion(
-            ReplayOutcome.NOT_REPRODUCED,
-            f"No bad response in {overall.total:,}: under these conditions the rate is "
-            f"below {ceiling}.",
-        )
-    if effects := _effects(rates):
-        where = " and ".join(_where(effect, rates) for effect in effects)
+        sentence = _not_reproduced(rates, overall)
+        return Conclusion(ReplayOutcome.NOT_REPRODUCED, sentence, untested=untested)
+
+    compared = {factor: found for factor, found in weighed.items() if len(found.rates) > 1}
+    effects = tuple(_effect(factor, found) for factor, found in compared.items() if found.worse)
+    cleared = tuple(f for f, found in compared.items() if found.settled and not found.worse)
+    undecided = tuple(factor for factor, found in compared.items() if not found.settled)
+    if effects:
+        where = " and ".join(map(_where, effects))
         sentence = f"{where[0].upper()}{where[1:]}: suspect {_suspect(effects)}."
-        return Conclusion(ReplayOutcome.CAUSE_FOUND, sentence, effects)
-    return Conclusion(ReplayOutcome.REPRODUCED, _without_cause(rates, overall))
+    elif undecided:
+        sentence = f"Bad in {overall}, too few to tell whether {listed(undecided, 'or')} matters."
+    elif untested:
+        sentence = f"Bad in {overall}. The cause may lie in what was not tested."
+    else:
+        sentence = (
+            f"Bad under every condition, {overall} in all: suspect what they share, which is "
+            "the parser, the chat template, the model, the engine's build and the prompt."
+        )
+    if any(not condition.cache for condition in unproven) and Factor.CACHE not in compared:
+        sentence += f" {_CACHE_UNTESTED}"
+    outcome = ReplayOutcome.CAUSE_FOUND if effects else ReplayOutcome.REPRODUCED
+    return Conclusion(outcome, sentence, effects, cleared, undecided, untested)
 
 
-def _effects(rates: Mapping[Condition, Rate]) -> tuple[Effect, ...]:
-    """The clearest effect of each factor that has one."""
-    pairs = [pair for pair in combinations(rates, 2) if len(pair[0].differences(pair[1])) == 1]
-    found = []
-    for pair in pairs:
-        better, worse = sorted(pair, key=lambda condition: rates[condition].share)
-        (factor,) = worse.differences(better)
-        chance = p_value(rates[worse], rates[better])
-        # Unpinned requests go to all ranks, so a higher rate among them points to no rank.
-        if chance * len(pairs) <= FALSE_CLAIM_RISK and (factor, worse.rank) != (Factor.RANK, None):
-            found.append(Effect(factor, worse, better, chance, only=not rates[better].bad))
-    found.sort(key=lambda effect: effect.p_value, reverse=True)
-    clearest = {effect.factor: effect for effect in found}
-    return tuple(clearest[factor] for factor in Factor if factor in clearest)
+def totals(rounds: Iterable[Round]) -> dict[Condition, Rate]:
+    rates: dict[Condition, Rate] = {}
+    for counted in rounds:
+        for condition, rate in counted.items():
+            rates[condition] = rates.get(condition, Rate()) + rate
+    return rates
 
 
-def _where(effect: Effect, rates: Mapping[Condition, Rate]) -> str:
+def by_level(rates: Round) -> dict[tuple[Factor, Any], Rate]:
+    found: dict[tuple[Factor, Any], Rate] = {}
+    for condition, rate in rates.items():
+        for level in condition.levels:
+            found[level] = found.get(level, Rate()) + rate
+    return found
+
+
+def listed(factors: Iterable[Factor], joint: str) -> str:
+    *first, last = (factor.noun for factor in factors)
+    return f"{', '.join(first)} {joint} {last}" if first else last
+
+
+def _untested(
+    rates: Round, weighed: Mapping[Factor, Weighed], unproven: Collection[Condition]
+) -> dict[Factor, str]:
+    """The rank and the engine are not missed here, since there may be only one of each."""
+    always = (Factor.CONCURRENCY, Factor.CACHE, Factor.TEMPERATURE)
+    found = {factor: _ONE_LEVEL for factor in always if factor not in weighed}
+    if Factor.CACHE in weighed and len(weighed[Factor.CACHE].rates) < 2:
+        if any(not condition.cache for condition in unproven):
+            found[Factor.CACHE] = "its bypass was not confirmed"
+        else:
+            found[Factor.CACHE] = "no response had cached tokens"
+    for factor in weighed:
+        answered = levels_of((c for c, rate in rates.items() if rate.total), factor)
+        if silent := [level for level in levels_of(rates, factor) if level not in answered]:
+            labels = ", ".join(map(factor.label, silent))
+            found[factor] = f"no request was answered with {factor} {labels}"
+    return found
+
+
+def _not_reproduced(rates: Round, overall: Rate) -> str:
+    ceiling = max(rate.interval[1] for rate in by_level(rates).values() if rate.total)
+    sentence = f"No bad response in {overall.total:,}: the rate is below "
+    sentence += percent(overall.interval[1])
+    if ceiling > overall.interval[1]:
+        sentence += f" in all, and below {percent(ceiling)} at each setting"
+    return f"{sentence}."
+
+
+def _effect(factor: Factor, found: Weighed) -> Effect:
+    better = tuple(level for level in found.rates if level not in found.worse)
+    return Effect(factor, found.worse, better, not any(found.rates[b].bad for b in better))
+
+
+def _where(effect: Effect) -> str:
     degree = "only" if effect.only else "more often"
-    worse = effect.worse
+    labels = ", ".join(map(effect.factor.label, effect.worse))
     match effect.factor:
         case Factor.CONCURRENCY if _heavier(effect):
             return f"{degree} under load"
         case Factor.CONCURRENCY:
-            return f"{degree} at the lower concurrency of {worse.concurrency}"
+            return f"{degree} at the lower concurrency of {labels}"
         case Factor.CACHE:
-            return f"{degree} {'with' if worse.cache else 'without'} the cache"
-        case Factor.TEMPERATURE if worse.temperature is None:
+            return f"{degree} {'with' if True in effect.worse else 'without'} the cache"
+        case Factor.TEMPERATURE if effect.worse == (None,):
             return f"{degree} at the default temperature"
         case Factor.TEMPERATURE:
-            return f"{degree} at temperature {worse.temperature:g}"
+            return f"{degree} at temperature {labels}"
         case Factor.UPSTREAM:
-            return f"{degree} on {worse.upstream}"
-    failing = [
-        str(condition.rank)
-        for condition, rate in rates.items()
-        if condition.rank is not None and rate.bad and set(worse.differences(condition)) <= {"rank"}
-    ]
-    if effect.only and len(failing) > 1:
-        return f"only on ranks {', '.join(failing)}"
-    return f"{degree} on rank {worse.rank}"
+            return f"{degree} on {labels}"
+    return f"{degree} on {'ranks' if len(effect.worse) > 1 else 'rank'} {labels}"
 
 
 def _heavier(effect: Effect) -> bool:
-    return effect.worse.concurrency > effect.better.concurrency
+    return bool(min(effect.worse) > min(effect.better, default=0))
 
 
 def _suspect(effects: tuple[Effect, ...]) -> str:
@@ -112,31 +177,11 @@ def _suspect(effects: tuple[Effect, ...]) -> str:
     if Factor.RANK in by_factor:
         return "that rank's GPUs or its state, not the model"
     if cache := by_factor.get(Factor.CACHE):
-        return "the KV cache" if cache.worse.cache else "prefill, such as its chunking"
+        return "the KV cache" if True in cache.worse else "prefill, such as its chunking"
     if load := by_factor.get(Factor.CONCURRENCY):
         if _heavier(load):
             return "batching: the scheduler, or a kernel that large batches select"
         return "a kernel or a CUDA graph that small batches select"
-    if by_factor[Factor.TEMPERATURE].worse.temperature == 0:
+    if by_factor[Factor.TEMPERATURE].worse == (0,):
         return "greedy decoding, so raise the temperature"
     return "sampling, so try another temperature or a lower top_p"
-
-
-def _without_cause(rates: Mapping[Condition, Rate], overall: Rate) -> str:
-    if len(rates) == 1:
-        return f"Bad in {overall}; one condition cannot show why."
-    if all(rate.bad >= 5 for rate in rates.values()):
-        return (
-            f"Bad under every condition, {overall} in all: suspect what they share, which is "
-            "the parser, the chat template, the model and the prompt."
-        )
-    return (
-        f"Bad in {overall}, too few to tell the conditions apart: "
-        f"repeat with --times {_times_to_separate(rates)}."
-    )
-
-
-def _times_to_separate(rates: Mapping[Condition, Rate]) -> int:
-    """Enough requests for 15 bad responses in the worst condition: significant against zero."""
-    worst = max(rates.values(), key=lambda rate: rate.share)
-    return max(2 * worst.total, -(-15 * worst.total // worst.bad))

@@ -1,6 +1,6 @@
 """The conditions that a replay sends its requests under, and how they are combined."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from itertools import product
@@ -8,7 +8,7 @@ from typing import Any
 
 from ...common.errors import UserError
 
-MAX_CONDITIONS = 72
+MAX_CONDITIONS = 512
 MAX_CONCURRENCY = 1000
 
 
@@ -20,6 +20,21 @@ class Factor(StrEnum):
     TEMPERATURE = "temperature"
     RANK = "rank"
     UPSTREAM = "upstream"
+
+    @property
+    def noun(self) -> str:
+        other_words = {"concurrency": "load", "rank": "DP rank", "upstream": "engine"}
+        return f"the {other_words.get(self, self)}"
+
+    def label(self, level: Any) -> str:
+        match self:
+            case Factor.CACHE:
+                return "on" if level else "bypassed"
+            case Factor.TEMPERATURE:
+                return "default" if level is None else f"{level:g}"
+            case Factor.RANK if level is None:
+                return "any"
+        return str(level)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,26 +48,20 @@ class Condition:
     """None leaves the choice of a data-parallel rank to the engine."""
 
     def label(self, factor: Factor) -> str:
-        value = getattr(self, factor)
-        match factor:
-            case Factor.CACHE:
-                return "on" if value else "bypassed"
-            case Factor.TEMPERATURE:
-                return "default" if value is None else f"{value:g}"
-            case Factor.RANK if value is None:
-                return "any"
-        return str(value)
+        return factor.label(getattr(self, factor))
 
-    def differences(self, other: "Condition") -> list[Factor]:
-        return [factor for factor in Factor if getattr(self, factor) != getattr(other, factor)]
+    @property
+    def levels(self) -> list[tuple[Factor, Any]]:
+        return [(factor, getattr(self, factor)) for factor in Factor]
 
-    def requests(self, times: int | None) -> int:
-        """How many requests to send. Fewer than the concurrency could never reach it.
+    @property
+    def batch(self) -> tuple[str, int]:
+        """Conditions that agree in this are sent together, with their requests shuffled."""
+        return self.upstream, self.concurrency
 
-        The default is enough to distinguish a bad rate of 15% from zero, and for most requests to
-        start at full load.
-        """
-        return max(times, self.concurrency) if times else max(100, 3 * self.concurrency)
+
+def levels_of(conditions: Iterable[Condition], factor: Factor) -> list[Any]:
+    return list(dict.fromkeys(getattr(condition, factor) for condition in conditions))
 
 
 def every_combination(base: Condition, levels: Mapping[Factor, Sequence[Any]]) -> list[Condition]:

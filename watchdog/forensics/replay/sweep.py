@@ -1,85 +1,59 @@
-"""Sends a workload under each condition in turn, and counts the bad responses."""
+"""Sends a workload under a plan's conditions, round by round, and counts the bad responses."""
 
 import asyncio
-import secrets
 from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from random import Random
 from typing import Any
 
 from ..rates import Rate
-from .conclusion import Conclusion, conclude
-from .conditions import Condition, Factor
+from .conditions import Condition, Factor, levels_of
+from .plan import Plan, next_round
+from .result import SweepResult, Tally
 from .sender import Sender
 from .workload import CHAT_PATH, Request, Workload
 
 Advance = Callable[[], None]
 _GIVE_UP_AFTER = 10
-"""A condition is abandoned after this many failed requests, unless one has been answered."""
+"""A batch skips a level, such as one rank, after this many failures without an answer."""
 _MASS_CANCEL_PAUSE = 1.0
-
-
-@dataclass(slots=True)
-class Tally:
-    rate: Rate = field(default_factory=Rate)
-    causes: Counter[str] = field(default_factory=Counter)
-    problems: Counter[str] = field(default_factory=Counter)
-
-
-@dataclass(frozen=True, slots=True)
-class SweepResult:
-    tallies: dict[Condition, Tally]
-    after_mass_cancel: dict[str, str]
-    """For each upstream, how it failed after the mass cancel. Empty if it still answers."""
-
-    @property
-    def conclusion(self) -> Conclusion:
-        return conclude({condition: tally.rate for condition, tally in self.tallies.items()})
-
-    def passed(self, max_bad: float) -> bool:
-        failed = any(t.problems or t.rate.share > max_bad for t in self.tallies.values())
-        return not (failed or any(self.after_mass_cancel.values()))
-
-    def to_json(self, max_bad: float) -> dict[str, Any]:
-        conclusion = self.conclusion
-        return {
-            "conditions": [
-                {factor.value: getattr(condition, factor) for factor in Factor}
-                | tally.rate.to_json()
-                | {"causes": dict(tally.causes), "errors": dict(tally.problems)}
-                for condition, tally in self.tallies.items()
-            ],
-            "result": conclusion.outcome,
-            "sentence": conclusion.sentence,
-            "factors": [effect.factor for effect in conclusion.effects],
-            "mass_cancel": {url: why or "answers" for url, why in self.after_mass_cancel.items()},
-            "passed": self.passed(max_bad),
-        }
+_CONTROL_REQUESTS = 9
+"""The most that are sent to learn whether an engine counts cached tokens."""
 
 
 async def run_sweep(
     make_sender: Callable[[], Sender],
     workload: Workload,
-    counts: Mapping[Condition, int],
+    plan: Plan,
     advance: Advance,
     mass_cancel_model: str | None,
 ) -> SweepResult:
-    """Send each condition's count of requests, and end with a mass cancel if given a model."""
-    tallies, after = {}, {}
+    """Send rounds until the plan wants no more, and end with a mass cancel if given a model."""
+    result = SweepResult(plan, {condition: Tally() for condition in plan.conditions})
     async with make_sender() as sender:
-        for condition, count in counts.items():
-            tallies[condition] = await _tally(sender, workload, condition, count, advance)
+        batches = _Batches(sender, workload, advance, result.tallies)
+        while counts := next_round(plan, result.rounds, result.conclusion):
+            result.rounds.append(await batches.send_round(counts))
+            result.counting |= {c.upstream for c, t in result.tallies.items() if t.cache.counted}
+        # If only salted requests were sent, the lack of a count may mean that nothing was cached.
+        salted = {c.upstream for c, t in result.tallies.items() if not c.cache and t.rate.total}
+        for url in salted - result.counting - {c.upstream for c in plan.conditions if c.cache}:
+            if await _counts_cached_tokens(sender, workload, url):
+                result.counting.add(url)
         if mass_cancel_model is not None:
-            peak = max(condition.concurrency for condition in counts)
-            for url in dict.fromkeys(condition.upstream for condition in counts):
-                after[url] = await _mass_cancel(sender, url, mass_cancel_model, peak)
-    return SweepResult(tallies, after)
+            for url in levels_of(plan.conditions, Factor.UPSTREAM):
+                problem = await _mass_cancel(sender, url, mass_cancel_model, plan.peak)
+                result.after_mass_cancel[url] = problem
+    return result
 
 
 def apply_condition(condition: Condition, request: Request, path: str) -> Request:
+    """The request for this condition, but for its salt, which the sender adds."""
     request = dict(request)
-    if not condition.cache:
-        request["cache_salt"] = secrets.token_hex(16)
+    if request.get("stream") and path.endswith("/completions"):
+        # Such a stream has a count of cached tokens only if it asks for its usage.
+        request["stream_options"] = (request.get("stream_options") or {}) | {"include_usage": True}
     if condition.rank is not None:
         request["routed_dp_rank"] = condition.rank
     if condition.temperature is not None and path == "/generate":
@@ -90,27 +64,63 @@ def apply_condition(condition: Condition, request: Request, path: str) -> Reques
     return request
 
 
-async def _tally(
-    sender: Sender, workload: Workload, condition: Condition, count: int, advance: Advance
-) -> Tally:
-    tally, remaining = Tally(), iter(range(count))
+async def _counts_cached_tokens(sender: Sender, workload: Workload, upstream: str) -> bool:
+    """Repeat one request without a salt, until its response has a count."""
+    request = apply_condition(Condition(upstream), next(workload.requests(0, 1)), workload.path)
+    for _ in range(_CONTROL_REQUESTS):
+        judgement = (await sender.send(upstream, workload.path, request)).judgement
+        if judgement is None or judgement.usage.cached_tokens is not None:
+            return judgement is not None
+    return False
 
-    async def work(worker: int) -> None:
-        requests = workload.requests(worker, condition.concurrency)
-        for _ in remaining:
-            request = apply_condition(condition, next(requests), workload.path)
-            sent = await sender.send(condition.upstream, workload.path, request)
-            advance()
-            if sent.judgement is None:
-                tally.problems[sent.problem] += 1
-                if not tally.rate.total and tally.problems.total() >= _GIVE_UP_AFTER:
-                    return
-            else:
-                tally.rate += Rate(sent.judgement.bad, 1)
-                tally.causes.update(finding.cause.value for finding in sent.judgement.findings[:1])
 
-    await asyncio.gather(*map(work, range(condition.concurrency)))
-    return tally
+class _Batches:
+    """Sends the conditions of one upstream and concurrency together, in a shuffled order.
+
+    So they meet the same load, the same prompts and the same moment of a fault that comes and goes.
+    """
+
+    def __init__(
+        self, sender: Sender, workload: Workload, advance: Advance, tallies: dict[Condition, Tally]
+    ) -> None:
+        self._sender, self._workload = sender, workload
+        self._advance, self._tallies = advance, tallies
+        self._random = Random()
+        # A worker's conversation goes on in the next round.
+        self._requests = cache(lambda batch, worker: workload.requests(worker, batch[1]))
+
+    async def send_round(self, counts: Mapping[Condition, int]) -> dict[Condition, Rate]:
+        rates = dict.fromkeys(counts, Rate())
+        for batch in dict.fromkeys(condition.batch for condition in counts):
+            order = [c for c, count in counts.items() if c.batch == batch for _ in range(count)]
+            self._random.shuffle(order)
+            await self._send_batch(batch, iter(order), rates)
+        return rates
+
+    async def _send_batch(
+        self, batch: tuple[str, int], order: Iterator[Condition], rates: dict[Condition, Rate]
+    ) -> None:
+        path = self._workload.path
+        failures: Counter[tuple[Factor, Any]] = Counter()
+        answered: set[tuple[Factor, Any]] = set()
+
+        async def work(worker: int) -> None:
+            for condition in order:
+                if any(
+                    failures[level] >= _GIVE_UP_AFTER for level in {*condition.levels} - answered
+                ):
+                    continue
+                request = apply_condition(condition, next(self._requests(batch, worker)), path)
+                sent = await self._sender.send(batch[0], path, request, salted=not condition.cache)
+                self._advance()
+                self._tallies[condition].add(sent)
+                if sent.judgement is None:
+                    failures.update(condition.levels)
+                else:
+                    answered.update(condition.levels)
+                    rates[condition] += Rate(sent.judgement.bad, 1)
+
+        await asyncio.gather(*map(work, range(batch[1])))
 
 
 async def _mass_cancel(sender: Sender, upstream: str, model: str, count: int) -> str:

@@ -4,7 +4,11 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ...inspection.advice import Known, advice_for
+from ...inspection.verdicts import Cause
+from ...store import clients
 from ...store.records import Capture, Finding, Output
+from ...wire.cache_salt import own_salt
 from .markdown import bullets, code, collapsed, fence, plain, section, table
 
 SHOWN_AROUND_MARK = 3000
@@ -60,7 +64,7 @@ def _what_happened(capture: Capture) -> str:
 
 def title(capture: Capture) -> str:
     what, cause = _what_happened(capture), capture.response.cause or capture.response.verdict
-    return f"{what[0].upper()}{what[1:]} ({cause.replace('_', ' ')})"
+    return f"{what[0].upper()}{what[1:]} ({cause})"
 
 
 def summary(capture: Capture) -> str:
@@ -104,9 +108,16 @@ def _invocation(capture: Capture) -> list[tuple[str, str]]:
         ("Route", f"{code(capture.path)}, {'streamed' if capture.streamed else 'not streamed'}"),
         ("Tools declared", declared),
     ]
+    known = capture.references
+    ids = {"Response id": known.response_ids, "X-Request-Id": known.request_ids}
+    ids |= {"Trace id": known.trace_ids}
+    ids |= {"Client": [] if row.client is None else [clients.spelled(row.client)]}
+    rows += [(name, ", ".join(map(code, given))) for name, given in ids.items() if given]
     if row.tools and body:
         choice = body.get("tool_choice", "auto (not set)")
         rows.append(("Tool choice", value(choice) if isinstance(choice, str) else "an object"))
+    if own_salt((capture.request or "")[:100].encode()):
+        rows.append(("Cache bypass", _bypass(row.cached_tokens)))
     figures = {
         "Earlier rounds": row.rounds,
         "Prompt tokens": row.prompt_tokens,
@@ -115,6 +126,12 @@ def _invocation(capture: Capture) -> list[tuple[str, str]]:
         "DP rank": row.dp_rank,
     }
     return rows + [(name, f"{number:,}") for name, number in figures.items() if number is not None]
+
+
+def _bypass(cached_tokens: int | None) -> str:
+    if cached_tokens is None:
+        return "asked for, but not confirmed: the engine gave no count of cached tokens"
+    return "asked for, but tokens were cached" if cached_tokens else "confirmed"
 
 
 def _actual(capture: Capture) -> str:
@@ -171,16 +188,20 @@ def _beginning(text: str, size: int) -> list[str]:
     return [fence(text[:size]), *more]
 
 
-def likely_cause(capture: Capture) -> str:
+def likely_cause(capture: Capture, known: Known) -> str:
     advice = {finding.cause: finding.advice for finding in capture.findings}
+    advice |= {cause: advice_for(cause, known) for cause in Cause if cause in advice}
     return bullets(f"{code(cause)}: {plain(text)}" for cause, text in advice.items())
 
 
 def steps(capture: Capture) -> list[str]:
     replay = f"sglang-watchdog replay {capture.id if capture.request else '--upstream URL'}"
+    bisect = f"sglang-watchdog bisect {f'{capture.id} ' if capture.request else ''}-- COMMAND"
     return [
         f"{code(replay)} shows whether it needs the load, the cache, the temperature or one rank.",
+        "Its test of the cache counts only if it confirms the bypass; `doctor` checks that too.",
         "Change one thing at a time, and let `sglang-watchdog compare` judge each change.",
+        f"On a host without traffic, {code(bisect)} changes the engine's flags for you.",
     ]
 
 

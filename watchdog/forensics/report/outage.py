@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ...engine import stacks
 from ...store.records import Evidence, Incident, IncidentKind
 from .markdown import bullets, code, fence, plain, section, table
 
@@ -46,9 +47,12 @@ _CAUSES = {
 _TITLES = {IncidentKind.WEDGE: "The engine hangs", IncidentKind.DOWN: "The engine went down"}
 
 
-def title(incident: Incident) -> str:
+def title(incident: Incident, evidence: Sequence[Evidence]) -> str:
+    """Identifiers stay as they are, since people search for them."""
     what = _TITLES.get(incident.kind, "Restarts do not bring the engine back")
-    return f"{what} ({incident.reason_code.replace('_', ' ')})"
+    if incident.kind is IncidentKind.WEDGE and (groups := _latest(evidence, "stacks")):
+        what += f" in {groups[0]['site'].partition(' ')[0]}"
+    return f"{what} ({incident.reason_code})"
 
 
 def _latest(evidence: Sequence[Evidence], key: str) -> Any:
@@ -61,12 +65,13 @@ def findings(evidence: Sequence[Evidence]) -> list[str]:
     if not evidence:
         return [section("Evidence", "None was saved with this incident.")]
     lines = next((item.log for item in reversed(evidence) if item.log), [])
-    log = [line[:MAX_LINE] for line in lines[-MAX_LOG_LINES:]]
+    log = [_cut(line) for line in lines[-MAX_LOG_LINES:]]
     return [
         section("Stacks by rank", *_stacks(evidence)),
         section("Progress by DP rank", _records(_latest(evidence, "ranks"))),
         section("Processes", _records(_latest(evidence, "processes"))),
         section("GPUs", _records(_latest(evidence, "gpus"))),
+        section("Environment", _environment(evidence)),
         section("GPU faults", bullets(_gpu_faults(evidence)[:MAX_FAULTS])),
         section("Cancellations before it", _cancellations(evidence[0].details)),
         section("Last log lines", fence("\n".join(log)) if log else "None were kept."),
@@ -83,12 +88,31 @@ def _stacks(evidence: Sequence[Evidence]) -> list[str]:
         heading = f"**{plain(', '.join(group['ranks']))}** in {code(group['site'])}"
         activity = group.get("activity")
         blocks.append(f"{heading}, {plain(activity)}" if activity else heading)
-        blocks.append(fence("\n".join(frame[:MAX_LINE] for frame in group["frames"][:MAX_FRAMES])))
+        blocks.append(fence("\n".join(_frames(group["frames"]))))
     if len(groups) > MAX_STACKS:
         blocks.append(f"{len(groups) - MAX_STACKS} more stacks are left out.")
     if unseen := _latest(evidence, "unseen_ranks"):
         blocks.append(f"Ranks that could not be sampled: {code(unseen)}.")
     return blocks
+
+
+def _frames(frames: Sequence[str]) -> list[str]:
+    lines = [_cut(frame) for frame in frames[:MAX_FRAMES]]
+    if (more := len(frames) - MAX_FRAMES) > 0:
+        count = f"{more} or more" if len(frames) >= stacks.MAX_FRAMES else str(more)
+        lines.append(f"… cut here; outer frames left out: {count}")
+    return lines
+
+
+def _cut(line: str) -> str:
+    return line if len(line) <= MAX_LINE else f"{line[: MAX_LINE - 1]}…"
+
+
+def _environment(evidence: Sequence[Evidence]) -> str:
+    if not (versions := _latest(evidence, "versions")):
+        return "The versions of torch, the driver and the OS could not be read."
+    shown = {"torch": "unknown"} | versions
+    return table(("Part", "Version"), [(plain(part), code(shown[part])) for part in shown])
 
 
 def _gpu_faults(evidence: Sequence[Evidence]) -> list[str]:

@@ -1,0 +1,101 @@
+"""The search, against engines whose verdict is a function of the changes."""
+
+from itertools import combinations
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sglang_watchdog.forensics.bisect.command_line import Edit
+from sglang_watchdog.forensics.bisect.search import Result, Step, next_step, usual_launches
+from sglang_watchdog.forensics.bisect.soundness import Verdict
+from sglang_watchdog.forensics.bisect.suspects import Suspect
+
+CACHES = [
+    Suspect("tiers", Edit()),
+    Suspect("overlap", Edit()),
+    Suspect("prefix", Edit(), includes=("tiers",), last_resort=True),
+]
+
+
+def lettered(letters, harmful=""):
+    return [Suspect(letter, Edit(), may_harm=letter in harmful) for letter in letters]
+
+
+def cured_by(*cures, no_start=(), harmful=""):
+    def engine(step):
+        if any(step.changes >= set(changes) for changes in no_start):
+            return Verdict.NONE
+        cured = any(step.changes >= set(cure) for cure in cures)
+        return Verdict.SOUND if cured and not step.changes & set(harmful) else Verdict.FAILS
+
+    return engine
+
+
+def search(suspects, engine):
+    """The result, the cures as lists of names, and the verdicts of all launches but the first."""
+    verdicts = {}
+    while isinstance(step := next_step(suspects, verdicts), Step):
+        assert step not in verdicts and step != Step()
+        verdicts[step] = engine(step)
+    return step.result, [[suspect.name for suspect in cure] for cure in step.cures], verdicts
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4, 5, 8, 9, 16, 26])
+def test_one_flag_is_found_and_switched_back_within_the_launches_of_the_plan(size):
+    letters, launches = "abcdefghijklmnopqrstuvwxyz"[:size], []
+    for hidden in letters:
+        result, cures, verdicts = search(lettered(letters, letters[-2:]), cured_by(hidden))
+        assert (result, cures) == (Result.FOUND, [[hidden]])
+        assert verdicts[Step(frozenset(hidden))] is Verdict.SOUND
+        assert verdicts[Step(switches_back=True)] is Verdict.FAILS
+        launches.append(1 + len(verdicts))
+    assert usual_launches(size) - 1 <= max(launches) <= usual_launches(size)
+
+
+def test_every_pair_is_found_whether_both_changes_are_needed_or_either_cures():
+    for first, second in combinations("abcdefg", 2):
+        _, cures, verdicts = search(lettered("abcdefg"), cured_by(first + second))
+        assert cures == [[first, second]]
+        assert {verdicts[Step(frozenset(one))] for one in (first, second)} == {Verdict.FAILS}
+        assert search(lettered("abcdefg"), cured_by(first, second))[1] == [[first], [second]]
+
+
+@pytest.mark.parametrize(
+    ("hidden", "found"),
+    [
+        ([["tiers"]], [["tiers"]]),
+        ([["prefix"]], [["prefix"]]),
+        ([["tiers", "overlap"]], [["tiers", "overlap"]]),
+        ([["prefix"], ["named"]], [["named"], ["prefix"]]),
+    ],
+)
+def test_the_narrower_cure_is_preferred(hidden, found):
+    assert search([*CACHES, Suspect("named", Edit())], cured_by(*hidden))[1] == found
+
+
+def test_no_flag_helps_is_known_after_two_more_launches():
+    result, cures, verdicts = search(lettered("abcdefgh"), cured_by())
+    assert (result, cures, len(verdicts)) == (Result.NO_FLAG_HELPS, [], 2)
+
+
+def test_a_failure_that_has_gone_by_itself_is_not_credited_to_a_flag():
+    assert search(lettered("abcd"), lambda _: Verdict.SOUND)[0] is Result.UNCONFIRMED
+
+
+@pytest.mark.parametrize("broken", ["a", "c", "e", "ab", "ad", "de"])
+def test_a_change_that_keeps_the_engine_from_starting_hides_no_cure(broken):
+    for hidden in set("abcde") - {broken}:
+        assert search(lettered("abcde"), cured_by(hidden, no_start=[broken]))[1] == [[hidden]]
+
+
+@pytest.mark.parametrize("hidden", "abcd")
+def test_a_change_that_does_harm_hides_no_cure(hidden):
+    assert search(lettered("abcde", harmful="de"), cured_by(hidden, harmful="e"))[1] == [[hidden]]
+
+
+@given(st.randoms(use_true_random=False), st.integers(0, 6))
+def test_whatever_the_verdicts_the_search_ends_and_every_cure_was_seen_sound(random, size):
+    result, cures, verdicts = search(lettered("abcdef"[:size]), lambda _: random.choice([*Verdict]))
+    assert all(verdicts[Step(frozenset(cure))] is Verdict.SOUND for cure in cures)
+    assert (result is Result.FOUND) == (verdicts.get(Step(switches_back=True)) is Verdict.FAILS)

@@ -1,0 +1,1 @@
+"""Finds the engine flag that a failure depends on, by launching the engine with flags changed."""

@@ -1,0 +1,88 @@
+"""What a search was asked to do."""
+
+import hashlib
+import re
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from ...common.errors import UserError
+from ...engine.command import option, url_of
+from ...inspection.settings import InspectionSettings
+from ..replay.workload import Workload
+from .command_line import secrets_in, shown
+from .methods import TRAITS, Method
+from .suspects import Features, Suspect, built_in_suspects
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Job:
+    command: tuple[str, ...] = field(repr=False)
+    methods: tuple[Method, ...]
+    named: tuple[Suspect, ...] = ()
+    capture: Workload | None = None
+    router: str | None = None
+    api_key: str | None = field(default=None, repr=False)
+    concurrency: int = 80
+    max_tokens: int = 512
+    trials: int | None = None
+    """The most trials of one method on one launch. None leaves it to the method."""
+    timeout: float = 300.0
+    start_timeout: float = 1800.0
+    inspection: InspectionSettings = field(default_factory=InspectionSettings)
+
+    def __post_init__(self) -> None:
+        command = self.command
+        if any(re.fullmatch(r"-[a-z]*c", a) and " --" in b for a, b in pairwise(command)):
+            raise UserError(
+                "flags inside a shell's -c text cannot be changed; give the engine's own command, "
+                'or a script that passes "$@" on'
+            )
+        if option(command, "--nnodes") not in (None, "1"):
+            raise UserError("an engine on several hosts cannot be launched from one of them")
+        if option(command, "--disaggregation-mode") in ("prefill", "decode") and not self.router:
+            raise UserError(NEEDS_ROUTER)
+        try:
+            url_of(command)
+        except ValueError as error:
+            raise UserError(str(error)) from None
+
+    @property
+    def url(self) -> str:
+        return url_of(self.command)
+
+    @property
+    def secrets(self) -> set[str]:
+        named = [w for s in self.named for w in (*s.edit.variables, *s.edit.add)]
+        return secrets_in([*self.command, *named]) | ({self.api_key} if self.api_key else set())
+
+    @property
+    def fingerprint(self) -> str:
+        """The same for two runs whose verdicts can be mixed. No key goes into it."""
+        asked = (
+            shown(self.command),
+            [method.value for method in self.methods],
+            [suspect.name for suspect in self.named],
+            self.capture and self.capture.description,
+            (self.router, self.concurrency, self.max_tokens, self.trials),
+        )
+        return hashlib.sha256(ascii(asked).encode()).hexdigest()[:10]
+
+    def most_trials(self, method: Method) -> int:
+        return self.trials or max(TRAITS[method].most_trials, self.least_trials(method))
+
+    def least_trials(self, method: Method) -> int:
+        """Enough requests for most of them to start at full load."""
+        return 3 * self.concurrency if TRAITS[method].judges_chat else 1
+
+    def suspects(self, features: Features, *methods: Method) -> tuple[list[Suspect], list[str]]:
+        """The suspects that apply, and the names of those that are out of reach."""
+        judges_chat = any(TRAITS[method].judges_chat for method in methods)
+        found, stuck = built_in_suspects(self.command, features, judges_chat=judges_chat)
+        known = {suspect.edit for suspect in found}
+        return found + [suspect for suspect in self.named if suspect.edit not in known], stuck
+
+
+NEEDS_ROUTER = (
+    "a prefill or decode server answers only through its router; start the other server and the "
+    "router, and give --router"
+)
