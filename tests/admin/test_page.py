@@ -1,13 +1,13 @@
 """The status page in Chromium."""
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from support.browser import sign_in
 from support.clients import CHAT, WITH_TOOLS, block, dsml, http
 from support.hangs import CASES, GpuEngine
 from support.product import Product
 from support.simulator import Simulator
-from support.tools import program
 from support.waiting import wait_for
 
 pytestmark = pytest.mark.tools
@@ -30,21 +30,9 @@ def rig():
 
 
 @pytest.fixture
-def page(rig):
-    expect.set_options(timeout=20_000)
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=program("chromium")).new_page()
-        errors, requests = [], []
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto(rig[1].admin_url)
-        yield page
-        assert errors == [] and all(url.startswith("http://127.0.0.1:") for url in requests)
-
-
-def sign_in(page):
-    page.get_by_role("textbox", name="Admin token").fill("admin-token")
-    page.keyboard.press("Enter")
+def page(rig, tab):
+    tab.goto(rig[1].admin_url)
+    return tab
 
 
 def test_it_follows_a_wedged_rank_live(rig, page):
@@ -52,9 +40,11 @@ def test_it_follows_a_wedged_rank_live(rig, page):
     expect(card.get_by_role("img", name="8 bad of 28")).to_be_visible()
     rig[0].wedge("rank", 1)
     expect(card).to_contain_text("DP rank 1 of 2: The scheduler's heartbeat has stopped")
-    expect(page.locator(".incident").first).to_contain_text("No way to restart is configured")
+    expect(page.locator(".incident", has_text="wedge on")).to_contain_text(
+        "No way to restart is configured"
+    )
     rig[0].heal()
-    expect(page.locator(".incident").first).to_contain_text("resolved")
+    expect(page.locator(".incident", has_text="wedge on")).to_contain_text("resolved")
 
 
 def test_it_shows_what_each_rank_and_its_gpu_do_during_a_hang(page, tmp_path):
@@ -69,6 +59,27 @@ def test_it_shows_what_each_rank_and_its_gpu_do_during_a_hang(page, tmp_path):
         page.goto(product.admin_url)
         expect(page.get_by_role("region", name="GPUs of sglang")).to_contain_text("0% (55%)")
         expect(page.get_by_text("waiting for its GPU").first).to_be_visible()
+        page.get_by_role("link", name="Incident", exact=True).first.click()
+        stacks = page.get_by_role("region", name="Stacks by rank")
+        stacks.get_by_text("scheduler_").first.click()
+        expect(stacks.locator("pre").first).to_be_visible()
+
+
+def test_it_says_what_is_corrupt_and_which_remedy_is_in_force(page):
+    config = {
+        "integrity": {"interval": 0.1, "token_floor": 1_000_000},
+        "recovery": {"spike_remedies": ["flush_cache", "bypass_cache"]},
+    }
+    with Simulator() as engine, Product(engine.url, config=config) as product:
+        page.goto(product.admin_url)
+        card = page.get_by_role("region", name="sglang", exact=True)
+        expect(card).to_contain_text("Wrong probes in 3 h")
+        engine.set(stale_share=0.5)
+        expect(card.locator(".note.red")).to_contain_text("cached reads were wrong")
+        expect(card).to_contain_text("Tried: flush cache. The flush of the cache did not help")
+        expect(card).to_contain_text("In force: bypass cache.")
+        expect(card).to_contain_text("The bypass of the cache helped")
+        expect(page.get_by_role("region", name="Trouble")).to_contain_text("remedy")
 
 
 def test_captured_text_needs_the_token_and_stays_text(page):
@@ -88,14 +99,17 @@ def test_captured_text_needs_the_token_and_stays_text(page):
 def test_pause_and_resume_work_by_keyboard(rig, page):
     pause = page.get_by_role("button", name="Pause restarts")
     expect(pause).to_be_visible()
-    for _ in range(5):
+    for _ in range(12):
         page.keyboard.press("Tab")
-    expect(pause).to_be_focused()
-    page.keyboard.press("Enter")
+        if pause.evaluate("(button) => button === document.activeElement"):
+            break
+    for key in ("Enter", "Tab", "Enter"):
+        page.keyboard.press(key)
     sign_in(page)
-    expect(page.get_by_role("button", name="Resume restarts")).to_be_focused()
+    expect(page.get_by_role("button", name="Change the pause")).to_be_focused()
     assert rig[1].status()["recovery"]["paused"]
-    page.keyboard.press("Enter")
+    for key in ("Enter", "Tab", "Tab", "Tab", "Enter"):
+        page.keyboard.press(key)
     wait_for(lambda: not rig[1].status()["recovery"]["paused"])
 
 
@@ -103,7 +117,7 @@ def test_every_view_fits_a_phone_in_light_and_dark(rig, page):
     page.set_viewport_size({"width": 360, "height": 740})
     backgrounds = set()
     for scheme, view, text in (
-        ("light", "", "Incidents"),
+        ("light", "", "Latest incidents"),
         ("dark", "captures", "cap-"),
         ("dark", "compare/all", "95% interval"),
     ):

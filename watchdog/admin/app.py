@@ -1,7 +1,8 @@
 """The applications of the admin listener, with its open routes, and of a worker node."""
 
 import threading
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import msgspec
@@ -17,9 +18,11 @@ from ..health.probes.workers import GPUS_ROUTE, STACKS_ROUTE, HostStacks, read_h
 from .auth import Guard
 
 
-def _readiness(ready: Mapping[str, bool]) -> JSONResponse:
+def _readiness(ready: Mapping[str, bool], covered: Collection[str] = ()) -> JSONResponse:
+    """`covered` names the engines whose work a ready sibling does, behind a ready router."""
     unready = [name for name in ready if not ready[name]]
-    return JSONResponse({"ready": not unready, "not_ready": unready}, 503 if unready else 200)
+    serves = all(name in covered for name in unready)
+    return JSONResponse({"ready": serves, "not_ready": unready}, 200 if serves else 503)
 
 
 def build_app(
@@ -44,7 +47,9 @@ def build_app(
 
     @app.api_route("/readyz", methods=["GET", "HEAD"])
     async def readyz() -> JSONResponse:
-        return _readiness(ready())
+        if all((engines := ready()).values()):
+            return _readiness(engines)
+        return _readiness(engines, [e["name"] for e in describe()["engines"] if e["covered"]])
 
     @app.api_route("/readyz/{name}", methods=["GET", "HEAD"])
     async def readyz_of(name: str) -> JSONResponse:
@@ -54,7 +59,7 @@ def build_app(
 
     @app.get("/api/status")
     async def status() -> JSONResponse:
-        return JSONResponse(describe())
+        return JSONResponse(describe() | {"now": time.time()})
 
     return app
 

@@ -33,9 +33,10 @@ class Guard:
             raise HTTPException(403, "requests from other web origins are refused")
         if self.token is not None:
             if not _has_token(request, self.token):
+                problem = "wrong" if request.headers.get("authorization") else "missing"
                 raise HTTPException(
                     401,
-                    f"the admin token is needed to {purpose}, and it is missing or wrong",
+                    f"the admin token is needed to {purpose}, and it is {problem}",
                     headers={"WWW-Authenticate": "Bearer"},
                 )
         elif not self._on_loopback:

@@ -1,17 +1,19 @@
-"""Runs `compare` for the status page in a process of its own.
+"""Runs `compare` and `report` for the status page, or a spike's page, in a process of their own.
 
-A comparison takes seconds of CPU. In a thread, it would hold the GIL and delay relayed tokens.
+Either takes seconds of CPU. In a thread, it would hold the GIL and delay relayed tokens.
 """
 
 import json
 import subprocess
 import sys
 import threading
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from ..common.errors import UserError
 from ..forensics.compare.queries import compare_by
+from ..forensics.report.document import write_report
 from ..store.reader import Store
 
 TIME_LIMIT = 60.0
@@ -26,9 +28,18 @@ class Comparer:
         self._state_dir = state_dir
         self._one_at_a_time = threading.Lock()
 
-    def ask(self, engine: str | None, by: str) -> dict[str, Any]:
+    def ask(
+        self, engine: str | None, by: str, since: float | None = None, **epochs: int | None
+    ) -> dict[str, Any]:
         """Run one comparison and block until it ends. Raises `UserError` or `Unavailable`."""
-        question = json.dumps([str(self._state_dir), engine, by]).encode()
+        return self._run("compare", {"engine": engine, "by": by, "since": since, **epochs})
+
+    def report(self, identifier: str) -> dict[str, Any]:
+        """The bug report, without prompts. One on bad responses includes a comparison."""
+        return self._run("report", {"given": identifier})
+
+    def _run(self, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        question = json.dumps([str(self._state_dir), name, arguments]).encode()
         if not self._one_at_a_time.acquire(timeout=TIME_LIMIT):
             raise Unavailable("other comparisons are under way")
         try:
@@ -38,7 +49,7 @@ class Comparer:
                 command, input=question, capture_output=True, timeout=TIME_LIMIT, check=True
             )
         except (OSError, subprocess.SubprocessError):
-            raise Unavailable("the comparison failed; try `sglang-watchdog compare`") from None
+            raise Unavailable(f"it failed here; try `sglang-watchdog {name}`") from None
         finally:
             self._one_at_a_time.release()
         answer: dict[str, Any] = json.loads(done.stdout)
@@ -47,13 +58,15 @@ class Comparer:
         return answer
 
 
-def _compare(state_dir: str, engine: str | None, by: str) -> dict[str, Any]:
+def _answer(state_dir: str, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
     try:
         with Store.open(Path(state_dir)) as store:
-            return compare_by(store, engine, by).to_json()
+            if name == "report":
+                return asdict(write_report(store, **arguments))
+            return compare_by(store, **arguments).to_json()
     except UserError as error:
         return {"error": str(error)}
 
 
 if __name__ == "__main__":
-    json.dump(_compare(*json.load(sys.stdin)), sys.stdout)
+    json.dump(_answer(*json.load(sys.stdin)), sys.stdout)

@@ -2,30 +2,32 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
 from fastapi import APIRouter, Depends, HTTPException, Query
+from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse
 
 from ..common.errors import UserError
-from ..forensics.compare.queries import BY_CHOICES
-from ..forensics.report import bad_response
+from ..forensics.compare.queries import check_question
 from ..incidents.ledger import MAX_RECENT, Ledger
-from ..inspection.markup.scanner import markup_spans
 from ..store.reader import Selection, Store
+from . import store_views
 from .auth import Guard
 from .compare_subprocess import Comparer, Unavailable
 
+MAX_CAPTURES = 100
 _BUCKETS = 60
 
 
 def router(ledger: Ledger, state_dir: Path, guard: Guard) -> APIRouter:
     routes = APIRouter(prefix="/api")
-    comparer = Comparer(state_dir)
+    comparer, from_store = Comparer(state_dir), partial(_from_store, state_dir)
 
-    # Incidents are read from memory, on the event loop, so that a failed disk hides none.
+    # Recent incidents are read from memory, on the event loop, so that a failed disk hides none.
 
     @routes.get("/incidents")
     async def incidents(limit: Annotated[int, Query(ge=1, le=MAX_RECENT)] = 100) -> JSONResponse:
@@ -34,17 +36,12 @@ def router(ledger: Ledger, state_dir: Path, guard: Guard) -> APIRouter:
     @routes.get("/incidents/{incident_id}")
     async def incident(incident_id: str) -> JSONResponse:
         if (found := ledger.get(incident_id)) is None:
-            raise HTTPException(404, "no recent incident has that id")
+            return await run_in_threadpool(
+                from_store, lambda s: store_views.incident(s, incident_id)
+            )
         return JSONResponse(msgspec.to_builtins(found))
 
     # The other routes read the store, which blocks, so they run in FastAPI's thread pool.
-
-    def from_store(question: Callable[[Store], object]) -> JSONResponse:
-        try:
-            with Store.open(state_dir) as store:
-                return JSONResponse(msgspec.to_builtins(question(store)))
-        except UserError as error:
-            raise HTTPException(404, str(error)) from None
 
     @routes.get("/rates")
     def rates(
@@ -59,51 +56,66 @@ def router(ledger: Ledger, state_dir: Path, guard: Guard) -> APIRouter:
 
         return from_store(ask)
 
+    @routes.get("/incidents/{incident_id}/evidence")
+    def evidence(incident_id: str) -> JSONResponse:
+        return from_store(lambda store: store_views.evidence(store, incident_id))
+
+    @routes.get("/epochs")
+    def epochs(engine: str) -> JSONResponse:
+        return from_store(lambda store: store_views.epochs(store, engine))
+
     @routes.get("/compare")
-    def compared(engine: str | None = None, by: str = "epoch") -> JSONResponse:
-        if by not in BY_CHOICES:
-            raise HTTPException(400, f"by is one of {', '.join(BY_CHOICES)}")
+    def compared(
+        engine: str | None = None,
+        by: str = "epoch",
+        epoch: int | None = None,
+        before: int | None = None,
+        after: int | None = None,
+    ) -> JSONResponse:
         try:
-            return JSONResponse(comparer.ask(engine, by))
+            check_question(by, before, after, epoch)
         except UserError as error:
-            raise HTTPException(404, str(error)) from None
-        except Unavailable as error:
-            raise HTTPException(503, str(error)) from None
+            raise HTTPException(400, str(error).replace("--", "")) from None
+        return _computed(lambda: comparer.ask(engine, by, epoch=epoch, before=before, after=after))
+
+    @routes.get("/reports/{identifier}", dependencies=[Depends(guard.private)])
+    def report(identifier: str) -> JSONResponse:
+        return _computed(lambda: comparer.report(identifier))
 
     @routes.get("/captures")
-    def captures(engine: str | None = None) -> JSONResponse:
-        return from_store(lambda store: {"captures": store.captures(Selection(engine))})
+    def captures(
+        engine: str | None = None,
+        verdict: str | None = None,
+        cause: str | None = None,
+        since: float | None = None,
+        until: float | None = None,
+        limit: Annotated[int, Query(ge=1, le=MAX_CAPTURES)] = MAX_CAPTURES,
+        reference: str | None = None,
+    ) -> JSONResponse:
+        if reference is not None:
+            return from_store(lambda store: store_views.captures_for(store, reference))
+        where = Selection(engine, since, until, verdict, cause)
+        return from_store(lambda store: store_views.captures(store, where, limit))
 
     @routes.get("/captures/{capture_id}", dependencies=[Depends(guard.private)])
     def capture(capture_id: str) -> JSONResponse:
-        return from_store(lambda store: _capture_json(store, capture_id))
+        return from_store(lambda store: store_views.capture(store, capture_id))
 
     return routes
 
 
-def _capture_json(store: Store, capture_id: str) -> dict[str, Any]:
-    """The capture without its prompts, and each text cut into pieces that a page can colour."""
-    found = store.capture(capture_id)
-    if found is None:
-        raise UserError("no capture has that id; captures expire")
-    texts = []
-    for label, text, findings in bad_response.output_fields(found):
-        degenerate_from = min(
-            (f.offset for f in findings if f.verdict == "degenerate"), default=len(text)
-        )
-        spans = [
-            (start, min(end, degenerate_from))
-            for start, end in markup_spans(text)
-            if start < degenerate_from
-        ]
-        pieces, position = [], 0
-        for start, end in spans:
-            pieces += [("text", text[position:start]), ("markup", text[start:end])]
-            position = end
-        pieces += [("text", text[position:degenerate_from]), ("decay", text[degenerate_from:])]
-        texts.append({"label": label, "pieces": [{"kind": k, "text": t} for k, t in pieces if t]})
-    fields = {
-        name: getattr(found, name)
-        for name in ("id", "findings", "sampling", "load", "has_text", "history_leaked")
-    }
-    return fields | {"response": found.response._asdict(), "texts": texts}
+def _from_store(state_dir: Path, question: Callable[[Store], object]) -> JSONResponse:
+    try:
+        with Store.open(state_dir) as store:
+            return JSONResponse(msgspec.to_builtins(question(store)))
+    except UserError as error:
+        raise HTTPException(404, str(error)) from None
+
+
+def _computed(question: Callable[[], dict[str, Any]]) -> JSONResponse:
+    try:
+        return JSONResponse(question())
+    except UserError as error:
+        raise HTTPException(404, str(error)) from None
+    except Unavailable as error:
+        raise HTTPException(503, str(error)) from None

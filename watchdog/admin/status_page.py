@@ -1,8 +1,10 @@
-"""Serves the status page: plain files, with no build step and nothing from another host."""
+"""Serves the status page and the runbook, with no build step and nothing from another host."""
 
 from pathlib import Path
 
 from fastapi import APIRouter, HTTPException, Response
+
+from . import runbook
 
 _TYPES = {
     ".html": "text/html",
@@ -22,6 +24,13 @@ def router() -> APIRouter:
     routes = APIRouter()
     folder = Path(__file__).with_name("static")
     files = {path.name: path.read_bytes() for path in folder.iterdir() if path.suffix in _TYPES}
+
+    # The file is a copy of docs/runbook.md, so that the wheel has it.
+    runbook_page = runbook.render((folder / "runbook.md").read_text(encoding="utf-8"))
+
+    @routes.get("/runbook")
+    async def read_runbook() -> Response:
+        return Response(runbook_page, headers=_HEADERS, media_type="text/html")
 
     @routes.get("/")
     @routes.get("/static/{name}")

@@ -1,21 +1,71 @@
 // The bad responses that were kept, and one of them with its markup highlighted.
 
-import { get } from "./api.js";
+import { address, go } from "./address.js";
+import { cachedGet, get } from "./api.js";
 import { h } from "./dom.js";
-import { fullTime, moment, words } from "./format.js";
-import { badge, cachedGet, facts, table } from "./parts.js";
+import { count, fullTime, moment, words } from "./format.js";
+import { badge, facts, picker, table } from "./parts.js";
 
-export async function captures() {
-  const { captures: found } = await get("api/captures");
+const PAGE_SIZE = 50;
+
+export function captureTable(found) {
   const rows = found.map(({ id, at, engine, verdict, cause }) => [
-    h("a", { href: `#/captures/${encodeURIComponent(id)}` }, id),
-    badge(verdict),
-    words(cause),
+    h("a", { href: address("captures", id) }, id),
+    [badge(verdict), " ", words(cause)],
     moment(at),
     engine,
   ]);
-  const list = table("Captures", ["Capture", "Verdict", "Cause", "Time", "Engine"], rows);
-  return [h("h1", {}, "Captures"), h("section", { class: "card" }, rows.length ? list : "No bad response is kept.")];
+  return table("Captures", ["Capture", "Verdict", "Time", "Engine"], rows, found.map(({ id }) => id));
+}
+
+// `since` and `until` choose a period. `from` is the time of a page's first row within it.
+export async function captures({ status, query, memory, refresh }) {
+  const { from, find, ...filters } = query;
+  // A page is read once, so that its rows stay put. Later refreshes only count what has come since.
+  if (!memory.page?.captures.length) {
+    memory.page = await get("api/captures", find ? { reference: find } : { ...filters, until: from ?? filters.until, limit: PAGE_SIZE });
+  }
+  const { page } = memory;
+  const since = page.captures[0]?.at + 1e-6;
+  const newer = since && !find ? (await get("api/captures", { ...filters, since, limit: 1 })).total : 0;
+  const filter = (label, key, values, resets) =>
+    picker(label, [["", "any"], ...values.map((value) => [value, key === "engine" ? value : words(value)])], filters[key], (value) =>
+      go("captures", "", { ...filters, ...resets, [key]: value }),
+    );
+  const showNewest = () => (from ? go("captures", "", filters) : ((memory.page = null), refresh()));
+  const period = [filters.since && `from ${moment(filters.since)}`, filters.until && `until ${moment(filters.until)}`].filter(Boolean);
+  const narrowed = Object.keys(query).length > 0;
+  return [
+    h("h1", {}, "Captures"),
+    h(
+      "div",
+      { class: "filters" },
+      filter("Engine", "engine", status.engines.map(({ name }) => name)),
+      filter("Verdict", "verdict", Object.keys(page.verdicts), { cause: null }),
+      filter("Cause", "cause", Object.keys(page.causes)),
+      searchForm(find),
+    ),
+    h(
+      "div",
+      { class: "row pager" },
+      h("span", { class: "muted" }, [`${count(page.captures.length)} of ${count(page.total + (from ? newer : 0))}`, ...period].join(", ")),
+      h("span", {}, narrowed && h("a", { href: "#/captures" }, "Clear")),
+      h("button", { onclick: showNewest, disabled: !newer }, `${count(newer)} newer`),
+    ),
+    h("section", { class: "card" }, page.captures.length ? captureTable(page.captures) : nothingFound(find, narrowed)),
+    page.older != null && h("a", { href: address("captures", "", { ...filters, from: page.older }) }, "Older captures"),
+  ];
+}
+
+function nothingFound(find, narrowed) {
+  if (find) return "No capture has that id. Only bad responses are kept, and they expire.";
+  return narrowed ? "No capture matches." : "No bad response is kept.";
+}
+
+function searchForm(find) {
+  const onsubmit = (event) => (event.preventDefault(), go("captures", "", { find: event.target.elements.find.value.trim() }));
+  const field = h("input", { name: "find", type: "search", value: find, maxlength: 256 });
+  return h("form", { role: "search", onsubmit, "data-key": "search" }, h("label", {}, "Response, request or trace id", field), h("button", {}, "Find"));
 }
 
 export async function capture({ argument }) {
@@ -34,6 +84,9 @@ export async function capture({ argument }) {
       facts({
         Time: fullTime(response.at),
         Engine: response.engine,
+        "Response id": found.references.response_ids.join(", ") || null,
+        "Request id": found.references.request_ids.join(", ") || null,
+        "Trace id": found.references.trace_ids.join(", ") || null,
         Concurrency: response.concurrency,
         Round: response.rounds,
         Tools: response.tools,

@@ -1,7 +1,7 @@
 // The share of bad responses over time, as bars.
 
 import { h, svg } from "./dom.js";
-import { count, minute, percent, second } from "./format.js";
+import { count, day, dayAndMinute, minute, moment, percent } from "./format.js";
 
 export function chart({ since, until, step, points }) {
   const total = points.reduce((sum, point) => sum + point.total, 0);
@@ -12,18 +12,19 @@ export function chart({ since, until, step, points }) {
   const bars = points.map((point) => {
     const height = Math.max((100 * point.bad) / point.total / top, 2);
     const place = { x: across(point.at - since + step), y: 100 - height, width: across(step) * 0.8, height };
-    const title = svg("title", {}, `${second(point.at)}: ${point.bad} bad of ${point.total}`);
+    const title = svg("title", {}, `${moment(point.at)}: ${point.bad} bad of ${point.total}`);
     return svg("rect", { ...place, x: place.x - across(step) * 0.8, class: point.bad ? "bad" : "good" }, title);
   });
-  const summary = total ? `${count(bad)} bad of ${count(total)} (${percent(bad / total)})` : "No responses";
+  const summary = total ? `${count(bad)} bad of ${count(total)} responses (${percent(bad / total)})` : "No responses";
   const grid = [0, 50].map((y) => svg("line", { x1: 0, x2: 100, y1: y, y2: y }));
   const frame = { viewBox: "0 0 100 100", preserveAspectRatio: "none", role: "img", "aria-label": summary };
   const label = (text) => h("span", {}, text);
+  const end = day(since) === day(until) ? minute : dayAndMinute;
   return h(
     "figure",
     { class: "chart" },
     h("div", { class: "levels", "aria-hidden": "true" }, [top, top / 2, 0].map(percent).map(label)),
     svg("svg", frame, grid, bars),
-    h("figcaption", {}, label(minute(since)), label(summary), label(minute(until))),
+    h("figcaption", {}, label(end(since)), label(summary), label(end(until))),
   );
 }

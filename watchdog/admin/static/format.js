@@ -19,11 +19,14 @@ export function span(seconds) {
 const local = (time, options) =>
   new Date(time * 1000).toLocaleString("en", { hourCycle: "h23", ...options });
 
-const day = (time) => local(time, { month: "short", day: "numeric" });
+export const day = (time) => local(time, { month: "short", day: "numeric" });
 export const minute = (time) => local(time, { hour: "2-digit", minute: "2-digit" });
 export const second = (time) => local(time, { hour: "2-digit", minute: "2-digit", second: "2-digit" });
-export const moment = (time) =>
-  day(time) === day(Date.now() / 1000) ? second(time) : `${day(time)}, ${minute(time)}`;
+export const dayAndMinute = (time) => `${day(time)}, ${minute(time)}`;
+export const moment = (time, withSeconds = true) => {
+  const clock = withSeconds ? second(time) : minute(time);
+  return day(time) === day(Date.now() / 1000) ? clock : `${day(time)}, ${clock}`;
+};
 export const fullTime = (time) => local(time, { dateStyle: "medium", timeStyle: "long" });
 
 export const words = (code) => String(code ?? "").replaceAll("_", " ");

@@ -1,70 +1,91 @@
 // Each engine and rank, its bad rate, the controls, and the incidents.
 
-import { get, post } from "./api.js";
+import { address, go } from "./address.js";
+import { cachedGet } from "./api.js";
 import { chart } from "./chart.js";
 import { h } from "./dom.js";
-import { count, fullTime, moment, percent, second, span, words } from "./format.js";
-import { badge, cachedGet, choices, facts, table } from "./parts.js";
+import { count, span, words } from "./format.js";
+import { incidentList } from "./incidents.js";
+import { badge, choices, facts, stacks, table } from "./parts.js";
+import { pauseButton } from "./pause.js";
+import { failureFigures, incidentLink, shareOf, troublesOf, worstFirst } from "./trouble.js";
 
 const SPANS = { "5 min": 300, "1 h": 3600, "24 h": 86400 };
-let chosenSpan = 300;
-let controlError = "";
+const RECENT_INCIDENTS = 5;
 
-export async function overview({ status, refresh }) {
-  const rates = (engine) =>
-    cachedGet("api/rates", { engine: engine.name, span: chosenSpan }, chosenSpan / 150).catch(() => null);
-  const [{ incidents }, ...series] = await Promise.all([
-    get("api/incidents", { limit: 30 }),
-    ...status.engines.map(rates),
-  ]);
-  const problems = [
-    controlError,
-    status.store.problem && `The store cannot be written: ${status.store.problem}.`,
-    ...status.receivers.map(({ name, problem }) => problem && `Paging ${name} fails: ${problem}.`),
-  ];
+export async function overview({ status, query, refresh }) {
+  const chosenSpan = Object.values(SPANS).find((each) => each === Number(query.span)) ?? 300;
+  const card = async (engine) => {
+    const series = await cachedGet("api/rates", { engine: engine.name, span: chosenSpan }, chosenSpan / 300).catch(() => null);
+    return engineCard(engine, status, refresh, history(engine, series, chosenSpan));
+  };
   return [
     h("h1", { class: "unseen" }, "Overview"),
-    h("div", { role: "alert" }, problems.filter(Boolean).map((text) => h("p", { class: "warning" }, text))),
-    status.engines.map((engine, index) => engineCard(engine, series[index], refresh)),
-    h("h2", {}, "Incidents"),
-    incidents.length ? incidents.map(incidentCard) : h("p", { class: "muted" }, "There has been none."),
+    await Promise.all(worstFirst(status).map(card)),
+    h("h2", {}, "Latest incidents"),
+    incidentList(status.recent.slice(0, RECENT_INCIDENTS), status),
   ];
 }
 
-function engineCard(engine, series, refresh) {
-  const { relay, quality, recovery, evidence } = engine;
-  const choose = (value) => ((chosenSpan = value), refresh());
+function engineCard(engine, status, refresh, history) {
+  const { relay, quality, recovery, evidence, integrity } = engine;
+  const troubles = troublesOf(engine, status);
+  // An engine that makes progress is not called healthy while something else is wrong with it.
+  const isWell = troubles.every(({ tone, label }) => tone === "blue" && label !== engine.state);
+  const troubleNote = ({ tone, text, incident }) =>
+    h("p", { class: `note ${tone}` }, text, incidentLink(incident));
+  const unusable = relay.fallback?.problem ? [`The fallback is not used. ${relay.fallback.problem}`] : [];
   return h(
     "section",
-    { class: `card engine ${engine.state}`, "data-key": `engine ${engine.name}`, "aria-label": engine.name },
-    h("div", { class: "row" }, h("h2", {}, engine.name), badge(engine.state), control(engine, refresh)),
-    h("p", { class: "reason" }, engine.reason, !engine.ready && ` ${recovery.decision}`),
+    { class: `card engine ${isWell ? engine.state : troubles[0].tone}`, "data-key": `engine ${engine.name}`, "aria-label": engine.name },
+    h(
+      "div",
+      { class: "row" },
+      h("h2", {}, engine.name),
+      h("span", { class: "badges" }, isWell && badge(engine.state), troubles.map(({ label, tone }) => badge(label, tone))),
+      pauseButton(engine, status, refresh),
+    ),
+    h("div", {}, isWell && h("p", { class: "reason" }, engine.reason), troubles.map(troubleNote)),
     facts({
       Mode: relay.mode,
       "Open requests": count(relay.in_flight),
       Held: count(relay.held),
-      [`Bad in ${span(quality.window)}`]: percent(quality.responses ? quality.bad / quality.responses : null),
-      "Restart by": words(recovery.way ?? "nothing"),
+      "At the fallback": relay.fallback ? count(relay.fallback.in_flight) : null,
+      [`Bad in ${span(quality.window)}`]: quality.responses ? shareOf(quality.bad, quality.responses) : "–",
+      [`Failed in ${span(relay.requests.window)}`]: relay.requests.total ? shareOf(relay.requests.failed, relay.requests.total) : "–",
+      ...probeFacts(integrity),
+      "Restart by": `${words(recovery.way ?? "nothing")}${recovery.dry_run ? " (dry run)" : ""}`,
       "Recent restarts": recovery.restarts_in_window,
-      "Paused for": recovery.paused ? span(recovery.paused_for) : null,
-      Drained: recovery.drained ? "yes" : null,
     }),
-    h("div", {}, engine.notes.map((note) => h("p", { class: "note" }, note))),
+    h("div", {}, integrityNote(integrity), recovery.remedies.map(remedyNote)),
+    h("div", {}, [...engine.notes, ...unusable].map((note) => h("p", { class: "note" }, note))),
     h("div", {}, engine.ranks.length > 0 && rankTable(engine), stacks(evidence.stacks)),
     h("div", {}, gpuFaults(evidence), !engine.ready && evidence.gpus.length > 0 && gpuTable(engine)),
-    h("div", { class: "row" }, h("h3", {}, "Bad responses"), choices("Time span", SPANS, chosenSpan, choose)),
-    series ? chart(series) : h("p", { class: "muted" }, "The store cannot be read."),
+    history,
   );
 }
 
-function control({ name, recovery }, refresh) {
-  const onclick = async () => {
-    const [path, fields] = recovery.paused ? ["api/resume", {}] : ["api/pause", { for: "30m" }];
-    controlError = await post(path, { engine: name, ...fields }).then(() => "", (error) => error.message);
-    refresh();
-  };
-  return h("button", { onclick }, recovery.paused ? "Resume restarts" : "Pause restarts for 30 min");
+function history({ name, relay }, series, chosenSpan) {
+  const title = h("h3", {}, h("a", { href: address("captures", "", { engine: name }) }, "Bad responses"));
+  return [
+    h("div", { class: "row" }, title, choices("Time span", SPANS, chosenSpan, (value) => go("", "", { span: value }))),
+    series ? chart(series) : h("p", { class: "muted" }, "The store cannot be read."),
+    relay.requests.failed > 0 && h("p", { class: "muted" }, `Not in the chart: ${failureFigures(relay.requests)}`),
+  ];
 }
+
+function probeFacts({ window, cached, cached_wrong, uncached, uncached_wrong, inconclusive }) {
+  if (!(cached + uncached + inconclusive)) return {};
+  return {
+    [`Wrong probes in ${span(window)}`]: `${cached_wrong} of ${cached} cached, ${uncached_wrong} of ${uncached} uncached`,
+    "Inconclusive probes": inconclusive || null,
+  };
+}
+
+const integrityNote = ({ unavailable }) => unavailable && h("p", { class: "muted" }, `The cache is not probed. ${unavailable}`);
+
+const remedyNote = ({ remedy, in_force, summary }) =>
+  !in_force && h("p", { class: "muted" }, h("strong", {}, `Tried: ${words(remedy)}. `), summary);
 
 function rankTable({ name, ranks, evidence }) {
   const rows = ranks.map((rank) => {
@@ -75,12 +96,6 @@ function rankTable({ name, ranks, evidence }) {
   });
   return table(`Ranks of ${name}`, ["DP rank", "State", "Heartbeat", "Running", "Waiting"], rows);
 }
-
-const stacks = (groups) =>
-  groups.map(({ ranks, site, activity, frames }) => {
-    const summary = `${ranks.join(", ")} in ${site}${activity ? `: ${activity}` : ""}`;
-    return h("details", {}, h("summary", {}, summary), h("pre", {}, frames.join("\n")));
-  });
 
 const gpuFaults = (evidence) =>
   evidence.gpu_faults.map(({ text, age }) =>
@@ -97,24 +112,4 @@ function gpuTable({ name, evidence }) {
     beside(gpu.power_watts, gpu.serving_power_watts, " W"),
   ]);
   return table(`GPUs of ${name}`, ["GPU", "State", "Memory traffic (serving)", "Power (serving)"], rows);
-}
-
-function incidentCard(incident) {
-  const ended = incident.resolved_at != null;
-  const lasted = span((incident.resolved_at ?? Date.now() / 1000) - incident.began_at);
-  const event = ({ at, text }) => h("li", {}, h("time", { title: fullTime(at) }, second(at)), h("span", {}, text));
-  return h(
-    "details",
-    { class: "card incident", "data-key": incident.id, open: !ended },
-    h(
-      "summary",
-      {},
-      badge(ended ? "resolved" : "open"),
-      h("strong", {}, ` ${words(incident.kind)} on ${incident.engine} `),
-      h("span", { class: "muted" }, `${moment(incident.opened_at)}, for ${lasted}`),
-    ),
-    h("ol", { class: "timeline" }, incident.timeline.map(event)),
-    h("p", {}, incident.action),
-    h("p", { class: "muted" }, "For a bug report: ", h("code", {}, `sglang-watchdog report ${incident.id}`)),
-  );
 }
