@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from sglang_watchdog.continuation.obstacles import Obstacle
 from sglang_watchdog.health.assessment import HealthReason
 from sglang_watchdog.inspection.verdicts import Cause
 from sglang_watchdog.judging.judgement import Skip
@@ -24,7 +25,13 @@ def test_a_reference_is_up_to_date(path):
 
 @pytest.mark.parametrize(
     ("page", "codes"),
-    [("verdicts", Cause), ("health", HealthReason), ("runbook", Skip), ("runbook", SkipReason)],
+    [
+        ("continuity", Obstacle),
+        ("verdicts", Cause),
+        ("health", HealthReason),
+        ("runbook", Skip),
+        ("runbook", SkipReason),
+    ],
 )
 def test_every_code_is_explained(page, codes):
     text = (ROOT / f"docs/{page}.md").read_text()

@@ -4,6 +4,7 @@ import json
 import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 
 import pytest
 
@@ -130,6 +131,23 @@ def test_replay_as_a_gate_passes_a_healthy_engine_and_fails_a_wedged_one(engine)
     engine.wedge()
     failed = cli(*gate)
     assert failed.returncode == 1 and "fails: no answer in time" in failed.stdout
+
+
+def test_a_past_mark_splits_the_responses_of_a_running_watchdog(engine):
+    with Product(engine.url) as product:
+        product.wait_state("healthy")
+        engine.set(bad_share=1)
+        send_traffic(product, 30)
+        changed_at = datetime.now(UTC).isoformat()
+        engine.set(bad_share=0)
+        send_traffic(product, 20)
+        for at, error in ("1h ago", "began later"), ("2999-01-01", "future"), ("x", "not a time"):
+            refused = product.cli("mark", "cache off", "--at", at)
+            assert refused.returncode and error in refused.stderr
+        assert "began at" in product.cli("mark", "cache off", "--at", changed_at).stdout
+        send_traffic(product, 20)
+        found = json_of(product.cli("compare", "--json"))
+        assert [(each["bad"], each["total"]) for each in found["epochs"]] == [(30, 30), (0, 40)]
 
 
 def files_of(product):

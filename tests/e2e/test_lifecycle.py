@@ -23,6 +23,7 @@ def test_the_demo_catches_everything():
     done = cli("demo", "--once")
     assert done.returncode == 0, done.stdout
     assert "RESOLVED" in done.stdout and "Repaired" in done.stdout
+    assert "The stream goes on" in done.stdout
 
 
 def test_every_metric_series_exists_from_the_start_and_logs_are_json(engine):

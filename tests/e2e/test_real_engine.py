@@ -3,12 +3,11 @@
 import json
 import signal
 import time
-from concurrent.futures import ThreadPoolExecutor
 
-import openai
 import pytest
 
 from support.clients import CHAT, READ, ask_chat, block, dsml, http, openai_client
+from support.greedy_traffic import STORIES, GreedyTraffic
 from support.product import Product
 from support.real_engine import ENGINE_TEST, MODEL, RELEASE, START_LIMIT, reserved_engine
 from support.receiver import Receiver
@@ -44,11 +43,12 @@ class Rig:
         next(chunk for chunk in stream if chunk.choices and chunk.choices[0].delta.content)
         return stream
 
-    def inject_fault(self, name, number, kind="wedge"):
+    def inject_fault(self, name, number, kind="wedge", meanwhile=lambda: None):
         """Signal one of the engine's processes, and return the page that follows."""
         self.old = self.engine.processes()
         self.engine.process(name).send_signal(number)
         began = time.monotonic()
+        meanwhile()
         page = self.pager.wait_for_page(kind)
         print(f"\n{name}, after {time.monotonic() - began:.1f} s: {page['summary']}")
         return page
@@ -57,6 +57,26 @@ class Rig:
         self.pager.wait_for_page(kind, "resolved", START_LIMIT)
         assert not [process for process in self.old if process.is_running()]
         assert self.client.chat.completions.create(**ASK).choices[0].finish_reason
+
+    def outlive_fault(self, number):
+        """Signal a rank under traffic, which must see only a pause. Return the one page."""
+
+        def continued():
+            return self.product.metric("stream_continuations_total", outcome="continued")
+
+        before = continued()
+        with GreedyTraffic(self.client) as traffic:
+            traffic.open_streams()
+            traffic.ask()
+            page = self.inject_fault("scheduler_TP1", number, meanwhile=traffic.ask)
+            traffic.ask()
+            wait_for(lambda: self.product.status()["state"] == "starting", 120, "the restart")
+            traffic.ask()
+            traffic.assert_nothing_lost()
+        self.assert_replaced()
+        assert continued() >= before + len(STORIES)
+        assert self.pager.pages(status="firing") == [page]
+        return page
 
     def forced(self, text, stream, **more):
         """Make the model write this text, so that the real parser gets it."""
@@ -113,34 +133,14 @@ class TestTwoTensorParallelRanks:
         assert "scheduler_TP1 is stopped" in page["summary"]
         rig.assert_replaced()
 
-    def test_requests_outlive_a_stopped_rank_and_a_begun_stream_raises(self, rig):
-        stream = rig.begun_stream()
-        with ThreadPoolExecutor(20) as pool:
-            # Long enough that none has ended when the rank stops.
-            before = [
-                pool.submit(
-                    rig.client.chat.completions.create,
-                    **ASK | {"max_tokens": 12},
-                    extra_body={"ignore_eos": True},
-                )
-                for _ in range(10)
-            ]
-            wait_for(lambda: rig.product.status()["relay"]["in_flight"] == 11)
-            page = rig.inject_fault("scheduler_TP1", signal.SIGSTOP)
-            during = [pool.submit(rig.client.chat.completions.create, **ASK) for _ in range(10)]
-            assert "scheduler_TP1" in page["summary"]
-            with pytest.raises(openai.APIError, match="The engine"):
-                list(stream)
-            assert all(future.result().usage.completion_tokens for future in before + during)
-        rig.assert_replaced()
+    def test_requests_and_streams_outlive_a_stopped_rank(self, rig):
+        assert "scheduler_TP1" in rig.outlive_fault(signal.SIGSTOP)["summary"]
 
-    def test_ranks_out_of_step_are_proven_from_the_stacks(self, rig):
-        with rig.begun_stream():
-            page = rig.inject_fault("scheduler_TP1", signal.SIGUSR2)
+    def test_ranks_out_of_step_are_proven_and_cost_no_request_and_no_stream(self, rig):
+        page = rig.outlive_fault(signal.SIGUSR2)
         assert page["reason_code"] == "ranks_out_of_step"
         assert "TP0 waits in all_reduce (run_batch)" in page["summary"]
         assert "TP1 waits in broadcast (recv_requests)" in page["summary"]
-        rig.assert_replaced()
         report = rig.product.cli("report", page["id"]).stdout
         assert "broadcast_pyobj" in report and RELEASE in report
 

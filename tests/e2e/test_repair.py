@@ -5,6 +5,7 @@ import pytest
 from support.cases import assert_repaired_as_labelled, each_repair, simulated_request
 from support.clients import CHAT, FORMATS, WITH_TOOLS, block, dsml, http
 from support.product import Product
+from support.simulator import Simulator
 from support.waiting import wait_for
 
 LEAK = block(dsml("read", path="a"))
@@ -34,9 +35,11 @@ def product(shared_engine):
 
 @pytest.mark.slow
 @each_repair(FORMATS)
-def test_the_client_ends_with_the_cases_calls_and_text(product, case, api, stream):
+def test_the_client_ends_with_the_cases_calls_and_text(product, engine, case, api, stream):
     """tests/repair/test_cases.py runs the same cases without the relay, and is not marked slow."""
-    assert_repaired_as_labelled(case, FORMATS[api](product.url, simulated_request(case), stream))
+    request = simulated_request(case)
+    engine.script(request["simulate"], repeat=True)  # A translated continuation lacks that field.
+    assert_repaired_as_labelled(case, FORMATS[api](product.url, request, stream))
 
 
 @each_format
@@ -78,7 +81,8 @@ def test_leaked_thinking_moves_to_its_field(product, ask, stream):
 
 @each_format
 def test_a_runaway_is_ended_at_the_engine(product, engine, ask):
-    turn = ask(product.url, WITH_TOOLS | {"simulate": LOOP}, True)
+    engine.script(LOOP, repeat=True)
+    turn = ask(product.url, WITH_TOOLS, True)
     assert (
         turn.finish == "length"
         and turn.content.startswith("A sound start.")
@@ -119,6 +123,22 @@ def test_a_changed_body_says_so_and_a_request_can_opt_out(product):
     assert untouched.json()["choices"][0]["message"]["content"] == LEAK
     assert "X-Watchdog-Repaired" not in untouched.headers
     assert product.wait_metric("responses_total", before + 2, verdict="leak") == before + 2
+
+
+def test_a_turn_that_the_engine_stores_is_only_observed():
+    tools = [{"type": "function", **WITH_TOOLS["tools"][0]["function"]}]
+    request = {"input": "Hello", "tools": tools, "simulate": {"content": LEAK}}
+    with (
+        Simulator("--enable-response-store") as engine,
+        Product(engine.url, "--mode", "repair") as product,
+    ):
+
+        def is_repaired(**fields):
+            answer = http.post(f"{product.url}/v1/responses", json=request | fields)
+            return "X-Watchdog-Repaired" in answer.raise_for_status().headers
+
+        wait_for(lambda: not is_repaired(), what="the watchdog to learn the engine's flags")
+        assert not is_repaired(store=True) and is_repaired(store=False)
 
 
 @pytest.mark.slow

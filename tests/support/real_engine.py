@@ -33,6 +33,8 @@ class RealEngine:
     port: int
     command: list[str]
     mark: str
+    log: Path | str = os.devnull
+    server: subprocess.Popen | None = None
 
     @property
     def url(self):
@@ -60,6 +62,21 @@ class RealEngine:
         except OSError:
             return False
 
+    def start(self):
+        """Run `command`, without waiting for the engine to load."""
+        with open(self.log, "ab") as output:
+            self.server = subprocess.Popen(
+                self.command,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    def wait_ready(self):
+        wait_for(lambda: self.server.poll() is not None or self.is_ready(), START_LIMIT, "SGLang")
+        assert self.server.poll() is None, f"SGLang exited while starting; its log is {self.log}"
+
     def kill(self):
         def all_gone():
             left = self.processes()
@@ -69,6 +86,8 @@ class RealEngine:
             return not left
 
         wait_for(all_gone, 60, "the engine's processes to end")
+        if self.server:
+            self.server.wait()
 
 
 @contextlib.contextmanager
@@ -77,61 +96,81 @@ def reserved_engine(*arguments):
 
     Whatever the command started is killed at the end.
     """
-    script, port, mark = shared("engine/run-sglang-cpu"), free_port(), uuid.uuid4().hex
-    engine = RealEngine(port, [*_marked(mark), str(script), "--port", str(port), *arguments], mark)
-    with _LOCK.open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        try:
-            yield engine
-        finally:
-            engine.kill()
+    with _alone(engine := _single(*arguments)):
+        yield engine
 
 
 @contextlib.contextmanager
-def real_pair(logs, *arguments):
-    """Start a prefill server, a decode server and their router, and give the three by name."""
-    script, base, parts, servers = shared("engine/run-pair-cpu"), free_ports(5), {}, []
+def real_pair(logs, *arguments, router=True):
+    """Start a prefill server, a decode server and their router, and give them by name.
+
+    The prefill server's bootstrap port is two above its own.
+    """
+    script, base, parts = shared("engine/run-pair-cpu"), free_ports(5), {}
+    for name, port in ("prefill", base + 1), ("decode", base + 2), ("router", base):
+        mark = uuid.uuid4().hex
+        command = [*_marked(mark), str(script), name, str(base)]
+        command += arguments if name != "router" else ()
+        parts[name] = RealEngine(port, command, mark, logs / f"{name}.log")
+    with _alone(*parts.values()):
+        _start(parts["prefill"], parts["decode"])
+        if router:
+            _start(parts["router"])
+        else:
+            del parts["router"]
+        yield parts
+
+
+@contextlib.contextmanager
+def real_replicas(logs):
+    """Start two engines with one rank each. They sleep when idle, and each has its own core."""
+    engines = []
+    for core in range(2):
+        bound = f"SGLANG_CPU_OMP_THREADS_BIND={core}"
+        engines.append(_single("--tp", "1", "--sleep-on-idle", variables=[bound]))
+        engines[-1].log = logs / f"replica-{core}.log"
+    with _alone(*engines):
+        _start(*engines)
+        yield engines
+
+
+def _single(*arguments, variables=()):
+    script, port, mark = shared("engine/run-sglang-cpu"), free_port(), uuid.uuid4().hex
+    command = [*_marked(mark, *variables), str(script), "--port", str(port), *arguments]
+    return RealEngine(port, command, mark)
+
+
+@contextlib.contextmanager
+def _alone(*engines):
+    """Hold the lock, and kill these engines before it is released."""
     with _LOCK.open("a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         try:
-            for name, port in ("prefill", base + 1), ("decode", base + 2), ("router", base):
-                mark = uuid.uuid4().hex
-                command = [*_marked(mark), str(script), name, str(base)]
-                command += arguments if name != "router" else ()
-                parts[name] = RealEngine(port, command, mark)
-                servers.append(_start(parts[name], logs / f"{name}.log"))
-            yield parts
+            yield
         finally:
-            for part in parts.values():
-                part.kill()
-            for server in servers:
-                server.wait()
+            for engine in engines:
+                engine.kill()
 
 
-def _marked(mark):
+def _marked(mark, *variables):
     # Without SPT_NOENV, setting a process title overwrites the environment that holds the mark.
-    return ["env", f"{_MARK}={mark}", "SPT_NOENV=1", "bash"]
+    return ["env", f"{_MARK}={mark}", "SPT_NOENV=1", *variables, "bash"]
 
 
-def _start(engine, log):
-    with open(log, "ab") as output:
-        server = subprocess.Popen(
-            engine.command,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
-    wait_for(lambda: server.poll() is not None or engine.is_ready(), START_LIMIT, "SGLang")
-    assert server.poll() is None, f"SGLang exited while starting; its log is {log}"
-    return server
+def _start(*engines):
+    for engine in engines:
+        engine.start()
+    for engine in engines:
+        engine.wait_ready()
 
 
 @contextlib.contextmanager
 def real_engine(*arguments, log=os.devnull):
     """Start an engine, with its output in the file `log`, and wait until it has warmed up."""
     with reserved_engine(*arguments) as engine:
-        server = _start(engine, log)
+        engine.log = log
+        _start(engine)
+        server = engine.server
         try:
             yield engine
         finally:

@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry
 from sglang_watchdog.common.traffic import OpenRequest, Traffic
 from sglang_watchdog.health.assessment import Assessment, HealthReason, RankAssessment, State
 from sglang_watchdog.incidents.outages import OutageTracker
+from sglang_watchdog.integrity.reads import tally
 from sglang_watchdog.recovery.backends.base import RestartBackend, Supervision
 from sglang_watchdog.recovery.interfaces import EngineHandles
 from sglang_watchdog.recovery.metrics import RecoveryMetrics
@@ -63,7 +64,7 @@ class Backend(RestartBackend):
 
 
 class Engine:
-    """One engine's monitor and relay, as recovery sees them. The test sets the assessment."""
+    """One engine's monitor, relay and probes, as recovery sees them. The test sets their state."""
 
     def __init__(self, name, on_change):
         self.name, self._on_change = name, on_change
@@ -71,7 +72,9 @@ class Engine:
         self.assessment = STARTING
         self.processes, self.requests, self.abandoned = (), [], []
         self.held = self.spiking = False
-        self.flushes = self.traffic_reads = 0
+        self.flushes = self.traffic_reads = self.unsalted = 0
+        self.corruption, self.reads = None, []
+        self.carries_clients, self.bypassed, self.limit = True, False, None
 
     def become(self, assessment):
         self.assessment = assessment
@@ -86,6 +89,9 @@ class Engine:
             self,
             lambda: self.save_evidence(),
             lambda: self.spiking,
+            lambda: 0.02,
+            self,
+            lambda: None,
         )
 
     async def save_evidence(self):
@@ -117,6 +123,18 @@ class Engine:
     def hold(self, on):
         self.held = on
 
+    def cap(self, limit):
+        self.limit = limit
+
+    def bypass_cache(self, on):
+        self.bypassed = on
+
+    def tally(self, since):
+        return tally(read for read in self.reads if read.at >= since)
+
+    async def burst(self):
+        return tally(())
+
     def abandon(self, opened_before):
         self.abandoned.append(opened_before)
 
@@ -134,6 +152,9 @@ class Process:
         if isinstance(answer, Exception):
             raise answer
         return answer
+
+    def age(self):
+        return 86400.0
 
     def send_signal(self, number):
         self.status()
@@ -176,7 +197,8 @@ class Rig:
         self.engines = {name: Engine(name, self._on_change) for name in names}
         self._trackers = {name: OutageTracker(name, self.ledger) for name in names}
         handles = [engine.handles(RestartSettings()) for engine in self.engines.values()]
-        metrics = RecoveryMetrics(CollectorRegistry())
+        self.registry = CollectorRegistry()
+        metrics = RecoveryMetrics(self.registry)
         self.recovery = Recovery(handles, settings, state_dir, metrics, self._on_event)
         for name, engine in self.engines.items():
             self.recovery.engines[name].backend = engine.backend

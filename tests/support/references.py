@@ -74,6 +74,9 @@ PAGES: dict[Path, object] = {
     ROOT / "docs/metrics.md": metrics,
 }
 
+RUNBOOK, SERVED_RUNBOOK = ROOT / "docs/runbook.md", ROOT / "watchdog/admin/static/runbook.md"
+
 if __name__ == "__main__":
+    SERVED_RUNBOOK.write_bytes(RUNBOOK.read_bytes())
     for path, table in PAGES.items():
         path.write_text(path.read_text().partition(MARK)[0] + MARK + table())

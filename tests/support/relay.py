@@ -11,6 +11,7 @@ from sglang_watchdog.inspection.settings import InspectionSettings
 from sglang_watchdog.judging.observer import Judge
 from sglang_watchdog.relay.backend import Backend
 from sglang_watchdog.relay.context import RelayContext
+from sglang_watchdog.relay.fallback import Fallback
 from sglang_watchdog.relay.inspection_queue import InspectionQueue
 from sglang_watchdog.relay.listener import Listener
 from sglang_watchdog.relay.metrics import EngineMetrics, RelayMetrics
@@ -21,6 +22,12 @@ from .clients import CHAT, HELLO
 from .raw_engine import RawEngine
 
 
+def _answering(answers):
+    engine = RawEngine()
+    engine.answer = lambda _: answers[min(len(engine.seen), len(answers)) - 1]
+    return engine
+
+
 class Relay:
     """`async with Relay(first_answer, second_answer) as relay: await relay.post()`
 
@@ -28,8 +35,7 @@ class Relay:
     """
 
     def __init__(self, *answers, repair=False, **settings):
-        self.engine, self.judgements = RawEngine(), []
-        self.engine.answer = lambda _: answers[min(len(self.engine.seen), len(answers)) - 1]
+        self.engine, self.judgements = _answering(answers), []
         self._registry = CollectorRegistry()
         self._metrics = EngineMetrics(RelayMetrics(self._registry), "e")
         self._settings = RelaySettings(**settings)
@@ -48,6 +54,7 @@ class Relay:
         hurry = asyncio.Event()
         hurry.set()
         self._exit.push_async_callback(listener.shut_down, hurry)
+        self._exit.callback(asyncio.create_task(listener.run()).cancel)
         url = f"http://127.0.0.1:{bound.getsockname()[1]}"
         client = httpx.AsyncClient(base_url=url, trust_env=False, verify=False, timeout=30)
         self.client = await self._exit.enter_async_context(client)
@@ -59,8 +66,22 @@ class Relay:
     def backend_for(self, engine):
         return Backend("e", engine.url, self._settings, self._metrics)
 
-    async def post(self, request=HELLO, path=CHAT):
-        return await self.client.post(path, json=request)
+    def add_fallback(self, *answers):
+        """Call this before `async with`. Returns the engine that gives these answers."""
+        engine = self._exit.enter_context(_answering(answers))
+        self.context.fallback = Fallback(self.backend_for(engine), self.backend)
+        self.context.fallback.problem = None
+        return engine
+
+    def fail(self, *, restart_coming=True):
+        self.backend.set_engine(failed=True, partly=False, restart_coming=restart_coming)
+
+    def recover(self):
+        self.backend.abandon()
+        self.backend.set_engine(failed=False, partly=False, restart_coming=True)
+
+    async def post(self, request=HELLO, path=CHAT, **options):
+        return await self.client.post(path, json=request, **options)
 
     def metric(self, name, **labels):
         return self._registry.get_sample_value("sglang_watchdog_" + name, {"engine": "e", **labels})

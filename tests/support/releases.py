@@ -116,6 +116,8 @@ def lost(then, now, path=""):
 def _holds(then, now, path):
     if path.endswith("/required"):
         return now <= then
+    if path.endswith("/repeats"):
+        return now >= then
     if isinstance(then, float) and isinstance(now, float):
         return math.isclose(then, now, rel_tol=1e-12)
     return then == now

@@ -90,6 +90,12 @@ class Simulator:
         return [entry for entry in self._call("requests")["generations"] if not entry["probe"]]
 
     def canaries(self):
+        return [entry for entry in self._probes() if "return_logprob" not in entry["body"]]
+
+    def integrity_probes(self):
+        return [entry for entry in self._probes() if "return_logprob" in entry["body"]]
+
+    def _probes(self):
         return [entry for entry in self._call("requests")["generations"] if entry["probe"]]
 
     def calls(self, path):

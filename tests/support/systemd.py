@@ -23,12 +23,11 @@ _ROOT = Path("/sys/fs/cgroup")
 
 
 class Systemd:
-    def __init__(self, home):
-        self.home = home
-        self.env = {"XDG_RUNTIME_DIR": f"{home}/run", "XDG_CONFIG_HOME": f"{home}/config"}
+    def __init__(self, home, run):
+        self.home, self.run = home, run
+        self.env = {"XDG_RUNTIME_DIR": str(run), "XDG_CONFIG_HOME": f"{home}/config"}
         self._units = home / "config/systemd/user"
         self._units.mkdir(parents=True)
-        (home / "run").mkdir(0o700)
 
     def ctl(self, *words):
         return output_of("systemctl", "--user", *words, env=os.environ | self.env).strip()
@@ -47,7 +46,10 @@ def user_manager():
     if subprocess.run([program("unshare"), "--mount", "true"], capture_output=True).returncode:
         pytest.skip("no mount namespace can be made")
     with contextlib.ExitStack() as stack:
-        systemd = Systemd(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        home = stack.enter_context(tempfile.TemporaryDirectory())
+        # systemd clears a unit's runtime directory only if it is in memory, as /run is.
+        run = stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
+        systemd = Systemd(Path(home), Path(run))
         trees = [_ROOT, _ROOT / "unified", _ROOT / "systemd"]
         groups = [tree / systemd.home.name for tree in trees if (tree / "cgroup.procs").exists()]
         try:
@@ -62,7 +64,7 @@ def user_manager():
         )
         stack.callback(process.wait, 90)
         stack.callback(process.terminate)
-        wait_for((systemd.home / "run/systemd/private").exists, 30, "systemd to listen")
+        wait_for((systemd.run / "systemd/private").exists, 30, "systemd to listen")
         yield systemd
 
 

@@ -161,6 +161,9 @@ class VirtualEngine(EngineClient):
 
     # The edges.
 
+    def reopen(self):
+        pass
+
     async def close(self):
         pass
 

@@ -9,8 +9,10 @@ import typer
 
 from ..common.errors import UserError
 from .commands import checks, controls, serve, store
+from .commands.bisect import WithEngineCommand, bisect
 from .commands.inspect import inspect
 from .commands.replay import replay
+from .commands.upgrade import upgrade
 
 
 def _show_version(wanted: bool) -> None:
@@ -51,8 +53,9 @@ def build() -> typer.Typer:
     stored = (store.incidents, store.captures, store.report, store.mark, store.purge)
     for command in (store.compare, *stored, replay):
         app.command(rich_help_panel="Find the cause")(command)
+    app.command(cls=WithEngineCommand, rich_help_panel="Find the cause")(bisect)
     steering = (controls.status, controls.pause, controls.resume, controls.restart, controls.drain)
-    for control in steering:
+    for control in (*steering, upgrade):
         app.command(rich_help_panel="Steer a running watchdog")(control)
     return app
 

@@ -17,8 +17,8 @@ RATE_HEAD = ("bad", "rate", "95% interval")
 COLOURS = {
     "green": ("healthy", "clean", "ok", "resolved", "better"),
     "blue": ("busy", "starting", "advice"),
-    "yellow": ("suspect", "warning", "leak", "swallowed", "broken_call"),
-    "red": ("wedged", "down", "degenerate", "error", "open", "worse"),
+    "yellow": ("suspect", "warning", "leak", "swallowed", "broken_call", "troubled"),
+    "red": ("wedged", "down", "degenerate", "error", "open", "worse", "out", "unreachable"),
 }
 
 

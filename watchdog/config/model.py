@@ -1,5 +1,6 @@
 """The whole configuration, assembled from each package's own settings."""
 
+import socket
 from itertools import chain
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -9,9 +10,12 @@ from pydantic import AfterValidator, Field, model_validator
 
 from ..common.address import Address, ListenAddress
 from ..common.setting_types import Secret, SecretUrl, Section, Url
+from ..degradation.settings import DegradedSettings
 from ..health.settings import EngineHealthSettings, HealthSettings
 from ..incidents.settings import SpikeSettings
 from ..inspection.settings import InspectionSettings
+from ..integrity.settings import IntegritySettings
+from ..paging.links import status_url_of
 from ..paging.settings import PagingSettings, ReceiverSettings
 from ..recovery.settings import RecoverySettings, RestartSettings
 from ..relay.settings import Mode, RelaySettings
@@ -34,6 +38,14 @@ def _check_origin(url: str) -> str:
     return origin
 
 
+def _same_server(one: str | None, other: str | None) -> bool:
+    if not (one and other):
+        return False
+    first, second = urlsplit(one), urlsplit(other)
+    hosts = {first.hostname, second.hostname}
+    return first.port == second.port and (len(hosts) == 1 or hosts <= set(_THIS_HOST))
+
+
 class EngineConfig(EngineHealthSettings):
     name: str = Field("sglang", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.:-]{0,126}$")
     """Its name in metrics, pages and commands."""
@@ -41,6 +53,8 @@ class EngineConfig(EngineHealthSettings):
     """The engine's URL; `run` reads it from the engine's command if it is unset."""
     listen: ListenAddress | None = None
     """Where its relay listens. The default is `127.0.0.1:30080`, or in `engines` no relay."""
+    fallback: Annotated[Url, AfterValidator(_check_origin)] | None = None
+    """Another engine with the same model, or its relay or router, for when this one is out."""
     api_key: Secret | None = None
     """The engine's API key, for the watchdog's own probes. Clients still send their own."""
     restart: RestartSettings = RestartSettings()
@@ -48,11 +62,14 @@ class EngineConfig(EngineHealthSettings):
 
     @model_validator(mode="after")
     def _is_not_its_own_upstream(self) -> Self:
-        if self.upstream and self.listen:
-            parts = urlsplit(self.upstream)
-            hosts = {parts.hostname, self.listen.host}
-            if parts.port == self.listen.port and (len(hosts) == 1 or hosts <= set(_THIS_HOST)):
-                raise ValueError(f"listen and upstream are both port {parts.port} of this host")
+        listen = f"http://{self.listen}" if self.listen else None
+        for key, url in ("upstream", self.upstream), ("fallback", self.fallback):
+            if self.listen and _same_server(url, listen):
+                raise ValueError(f"listen and {key} are both port {self.listen.port} of this host")
+        if _same_server(self.fallback, self.upstream):
+            raise ValueError("fallback must be another engine than upstream")
+        if self.fallback and self.role.is_disaggregated:
+            raise ValueError("half of a pair cannot have a fallback; give it to the pair's router")
         return self
 
 
@@ -75,8 +92,10 @@ class Config(Section):
     inspection: InspectionSettings = InspectionSettings()
     repair: RepairSettings = RepairSettings()
     health: HealthSettings = HealthSettings()
+    integrity: IntegritySettings = IntegritySettings()
     recovery: RecoverySettings = RecoverySettings()
     spikes: SpikeSettings = SpikeSettings()
+    degraded: DegradedSettings = DegradedSettings()
     paging: PagingSettings = PagingSettings()
     captures: CaptureSettings = CaptureSettings()
 
@@ -101,11 +120,18 @@ class Config(Section):
 
     @property
     def all_paging(self) -> PagingSettings:
-        """`paging`, with a receiver added for `webhook`."""
-        if self.webhook is None:
-            return self.paging
-        receiver = ReceiverSettings.model_validate({"url": self.webhook.get_secret_value()})
-        return self.paging.model_copy(update={"receivers": (*self.paging.receivers, receiver)})
+        """`paging`, with a receiver added for `webhook`, and `status_url` taken from `admin`."""
+        receivers = self.paging.receivers
+        if self.webhook is not None:
+            url = self.webhook.get_secret_value()
+            receivers += (ReceiverSettings.model_validate({"url": url}),)
+        status_url = self.paging.status_url or status_url_of(self.admin, socket.gethostname())
+        return self.paging.model_copy(update={"receivers": receivers, "status_url": status_url})
+
+    @property
+    def probes_enabled(self) -> bool:
+        """An operator who allows no canary expects no larger request either."""
+        return self.health.canary if self.integrity.enabled is None else self.integrity.enabled
 
     @property
     def secrets(self) -> list[str]:

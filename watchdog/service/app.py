@@ -1,7 +1,8 @@
 """The one place where the parts are wired together."""
 
 import asyncio
-from collections.abc import Coroutine
+import os
+from collections.abc import Callable, Coroutine
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -10,23 +11,32 @@ import structlog
 from fastapi import FastAPI
 from prometheus_client import CollectorRegistry, disable_created_metrics
 
-from ..admin import controls, history, status_page
+from ..admin import controls, doctor, history, status_page, upgrade
 from ..admin.app import build_app
 from ..admin.auth import Guard
+from ..admin.compare_subprocess import Comparer
 from ..admin.metrics import ProcessMetrics
 from ..common.errors import UserError
 from ..config.model import Config
+from ..config.routers import engines_behind
+from ..forensics.doctor.flag_checks import Findings
 from ..health.metrics import HealthMetrics
 from ..incidents.service import IncidentOptions, IncidentService
+from ..integrity.metrics import IntegrityMetrics
 from ..recovery.interfaces import EngineHandles, RecoveryEvent
 from ..recovery.metrics import RecoveryMetrics
 from ..recovery.service import Recovery
 from ..relay.metrics import RelayMetrics
 from ..relay.settings import Mode
+from .degradation_watch import DegradationMetrics
+from .doctor import Running, examine_setup
+from .engine_info import EngineInfo
 from .engine_runtime import EngineRuntime, Services
 
 log = structlog.get_logger()
 
+RELEASE = version("sglang-watchdog")
+"""Read now, because installing another version changes the answer while this one runs."""
 _RELOADABLE = {"api_key", "restart"}
 _SYNC_INTERVAL = 0.5
 
@@ -55,20 +65,36 @@ class App:
     def __init__(self, config: Config, state_dir: Path, command: tuple[str, ...]) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.config = config
+        self.handing_over = False
+        """From the moment when an upgrade takes this process's duties away."""
+        self.older_pids: Callable[[], tuple[int, ...]] = tuple
         self.registry = registry = CollectorRegistry()
         self.process_metrics = ProcessMetrics(registry)
         self.engines: dict[str, EngineRuntime] = {}
         upstreams = {engine.name: engine.upstream or "" for engine in config.engines}
-        self.incidents = IncidentService(state_dir, upstreams, _options(config), registry)
+        comparer = Comparer(state_dir)
+        self.incidents = IncidentService(
+            state_dir,
+            upstreams,
+            _options(config),
+            registry,
+            engines_behind(config),
+            lambda engine, since: comparer.ask(engine, "all", since),
+        )
         services = Services(
             RelayMetrics(registry),
             HealthMetrics(registry),
+            IntegrityMetrics(registry),
+            DegradationMetrics(registry),
             self.incidents,
             self.engines,
             lambda: self.recovery,
         )
         for engine in config.engines:
             self.engines[engine.name] = EngineRuntime(engine, config, command, services)
+            self.incidents.watch_probes(engine.name, self.engines[engine.name].prober)
+            self.incidents.watch_pace(engine.name, self.engines[engine.name].degradation.detector)
+        registry.register(EngineInfo(self.engines))
         self.recovery: Recovery = Recovery(
             self._handles(),
             config.recovery,
@@ -79,25 +105,34 @@ class App:
         self._guard = Guard(config.admin.host, config.admin_token)
         self._state_dir = state_dir
 
-    def admin(self) -> FastAPI:
+    def admin(self, start_upgrade: upgrade.Upgrade) -> FastAPI:
         engines = self.engines.items()
         app = build_app(self.registry, lambda: {name: e.ready for name, e in engines}, self.status)
-        app.include_router(controls.router(self.recovery, self._guard))
+        settled = upgrade.unless_handing_over(lambda: self.handing_over)
+        app.include_router(controls.router(self.recovery, self._guard), dependencies=[settled])
+        app.include_router(upgrade.router(start_upgrade, self._guard))
         app.include_router(history.router(self.incidents.ledger, self._state_dir, self._guard))
+        app.include_router(doctor.router(self._examine, self._guard))
         app.include_router(status_page.router())
         return app
 
-    def work(self) -> list[Coroutine[None, None, None]]:
-        """Everything that runs for as long as the watchdog does."""
+    def relaying(self) -> list[Coroutine[None, None, None]]:
+        """What runs for as long as the process does."""
+        return [*(e.listener.run() for e in self.engines.values()), self.process_metrics.run()]
+
+    def watching(self) -> list[Coroutine[None, None, None]]:
+        """What watches the engines and acts on them. It ends when an upgrade hands over."""
         work = [self._sync_relays()]
         for engine in self.engines.values():
-            work += [engine.listener.run(), engine.monitor.run()]
-        return [*work, self.incidents.run(), self.recovery.run(), self.process_metrics.run()]
+            work += engine.work()
+        return [*work, self.recovery.run()]
 
     def status(self) -> dict[str, Any]:
         return {
             "engines": [engine.status() for engine in self.engines.values()],
-            "version": version("sglang-watchdog"),
+            "version": RELEASE,
+            "pid": os.getpid(),
+            "old_pids": self.older_pids(),
             "mode": self.config.mode,
             **self.incidents.status(),
         }
@@ -112,6 +147,11 @@ class App:
         self.recovery.reconfigure(config.recovery, self._handles())
         self._guard.token = config.admin_token
         self.config = config
+
+    async def _examine(self, timeout: float) -> Findings:
+        backends = {name: engine.backend for name, engine in self.recovery.engines.items()}
+        probes = {name: engine.prober.unavailable for name, engine in self.engines.items()}
+        return await examine_setup(self.config, timeout, Running(self._state_dir, backends, probes))
 
     def _handles(self) -> list[EngineHandles]:
         return [engine.for_recovery() for engine in self.engines.values()]

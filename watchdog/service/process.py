@@ -9,7 +9,9 @@ import socket
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
+import psutil
 import structlog
 import uvloop
 
@@ -24,6 +26,10 @@ from ..config.sources import Sources, ignored_variables
 from ..recovery.child.process import describe_exit
 from ..recovery.service import EngineExited
 from .app import App
+from .duties import Duties
+from .upgrade.incoming import Predecessor
+from .upgrade.outgoing import Holdings, Upgrader
+from .upgrade.retirement import retire
 
 log = structlog.get_logger()
 
@@ -31,10 +37,27 @@ _FORWARDED_TO_ENGINE = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGQUIT)
 
 
 def run(sources: Sources) -> int:
-    """Run until a signal says to stop, and give the exit status."""
-    config = sources.load()
-    first = config.engines[0].listen or config.admin
-    state_dir = (config.state_dir or default_state_dir(first.port)).expanduser().absolute()
+    """Run until a signal says to stop or a new version has taken over, and give the exit status."""
+    predecessor = Predecessor.find()
+    with predecessor.preparing() if predecessor else contextlib.nullcontext():
+        config = sources.load()
+        first = config.engines[0].listen or config.admin
+        state_dir = (config.state_dir or default_state_dir(first.port)).expanduser().absolute()
+        holdings = (
+            _inherit(predecessor, config, state_dir) if predecessor else _acquire(config, state_dir)
+        )
+    configure_logging(config.log_level)
+    for variable in ignored_variables():
+        log.warning("this variable sets nothing", variable=variable)
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # After each read the event loop waits this long for a thread that holds the GIL.
+    sys.setswitchinterval(0.0005)
+    return uvloop.run(_serve(sources, config, holdings, predecessor))
+
+
+def _acquire(config: Config, state_dir: Path) -> Holdings:
     passed = systemd.passed_sockets()
 
     def bind(address: Address, purpose: str) -> socket.socket:
@@ -42,76 +65,108 @@ def run(sources: Sources) -> int:
 
     relays = {e.name: bind(e.listen, "the relay") for e in config.engines if e.listen}
     admin = bind(config.admin, "the admin listener")
-    with lock_state_dir(state_dir):
-        configure_logging(config.log_level)
-        for variable in ignored_variables():
-            log.warning("this variable sets nothing", variable=variable)
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-        # After each read the event loop waits this long for a thread that holds the GIL.
-        sys.setswitchinterval(0.0005)
-        return uvloop.run(_serve(sources, config, state_dir, relays, admin))
+    return Holdings(state_dir, lock_state_dir(state_dir), admin, relays)
+
+
+def _inherit(predecessor: Predecessor, config: Config, state_dir: Path) -> Holdings:
+    predecessor.check(config, state_dir)
+    offer = predecessor.offer
+    relays = {name: socket.socket(fileno=file) for name, file in offer.relays.items()}
+    return Holdings(state_dir, offer.lock, socket.socket(fileno=offer.admin), relays)
 
 
 async def _serve(
-    sources: Sources,
-    config: Config,
-    state_dir: Path,
-    relays: dict[str, socket.socket],
-    admin: socket.socket,
+    sources: Sources, config: Config, holdings: Holdings, predecessor: Predecessor | None
 ) -> int:
-    app = App(config, state_dir, sources.command)
-    signals = _Signals(app, sources)
-    server = AdminServer(app.admin())
+    with predecessor.preparing() if predecessor else contextlib.nullcontext():
+        app = App(config, holdings.state_dir, sources.command)
+        duties = Duties(app)
+        upgrader = Upgrader(app, duties, holdings, predecessor)
+        app.older_pids = upgrader.older_pids
+        signals = _Signals(app, sources)
+        server = AdminServer(app.admin(upgrader.upgrade))
+        if predecessor:
+            _freeze_heap()  # Now, while this pause delays no request.
+            await predecessor.take_over(app, holdings.state_dir, holdings.relays)
     parts: list[asyncio.Task[None]] = []
     admin_task: asyncio.Task[None] | None = None
     try:
-        await app.incidents.start()
-        await app.recovery.launch()
-        for name, bound in relays.items():
-            await app.engines[name].listener.listen(bound)
-        parts = [asyncio.create_task(work) for work in app.work()]
-        admin_task = asyncio.create_task(server.run_on(admin))
+        if not predecessor:
+            await app.incidents.start()
+            await app.recovery.launch()
+            for name, bound in holdings.relays.items():
+                await app.engines[name].listener.listen(bound)
+        duties.start()
+        parts = [asyncio.create_task(work) for work in app.relaying()]
+        admin_task = asyncio.create_task(server.run_on(holdings.admin))
         heartbeat = asyncio.create_task(_systemd_heartbeat())
-        for engine in config.engines:
-            listen = str(engine.listen or "")
-            log.info(
-                "watching",
-                engine=engine.name,
-                upstream=engine.upstream,
-                listen=listen,
-                mode=config.mode.value,
-            )
-        log.info("ready", status_page=f"http://{config.admin}/", state_dir=str(state_dir))
-        systemd.notify("READY=1")
-        # Objects from start-up live for ever, so the garbage collector need not search them. It
-        # would still count them, and put off full collections, until it has run once more.
-        gc.freeze()
-        gc.collect()
-        stop = asyncio.create_task(signals.stop.wait())
-        tasks = [stop, admin_task, heartbeat, *parts]
-        ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        status = max((_status_after(task) for task in ended - {stop}), default=0)
-        systemd.notify("STOPPING=1")
-        app.recovery.begin_shutdown()
-        await asyncio.gather(
-            *(engine.listener.shut_down(signals.hurry) for engine in app.engines.values())
-        )
-        await app.incidents.finish()
+        _log_ready(config, holdings.state_dir)
+        if not predecessor:
+            systemd.notify("READY=1")
+            _freeze_heap()
+        stop, tasks = asyncio.create_task(signals.stop.wait()), [admin_task, heartbeat, *parts]
+        events: list[asyncio.Future[Any]] = [stop, duties.failed, upgrader.successor, *tasks]
+        await asyncio.wait(events, return_when=asyncio.FIRST_COMPLETED)
+        await upgrader.settle()
+        if upgrader.successor.done():
+            heartbeat.cancel()
+            server.stop()
+            successor = upgrader.successor.result()
+            if signals.stop.is_set():  # The signal was meant for the watchdog as a whole.
+                with contextlib.suppress(psutil.Error):
+                    successor.process.send_signal(signals.number)
+            await retire(app, successor, predecessor, signals.stop, signals.hurry)
+            return 0
+        ended = [task for task in tasks if task.done()]
+        ended += [duties.failed.result()] if duties.failed.done() else []
+        status = max(map(_status_after, ended), default=0)
+        await _shut_down(app, predecessor, signals.hurry)
         return status
     finally:
         server.stop()
         # The monitors are cancelled first, or stopping the engine would open an incident.
         for task in parts:
             task.cancel()
+        parts += duties.cancel()
         await app.recovery.stop(signals.number)
         await asyncio.gather(*parts, return_exceptions=True)
         if admin_task:
             await asyncio.wait([admin_task])
         for runtime in app.engines.values():
             await runtime.monitor.client.close()
-        await app.incidents.close()
+        if not upgrader.successor.done():
+            await app.incidents.close()
+
+
+async def _shut_down(app: App, predecessor: Predecessor | None, hurry: asyncio.Event) -> None:
+    systemd.notify("STOPPING=1")
+    app.recovery.begin_shutdown()
+    ending = [engine.listener.shut_down(hurry) for engine in app.engines.values()]
+    if predecessor:
+        ending.append(predecessor.stop(app.config.relay.shutdown_grace + 1, hurry))
+    await asyncio.gather(*ending)
+    await app.incidents.finish()
+
+
+def _log_ready(config: Config, state_dir: Path) -> None:
+    for engine in config.engines:
+        log.info(
+            "watching",
+            engine=engine.name,
+            upstream=engine.upstream,
+            listen=str(engine.listen or ""),
+            mode=config.mode.value,
+        )
+    log.info("ready", status_page=f"http://{config.admin}/", state_dir=str(state_dir))
+
+
+def _freeze_heap() -> None:
+    """Objects from start-up live for ever, so the garbage collector need not search them.
+
+    It would still count them, and put off full collections, until it has run once more.
+    """
+    gc.freeze()
+    gc.collect()
 
 
 def _status_after(task: asyncio.Task[object]) -> int:
@@ -157,6 +212,9 @@ class _Signals:
         self.stop.set()
 
     def _reload(self) -> None:
+        if self._app.handing_over:
+            log.warning("the settings were not reloaded; send the signal to the new process")
+            return
         systemd.notify("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
         try:
             config = self._sources.load()

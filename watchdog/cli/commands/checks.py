@@ -1,21 +1,24 @@
 """`check-config`, `doctor` and `test-page`: check the set-up before it is needed."""
 
 import asyncio
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
+import msgspec
 import typer
 
 from ...common.errors import UserError
-from ...forensics.doctor.flag_checks import Check, Level
-from ...recovery.errors import RestartError
+from ...forensics.doctor.flag_checks import Check, Findings, findings_json
 from ..options import AsJson, ConfigFile, option, seconds
 from ..output import print_json, say, word
 
-if TYPE_CHECKING:
-    from ...config.model import Config
-    from ...recovery.settings import RestartSettings
+_PATIENCE = 30
+"""A running watchdog gets this many times `--timeout`, since it makes many requests."""
+_PLAIN_SECRET = (
+    "does not begin with whsec_, so its own characters are the key. A Standard Webhooks library "
+    "verifies its pages only if it is given the base64 of that secret."
+)
 
 
 def check_config(
@@ -33,6 +36,9 @@ def check_config(
         raise
     names = [engine.name for engine in config.engines]
     receivers = len(config.all_paging.receivers)
+    for name, receiver in config.all_paging.named_receivers().items():
+        if receiver.has_plain_secret:
+            typer.echo(f"warning: the signing_secret of {name} {_PLAIN_SECRET}", err=True)
     if as_json:
         facts = {"valid": True, "engines": names, "mode": config.mode, "receivers": receivers}
         print_json(facts)
@@ -44,63 +50,79 @@ def check_config(
 
 
 def doctor(
+    admin: Annotated[
+        str | None, option("HOST:PORT", "Examine the running watchdog at this admin listener.")
+    ] = None,
     upstream: Annotated[str | None, option("URL", "The engine.")] = None,
     restart_command: Annotated[str | None, option("CMD", "As for serve; it is not run.")] = None,
     webhook: Annotated[str | None, option("URL", "As for serve; it is not called.")] = None,
-    timeout: Annotated[str, option("DURATION", "For each real tool call.")] = "2m",
+    timeout: Annotated[str, option("DURATION", "For each real request.")] = "2m",
     config: ConfigFile = None,
     as_json: AsJson = False,
 ) -> None:
     """Check a live engine and this set-up, with a fix for each finding. An error exits with 1."""
     from ...config.sources import load_config
+    from ...service.doctor import examine_setup
 
-    settings = load_config(
-        config, {"upstream": upstream, "restart_command": restart_command, "webhook": webhook}
-    )
-    found = asyncio.run(_examine(settings, seconds(timeout, "--timeout")))
+    limit = seconds(timeout, "--timeout")
+    flags = {"upstream": upstream, "restart_command": restart_command, "webhook": webhook}
+    if limit <= 0:
+        raise UserError("--timeout must be more than 0")
+    if admin is not None and any(flags.values()):
+        raise UserError("--admin examines a running watchdog's own settings, so give no others")
+    settings = load_config(config, flags) if admin is None else None
+    # Under `run`, only the running watchdog knows the engine's URL.
+    if settings and (any(flags.values()) or all(each.upstream for each in settings.engines)):
+        found = asyncio.run(examine_setup(settings, limit))
+    else:
+        found = _ask_watchdog(admin, config, limit)
     if as_json:
-        print_json({"checks": [{"engine": engine, **asdict(check)} for engine, check in found]})
-    for engine, check in () if as_json else found:
-        whose = f"{engine}: " if engine and len(settings.engines) > 1 else ""
-        say(word(check.level), " " * (9 - len(check.level)), whose, check.summary)
-        for line in filter(None, (check.fix and f"Fix: {check.fix}", *check.sources)):
-            say(" " * 9, line)
+        print_json(findings_json(found))
+    else:
+        _print_findings(found)
     raise typer.Exit(int(any(check.level == "error" for _, check in found)))
 
 
-async def _examine(config: "Config", timeout: float) -> list[tuple[str | None, Check]]:
-    from ...forensics.doctor.live_checks import examine
+def _ask_watchdog(admin: str | None, config: Path | None, timeout: float) -> Findings:
+    from ...common.http import HttpError, request
+    from ...config.sources import load_admin
 
-    found: list[tuple[str | None, Check]] = []
-    for engine in config.engines:
-        if engine.upstream is None:
-            raise UserError("give --upstream, or a --config that names the engine's URL")
-        key = engine.api_key.get_secret_value() if engine.api_key else None
-        found += [
-            (engine.name, check)
-            for check in await examine(engine.upstream, key, engine.role, timeout)
-        ]
-        found.append((engine.name, await check_restart(engine.restart)))
-    if names := ", ".join(config.all_paging.named_receivers()):
-        level, summary, fix = Level.OK, f"Pages go to {names}; `test-page` tries them.", ""
-    else:
-        level, summary = Level.WARNING, "No receiver is configured, so nobody is paged."
-        fix = "Give --webhook or paging.receivers, unless Prometheus pages by the shipped rules."
-    return [*found, (None, Check("receivers", level, summary, fix))]
-
-
-async def check_restart(settings: "RestartSettings") -> Check:
-    """Find out whether a restart would be allowed, without making one."""
-    from ...recovery.backends.selection import build_backend
-
-    if (backend := build_backend(settings, Path())) is None:
-        summary = "Restart: no way to restart is configured, so a wedge is only reported."
-        fix = "Use `run`, give --restart-command, or fill in the `restart` section."
-        return Check("restart", Level.WARNING, summary, fix)
+    url, token = load_admin(config, admin)
+    body = {"timeout": timeout}
     try:
-        return Check("restart", Level.OK, f"Restart: {await backend.check()}.")
-    except RestartError as error:
-        return Check("restart", Level.ERROR, f"Restart: {error}.", error.fix)
+        asking = request(
+            "POST", f"{url}/api/doctor", body, timeout=_PATIENCE * timeout, token=token
+        )
+        reply = asyncio.run(asking)
+    except HttpError:
+        raise UserError(
+            f"no watchdog answers at {url}; give its --admin, or else --upstream, or a --config "
+            "that names the engine's URL"
+        ) from None
+    if reply.status in (401, 403, 409) and "detail" in reply.document:
+        hint = "; set SGLANG_WATCHDOG_ADMIN_TOKEN" if reply.status == 401 else ""
+        raise UserError(f"{reply.document['detail']}{hint}")
+    try:
+        checks = reply.document["checks"]
+        return [(each["engine"], msgspec.convert(each, Check)) for each in checks]
+    except (KeyError, TypeError, msgspec.ValidationError):
+        raise UserError(
+            f"{url} is no watchdog's admin listener, or that of an older release "
+            f"(HTTP {reply.status})"
+        ) from None
+
+
+def _print_findings(found: Findings) -> None:
+    """A finding is printed once, with the names of all the engines that have it."""
+    engines: dict[Check, dict[str | None, None]] = {}
+    for engine, check in found:
+        engines.setdefault(replace(check, name=""), {})[engine] = None
+    several = len({engine for engine, _ in found if engine}) > 1
+    for check, names in engines.items():
+        whose = f"{', '.join(filter(None, names))}: " if several and any(names) else ""
+        say(word(check.level), " " * (9 - len(check.level)), whose, check.summary)
+        for line in filter(None, (check.fix and f"Fix: {check.fix}", *check.sources)):
+            say(" " * 9, line)
 
 
 def send_test_page(

@@ -6,15 +6,26 @@ from typing import Annotated, Any
 
 import typer
 
-from ...common.durations import describe_duration
 from ...common.errors import UserError
 from ..options import AsJson, ConfigFile, Engine, seconds
-from ..output import print_json, say, word
+from ..output import print_json, say
+from ..status_output import Answer, serves, show_fleet, show_status, urgency
+
+FLEET_AT_ONCE = 64
+FLEET_TIME_LIMIT = 10.0
 
 Admin = Annotated[
     str | None,
     typer.Option(
         "--admin", metavar="HOST:PORT", help="The watchdog's admin listener (127.0.0.1:30081)."
+    ),
+]
+Admins = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--admin",
+        metavar="HOST:PORT",
+        help="The watchdog's admin listener (127.0.0.1:30081). Repeat it to see a fleet.",
     ),
 ]
 
@@ -38,45 +49,46 @@ def _call(
     raise UserError(f"{reply.document.get('detail', stranger)}{hint}")
 
 
-def status(admin: Admin = None, config: ConfigFile = None, as_json: AsJson = False) -> None:
-    """Show each engine's state and the reason. Exits with 1 if one cannot serve."""
-    found = _call(admin, config, "/api/status")
+def status(admin: Admins = None, config: ConfigFile = None, as_json: AsJson = False) -> None:
+    """Show each engine's state and the reason. Exits with 1 if one that is needed is out."""
+    if admin and len(admin) > 1:
+        fleet = sorted(_ask_fleet(admin, config), key=urgency)
+        if as_json:
+            print_json({"watchdogs": fleet})
+        else:
+            show_fleet(fleet)
+        raise typer.Exit(0 if all(each.status and serves(each.status) for each in fleet) else 1)
+    found = _call(admin[0] if admin else None, config, "/api/status")
     if as_json:
         print_json(found)
     else:
-        for engine in found["engines"]:
-            _show_engine(engine)
-        for receiver in found["receivers"]:
-            if receiver["problem"]:
-                say(f"Paging {receiver['name']} fails: {receiver['problem']}.")
-        if problem := found["store"]["problem"]:
-            say(f"The store cannot be written: {problem}.")
-        if count := found["open_incidents"]:
-            say(f"Open incidents: {count}. `sglang-watchdog incidents` lists them.")
-    raise typer.Exit(0 if all(engine["ready"] for engine in found["engines"]) else 1)
+        show_status(found)
+    raise typer.Exit(0 if serves(found) else 1)
 
 
-def _show_engine(engine: dict[str, Any]) -> None:
-    relay, quality, recovery = engine["relay"], engine["quality"], engine["recovery"]
-    say(f"{engine['name']}: ", word(engine["state"]), f". {engine['reason']}")
-    for rank in engine["ranks"] if len(engine["ranks"]) > 1 else ():
-        say(f"  DP rank {rank['dp_rank']}: ", word(rank["state"]), f". {rank['reason']}")
-    window = describe_duration(quality["window"])
-    say(
-        f"  Traffic: {relay['in_flight']} open, {relay['held']} held; {quality['bad']} bad of "
-        f"{quality['responses']} in {window}, in {relay['mode']} mode."
-    )
-    backend = f"by {recovery['way'].replace('_', ' ')}" if recovery["way"] else "none configured"
-    say(f"  Restart: {backend}; {recovery['restarts_in_window']} lately. {recovery['decision']}")
-    if recovery["paused"]:
-        say(
-            f"  Recovery is paused for another {describe_duration(recovery['paused_for'])}. "
-            f"{recovery['pause_reason']}"
-        )
-    if recovery["drained"]:
-        say("  It is drained; `sglang-watchdog drain --undo` ends that.")
-    for note in engine["notes"]:
-        say(f"  Note: {note}")
+def _ask_fleet(admins: list[str], config: Path | None) -> list[Answer]:
+    """The status needs no token, so none is sent around the fleet."""
+    from ...common.http import HttpError, request
+    from ...config.sources import load_admin
+
+    urls = dict.fromkeys(load_admin(config, admin)[0] for admin in admins)
+    slots = asyncio.Semaphore(FLEET_AT_ONCE)
+
+    async def ask(url: str) -> Answer:
+        admin = url.removeprefix("http://")
+        try:
+            async with slots:
+                reply = await request("GET", f"{url}/api/status", timeout=FLEET_TIME_LIMIT)
+        except HttpError as error:
+            return Answer(admin, problem=f"No watchdog answers: {error}.")
+        if reply.status == 200 and {"engines", "receivers", "store"} <= reply.document.keys():
+            return Answer(admin, reply.document)
+        return Answer(admin, problem=f"It is no watchdog's admin listener (HTTP {reply.status}).")
+
+    async def ask_all() -> list[Answer]:
+        return await asyncio.gather(*map(ask, urls))
+
+    return asyncio.run(ask_all())
 
 
 def _confirm(answer: dict[str, Any], as_json: bool, sentence: str) -> None:

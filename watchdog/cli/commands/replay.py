@@ -1,8 +1,10 @@
 """`replay`: send a captured request, or a built-in workload, under chosen conditions."""
 
 import asyncio
+import math
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
@@ -10,15 +12,23 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 from ...common.errors import UserError
-from ...forensics.replay.conditions import MAX_CONCURRENCY, Condition, Factor, every_combination
+from ...forensics.replay.conditions import (
+    MAX_CONCURRENCY,
+    MAX_CONDITIONS,
+    Condition,
+    Factor,
+    every_combination,
+    levels_of,
+)
+from ...forensics.replay.plan import MAX_REQUESTS, Plan, full_round
 from ...forensics.replay.workload import Workload, agent_workload, captured_workload
 from ...forensics.report.document import find
 from ...store.reader import Store
 from ..options import AsJson, ConfigFile, StateDir, option, seconds, state_dir_of
-from ..output import RATE_HEAD, console, print_json, print_table, rate_cells, say
+from ..output import console, print_json
 
 if TYPE_CHECKING:
-    from ...forensics.replay.sweep import SweepResult
+    from ...forensics.replay.sender import Sender
 
 T = TypeVar("T")
 _CACHE = {"on": [True], "bypass": [False], "off": [False], "both": [True, False]}
@@ -36,9 +46,15 @@ def replay(
         str | None, option("URL,...", "By default, the engine that gave the capture.")
     ] = None,
     concurrency: Annotated[str, option("N,...", "Requests at once.")] = "1,80",
-    cache: Annotated[str, option("on|bypass|both", "A fresh cache_salt bypasses it.")] = "both",
-    temperature: Annotated[str | None, option("T,...", "By default, the request's own.")] = None,
-    rank: Annotated[str | None, option("N,...", "DP ranks to pin the requests to.")] = None,
+    cache: Annotated[
+        str | None, option("on|bypass|both", "A fresh cache_salt bypasses it; by default both.")
+    ] = None,
+    temperature: Annotated[
+        str | None, option("T,...", "By default, the request's own and 0.")
+    ] = None,
+    rank: Annotated[
+        str | None, option("N,...|all", "DP ranks to pin the requests to; by default all.")
+    ] = None,
     times: Annotated[
         int | None,
         typer.Option(
@@ -46,7 +62,16 @@ def replay(
             "-n",
             min=1,
             max=100_000,
-            help="Requests for each condition; by default 100, or 3 times the concurrency.",
+            help="Send this many for each condition, and vary ranks and temperature only if they "
+            "are given. By default, requests go where the doubt is.",
+        ),
+    ] = None,
+    max_requests: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=100_000,
+            help=f"The most to send; by default {MAX_REQUESTS:,}, or two rounds if that is more.",
         ),
     ] = None,
     max_tokens: Annotated[int, typer.Option(min=1, help="For the built-in workload.")] = 512,
@@ -76,8 +101,10 @@ def replay(
     from rich.progress import Progress
 
     from ...config.sources import load_config
+    from ...forensics.replay import scope
     from ...forensics.replay.sender import Sender
     from ...forensics.replay.sweep import run_sweep
+    from ..replay_output import announce, show
 
     settings, limit = load_config(config), seconds(timeout, "--timeout")
     own = settings.engines[0]
@@ -86,50 +113,77 @@ def replay(
     urls = _levels(upstream or origin or own.upstream, "--upstream", _origin)
     if not urls:
         raise UserError("give --upstream, or the id of a capture")
-    if cache.lower() not in _CACHE:
+    if (cached := _CACHE.get((cache or "both").lower())) is None:
         raise UserError("--cache is on, bypass or both")
-    if workload and workload.path == "/v1/messages" and (cache.lower() != "on" or rank):
-        raise UserError("/v1/messages takes neither cache_salt nor a rank; give --cache on")
+    if times and max_requests:
+        raise UserError("give --times or --max-requests, not both")
+    every_rank = (rank or "").strip().lower() == "all"
     levels: dict[Factor, list[Any]] = {
         Factor.UPSTREAM: urls,
         Factor.CONCURRENCY: _levels(concurrency, "--concurrency", _within(int, 1, MAX_CONCURRENCY)),
-        Factor.CACHE: _CACHE[cache.lower()],
+        Factor.CACHE: cached,
         Factor.TEMPERATURE: _levels(temperature, "--temperature", _within(float, 0, 100)),
-        Factor.RANK: _levels(rank, "--rank", _within(int, 0, 1023)),
+        Factor.RANK: [] if every_rank else _levels(rank, "--rank", _within(int, 0, 1023)),
     }
-    counts = {c: c.requests(times) for c in every_combination(Condition(urls[0]), levels)}
+    added = frozenset(
+        f for f, given in ((Factor.TEMPERATURE, temperature), (Factor.RANK, rank)) if not given
+    )
+    left_out: dict[Factor, str] = {}
+    if workload and workload.path == "/v1/messages":
+        if (cache and cached != [True]) or rank:
+            raise UserError("/v1/messages takes neither cache_salt nor a rank; give --cache on")
+        levels[Factor.CACHE] = [True]
+        left_out[Factor.CACHE] = "/v1/messages takes no cache_salt"
     model = asyncio.run(_model(urls[0], key)) if mass_cancel or not workload else ""
     workload = workload or agent_workload(model, max_tokens)
-    total, peak = sum(counts.values()), max(condition.concurrency for condition in counts)
-    plan = f"This sends {total:,} requests to {', '.join(urls)}, up to {peak} at once"
-    warning = f" Then {peak} streams are dropped at once, which can wedge an engine."
-    typer.echo(f"{plan}: {workload.description}.{warning if mass_cancel else ''}", err=True)
+    if Factor.TEMPERATURE in added and times:
+        left_out[Factor.TEMPERATURE] = "with --times, it is varied only by --temperature"
+    elif Factor.TEMPERATURE in added:
+        levels[Factor.TEMPERATURE] = scope.temperatures(workload)
+    others = math.prod(len(set(given)) or 1 for f, given in levels.items() if f is not Factor.RANK)
+    counts = {url: asyncio.run(scope.count_ranks(url, key)) for url in urls}
+    ranks = scope.choose_ranks(counts, levels[Factor.RANK], MAX_CONDITIONS // others)
+    if ranks.levels and workload.path == "/v1/messages":
+        ranks = scope.Ranks(left_out="/v1/messages takes no rank")
+    elif ranks.levels and times and not rank:
+        ranks = scope.Ranks(left_out="with --times, it is varied only by --rank, as in --rank all")
+    levels[Factor.RANK] = list(ranks.levels)
+    if ranks.left_out:
+        left_out[Factor.RANK] = ranks.left_out
+    conditions = every_combination(Condition(urls[0]), levels)
+    bound = max_requests or max(MAX_REQUESTS, 2 * sum(full_round(conditions).values()))
+    plan = Plan(conditions, times, bound, added, left_out)
+    announce(plan, workload, mass_cancel=mass_cancel)
     if not yes and sys.stdin.isatty():
         typer.confirm("Go on?", abort=True, err=True)
 
     make_sender = partial(Sender, key, limit, settings.inspection)
+    plan = asyncio.run(_with_working_pins(plan, make_sender, workload))
     with Progress(console=console(stderr=True), transient=True) as progress:
-        advance = partial(progress.advance, progress.add_task("Replaying", total=total))
-        sweep = run_sweep(make_sender, workload, counts, advance, model if mass_cancel else None)
+        advance = partial(progress.advance, progress.add_task("Replaying", total=plan.bound))
+        sweep = run_sweep(make_sender, workload, plan, advance, model if mass_cancel else None)
         result = asyncio.run(sweep)
     if as_json:
         print_json(result.to_json(max_bad / 100))
     else:
-        _show(result)
+        show(result)
     raise typer.Exit(0 if result.passed(max_bad / 100) else 1)
 
 
-def _show(result: "SweepResult") -> None:
-    varied = [f for f in Factor if len({getattr(c, f) for c in result.tallies}) > 1]
-    columns, rows = varied or [Factor.CONCURRENCY], []
-    for condition, tally in result.tallies.items():
-        seen = [f"{n} {what}" for what, n in (tally.causes + tally.problems).most_common(3)]
-        rows.append((*map(condition.label, columns), *rate_cells(tally.rate), ", ".join(seen)))
-    print_table((*columns, *RATE_HEAD, "causes and errors"), rows)
-    say("")
-    say(result.conclusion.sentence)
-    for url, problem in result.after_mass_cancel.items():
-        say(f"After the mass cancel, {url} {f'fails: {problem}' if problem else 'still answers'}.")
+async def _with_working_pins(
+    plan: Plan, make_sender: Callable[[], "Sender"], workload: Workload
+) -> Plan:
+    """The plan, without its ranks if a pin does not reach every upstream."""
+    from ...forensics.replay.scope import pin_problem
+
+    pinned = (condition for condition in plan.conditions if condition.rank is not None)
+    async with make_sender() as sender:
+        for url in levels_of(pinned, Factor.UPSTREAM):
+            if problem := await pin_problem(sender, workload, url):
+                unpinned = list(dict.fromkeys(replace(c, rank=None) for c in plan.conditions))
+                left_out = {**plan.left_out, Factor.RANK: problem}
+                return replace(plan, conditions=unpinned, left_out=left_out)
+    return plan
 
 
 def _captured(
@@ -148,10 +202,11 @@ def _captured(
 async def _model(url: str, key: str | None) -> str:
     from ...engine.client import Answer, EngineClient
     from ...engine.roles import Role
+    from ...forensics.identity import identify
 
     client = EngineClient(url, key)
     try:
-        identity = await client.identify(Role.REGULAR)
+        identity = await identify(client, Role.REGULAR)
     finally:
         await client.close()
     if isinstance(identity, Answer):

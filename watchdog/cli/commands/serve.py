@@ -17,6 +17,9 @@ def watch(
     context: typer.Context,
     upstream: Annotated[str | None, option("URL", "The engine: http://127.0.0.1:30000.")] = None,
     listen: Annotated[str | None, option("HOST:PORT", "For clients (127.0.0.1:30080).")] = None,
+    fallback: Annotated[
+        str | None, option("URL", "Another engine with this model, for when this one is out.")
+    ] = None,
     admin: Annotated[
         str | None, option("HOST:PORT", "For metrics, the API and the page (127.0.0.1:30081).")
     ] = None,

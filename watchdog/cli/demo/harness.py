@@ -20,6 +20,10 @@ from ...config.sources import ENV_PREFIX
 
 T = TypeVar("T")
 _TIMEOUT = 30.0
+_FREQUENT_PROBES = {
+    f"{ENV_PREFIX}INTEGRITY__INTERVAL": "0.05",
+    f"{ENV_PREFIX}INTEGRITY__TOKEN_FLOOR": "1000000",
+}
 
 
 class DemoFailed(Exception):
@@ -113,9 +117,8 @@ async def start_harness(*, usual_ports: bool) -> AsyncIterator[Harness]:
             *("--", sys.executable, "-m", f"{package}.simulator", "--port", str(engine)),
             stdout=asyncio.subprocess.DEVNULL,
             stderr=asyncio.subprocess.DEVNULL,
-            env={
-                name: value for name, value in os.environ.items() if not name.startswith(ENV_PREFIX)
-            },
+            env={name: text for name, text in os.environ.items() if not name.startswith(ENV_PREFIX)}
+            | _FREQUENT_PROBES,
         )
         try:
             yield harness

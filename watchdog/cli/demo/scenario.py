@@ -10,11 +10,13 @@ from rich.text import Text
 
 from ...common.http import HttpError
 from ...forensics.replay.workload import MAX_TOKENS, agent_requests
+from ...wire import sse
 from ..output import say, word
 from .harness import DemoFailed, Harness, start_harness
 
 _AGENTS = 20
 _REQUESTS = [agent_requests("simulated", MAX_TOKENS, agent, _AGENTS) for agent in range(_AGENTS)]
+_STREAMED = "A watchdog restarts a wedged engine, and its clients notice no more than a pause."
 _TURNS = map(next, itertools.cycle(_REQUESTS))
 
 
@@ -30,10 +32,10 @@ async def play(*, once: bool) -> int:
             say(
                 f"The watchdog runs in repair mode in front of a simulated SGLang: {harness.admin}/"
             )
-            for step in (_healthy, _leak_spike, _repair, _wedge):
+            for step in (_healthy, _corruption, _leak_spike, _repair, _wedge):
                 await step(harness)
             finished = True
-            _heading("It caught the leak spike and the wedge, and no request was lost.")
+            _heading("It caught all three faults, and no request or stream was lost.")
             if not once:
                 await _keep_running(harness)
     except (DemoFailed, HttpError) as error:
@@ -78,8 +80,23 @@ async def _healthy(harness: Harness) -> None:
     )
 
 
+async def _corruption(harness: Harness) -> None:
+    _heading("2. The corrupt cache: every response looks sound")
+    await harness.set_faults(stale_share=0.15)
+    lost = await _count_lost_turns(harness, 2, repair=False)
+    if lost:
+        raise DemoFailed("a response showed the fault")
+    say(f"   15% of cache hits now read wrong data. None of {2 * _AGENTS} responses shows it.")
+    say("   The watchdog reads prompts of its own again, here 20 times a second.")
+    page = await harness.page("corruption", "firing")
+    say("   ", Text("PAGE", "bold red"), f" {page['summary']}")
+    await harness.set_faults(stale_share=0)
+    page = await harness.page("corruption", "resolved")
+    say("   With the fault gone: ", Text("RESOLVED", "bold green"), f" {page['summary']}")
+
+
 async def _leak_spike(harness: Harness) -> None:
-    _heading("2. The leak: tool calls come back as text, with HTTP 200")
+    _heading("3. The leak: tool calls come back as text, with HTTP 200")
     await harness.set_faults(bad_share=0.15, mix={"leak": 2, "decay": 1})
     lost = await _count_lost_turns(harness, 8, repair=False)
     say(f"   With repair switched off by a header, the agents lost {lost} of {8 * _AGENTS} turns.")
@@ -88,7 +105,7 @@ async def _leak_spike(harness: Harness) -> None:
 
 
 async def _repair(harness: Harness) -> None:
-    _heading("3. Repair: the agent keeps its turn")
+    _heading("4. Repair: the agent keeps its turn")
     leaked = await _turn(harness, repair=False, simulate="leak")
     say(f"   The engine says:  {leaked['content'][:96]}…")
     calls = (await _turn(harness, simulate="leak")).get("tool_calls")
@@ -101,14 +118,34 @@ async def _repair(harness: Harness) -> None:
     await harness.set_faults(bad_share=0)
 
 
+async def _listen(harness: Harness, heard: list[tuple[str, str]]) -> None:
+    """Ask for a slow stream, and add the id and the text of each event to `heard`."""
+    request = {
+        "messages": [{"role": "user", "content": "What does a watchdog do?"}],
+        "stream": True,
+        "simulate": {"content": _STREAMED, "delay": 0.08},
+    }
+    url = f"{harness.relay}/v1/chat/completions"
+    async with harness.client.stream("POST", url, request, timeout=60) as response:
+        async for line in response.content:
+            match sse.json_object(line):
+                case {"id": str(id_), "choices": [{"delta": {"content": str(text)}}]}:
+                    heard.append((id_, text))
+
+
 async def _wedge(harness: Harness) -> None:
-    _heading("4. The wedge: no token comes, and /health stays green")
+    _heading("5. The wedge: no token comes, and /health stays green")
     old = (await harness.get(f"{harness.engine}/simulator/state")).document["pid"]
+    heard: list[tuple[str, str]] = []
+    stream = asyncio.create_task(_listen(harness, heard))
+    await harness.until("the stream never began", lambda: asyncio.sleep(0, heard[3:]))
     await harness.set_faults(wedge="engine")
     began = time.monotonic()
     waiting = asyncio.gather(*(_turn(harness) for _ in range(_AGENTS)), return_exceptions=True)
     await harness.state("wedged")
     took, health = time.monotonic() - began, await harness.get(f"{harness.engine}/health")
+    before = "".join(text for _, text in heard)
+    say(f"   A stream stops in the middle:  {before}")
     say(
         f"   The engine's /health says {health.status}. After {took:.1f} s the watchdog says ",
         word("wedged"),
@@ -117,7 +154,7 @@ async def _wedge(harness: Harness) -> None:
     page = await harness.page("wedge", "firing")
     say("   ", Text("PAGE", "bold red"), f" {page['summary']} {page['action']}")
 
-    _heading("5. Restart and recovery")
+    _heading("6. Restart and recovery")
     page = await harness.page("wedge", "resolved")
     answered = sum(isinstance(message, dict) for message in await waiting)
     new = (await harness.get(f"{harness.engine}/simulator/state")).document["pid"]
@@ -127,6 +164,11 @@ async def _wedge(harness: Harness) -> None:
         f"   Process {old} was killed and {new} serves. All {answered} waiting requests were "
         "answered."
     )
+    await stream
+    whole = "".join(text for _, text in heard)
+    if whole != _STREAMED or whole == before or len({id_ for id_, _ in heard}) != 1:
+        raise DemoFailed("the stream did not outlive the restart")
+    say(f"   The stream goes on, under the same id:  {before}", Text(whole[len(before) :], "green"))
     say("   ", Text("RESOLVED", "bold green"), f" {page['summary']}")
 
 

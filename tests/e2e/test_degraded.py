@@ -1,0 +1,88 @@
+"""An engine that serves but fails or crawls, at default settings, on the simulator."""
+
+import contextlib
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from support.clients import CHAT, http
+from support.product import Product
+from support.receiver import Receiver
+from support.simulator import Simulator
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(240)]
+QUESTION = {"messages": [{"role": "user", "content": "Tell a story."}], "stream": True}
+
+
+@contextlib.contextmanager
+def traffic(product, *requests):
+    stop = threading.Event()
+
+    def keep_asking(request):
+        while not stop.wait(0.2):
+            http.post(product.url + CHAT, json=QUESTION | request, timeout=120)
+
+    with ThreadPoolExecutor(len(requests)) as pool:
+        clients = [pool.submit(keep_asking, request) for request in requests]
+        try:
+            yield
+        finally:
+            stop.set()
+        for client in clients:
+            client.result()
+
+
+@contextlib.contextmanager
+def watched(*flags, config=None):
+    engine = Simulator(*flags)
+    with (
+        Receiver() as receiver,
+        Product(None, "--webhook", receiver.url, command=engine.command, config=config) as product,
+    ):
+        pid = engine.wait_ready().state()["pid"]
+        product.wait_state("healthy")
+        yield engine, product, receiver
+        assert engine.state()["pid"] == pid
+
+
+def page_after(receiver):
+    began = time.monotonic()
+    page = receiver.wait_for_page("degraded", timeout=90)
+    print(f"Paged after {time.monotonic() - began:.0f} s: {page['summary']}")
+    return page
+
+
+def test_errors_and_aborts_page_and_neither_4xx_nor_a_full_queue_does():
+    refused = {"simulate": {"status": 400, "content": "Too long."}}
+    shed = {"simulate": {"status": 503, "content": "The request queue is full."}}
+    with watched() as (engine, product, receiver), traffic(product, {}, {}, refused, shed):
+        engine.set(token_delay=0.002)
+        time.sleep(5)
+        assert product.metric("failed_ratio") == 0
+        engine.set(error_share=0.1, abort_share=0.11)
+        page = page_after(receiver)
+        assert page["reason_code"] == "errors" and product.status()["degradation"]
+        assert 0.12 < page["figures"]["failed"] / page["figures"]["requests"] < 0.35
+
+
+def test_a_tenfold_slowdown_pages_and_resolves():
+    with watched("--no-loads") as (engine, product, receiver), traffic(product, *[{}] * 4):
+        engine.set(token_delay=0.02)
+        time.sleep(12)
+        engine.set(slowdown=10)
+        assert page_after(receiver)["reason_code"] == "slow"
+        engine.set(slowdown=1)
+        receiver.wait_for_page("degraded", "resolved")
+
+
+def test_a_slow_rank_is_named_although_no_response_is_streamed():
+    whole = [{"stream": False, "routed_dp_rank": rank} for rank in (0, 1, 0, 1)]
+    config = {"health": {"canary_interval": 2}, "degraded": {"slow_for": 6}}
+    with watched("--dp-size", 2, config=config) as (engine, product, receiver):
+        engine.set(token_delay=0.02)
+        with traffic(product, *whole):
+            time.sleep(10)
+            engine.set(slowdown=10, slow_rank=1)
+            assert "DP rank 1 is slow" in page_after(receiver)["summary"]

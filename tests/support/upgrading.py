@@ -1,0 +1,137 @@
+"""A watchdog that is upgraded, and clients that note every request which it loses."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from .clients import CHAT
+from .product import Product
+from .shared import ROOT
+from .waiting import wait_for
+
+
+def is_gone(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+class Upgradable(Product):
+    """It also ends the processes that upgrades have started, which are not its children."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.successors = []
+
+    def upgrade(self, **options):
+        done = self.cli("upgrade", "--json", timeout=240, **options)
+        assert done.returncode == 0, done.stderr
+        answer = json.loads(done.stdout)
+        self.successors.append(psutil.Process(answer["new"]["pid"]))
+        wait_for(lambda: self._answering_pid() == answer["new"]["pid"], 30, "the new process")
+        return answer
+
+    def _answering_pid(self):
+        with contextlib.suppress(httpx.TransportError):
+            return self.get("/api/status")["pid"]
+
+    def stop(self):
+        for process in reversed(self.successors):
+            with contextlib.suppress(psutil.Error, AssertionError):
+                process.terminate()
+                wait_for(lambda: is_gone(process), 45)  # noqa: B023
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        super().stop()
+
+
+class Stream(threading.Thread):
+    """One streamed chat request, read in the background."""
+
+    def __init__(self, url, request):
+        super().__init__(daemon=True)
+        self._url, self._request = url + CHAT, request | {"stream": True}
+        self.events, self.failure = [], None
+        self.start()
+
+    def run(self):
+        options = {"json": self._request, "timeout": 600, "trust_env": False}
+        try:
+            with httpx.stream("POST", self._url, **options) as response:
+                for line in response.raise_for_status().iter_lines():
+                    if line.startswith("data: "):
+                        self.events.append(line.removeprefix("data: "))
+        except httpx.HTTPError as error:
+            self.failure = error
+
+    def begun(self):
+        wait_for(lambda: len(self.events) > 1, 120, "the stream's first tokens")
+        return self
+
+    def text(self):
+        """Wait for its end, which must be a proper one."""
+        self.join(600)
+        assert self.failure is None and self.events[-1] == "[DONE]", self.failure or self.events[-1]
+        events = [json.loads(event) for event in self.events[:-1]]
+        assert not [event for event in events if "error" in event]
+        return "".join(c["delta"].get("content") or "" for e in events for c in e["choices"])
+
+
+@contextlib.contextmanager
+def arriving(url, request, pause=0.0):
+    """Two clients that never retry, one with keep-alive. It gives each request's outcome."""
+    outcomes, done = [], threading.Event()
+
+    def ask(headers):
+        with httpx.Client(trust_env=False, timeout=300, headers=headers) as client:
+            while not done.wait(pause):
+                try:
+                    outcomes.append(client.post(url + CHAT, json=request).status_code)
+                except httpx.HTTPError as error:
+                    outcomes.append(repr(error))
+
+    clients = [threading.Thread(target=ask, args=[h]) for h in ({}, {"Connection": "close"})]
+    for client in clients:
+        client.start()
+    try:
+        yield outcomes
+    finally:
+        done.set()
+        for client in clients:
+            client.join()
+
+
+class Installation:
+    """A virtual environment into which this checkout is installed from a wheel."""
+
+    def __init__(self, folder):
+        search = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        self._uv = shutil.which("uv", path=search) or pytest.skip("uv is not installed")
+        self._folder, self._venv = folder, folder / "venv"
+        self.program = str(self._venv / "bin/sglang-watchdog")
+        self._run("venv", "--python", sys.executable, self._venv)
+
+    def build(self, version):
+        source = self._folder / version
+        shutil.copytree(ROOT / "watchdog", source / "watchdog")
+        shutil.copy(ROOT / "README.md", source)
+        lines = (ROOT / "pyproject.toml").read_text().splitlines()
+        lines = [f'version = "{version}"' if x.startswith("version = ") else x for x in lines]
+        (source / "pyproject.toml").write_text("\n".join(lines))
+        self._run("build", "--wheel", "--out-dir", source / "dist", source)
+        return next((source / "dist").glob("*.whl"))
+
+    def install(self, wheel):
+        self._run("pip", "install", "--python", self._venv, wheel)
+
+    def _run(self, *words):
+        subprocess.run([self._uv, "--quiet", *map(str, words)], check=True, cwd=self._folder)

@@ -1,0 +1,85 @@
+"""What `replay` prints: its plan, its table and its conclusion."""
+
+from collections import Counter
+
+import typer
+
+from ..forensics.rates import pooled
+from ..forensics.replay.conclusion import Conclusion, listed
+from ..forensics.replay.conditions import Condition, Factor, levels_of
+from ..forensics.replay.evidence import CLEARED_RATIO
+from ..forensics.replay.plan import Plan
+from ..forensics.replay.result import SweepResult
+from ..forensics.replay.workload import Workload
+from ..wire.cache_salt import Bypass
+from .output import RATE_HEAD, print_table, rate_cells, say
+
+_DOUBTED = {Bypass.CONTRADICTED: "not bypassed", Bypass.UNKNOWN: "unconfirmed"}
+_MAX_ROWS = 16
+"""With more conditions than this, the table has a row for each level instead."""
+
+
+def announce(plan: Plan, workload: Workload, *, mass_cancel: bool) -> None:
+    urls = ", ".join(levels_of(plan.conditions, Factor.UPSTREAM))
+    text = (
+        f"This sends {'' if plan.times else 'at most '}{plan.bound:,} requests to {urls}, "
+        f"up to {plan.peak} at once: {workload.description}."
+    )
+    if varied := [f for f in Factor if len(levels_of(plan.conditions, f)) > 1]:
+        text += f" It varies {listed(varied, 'and')}."
+    if mass_cancel:
+        text += f" Then {plan.peak} streams are dropped at once, which can wedge an engine."
+    typer.echo(text, err=True)
+
+
+def _show_table(result: SweepResult, conclusion: Conclusion) -> None:
+    def label(factor: Factor, conditions: list[Condition]) -> str:
+        doubted = [_DOUBTED[b] for c in conditions if (b := result.bypass(c)) in _DOUBTED]
+        return doubted[0] if factor is Factor.CACHE and doubted else conditions[0].label(factor)
+
+    def figures(conditions: list[Condition]) -> list[str]:
+        tallies = [result.tallies[condition] for condition in conditions]
+        seen = sum((tally.causes + tally.problems for tally in tallies), Counter[str]())
+        rate = pooled(tally.rate for tally in tallies)
+        return [*rate_cells(rate), ", ".join(f"{n} {what}" for what, n in seen.most_common(3))]
+
+    head = (*RATE_HEAD, "causes and errors")
+    varied = [f for f in Factor if len(levels_of(result.tallies, f)) > 1] or [Factor.CONCURRENCY]
+    if len(result.tallies) <= _MAX_ROWS:
+        rows = [(*(label(f, [c]) for f in varied), *figures([c])) for c in result.tallies]
+        print_table((*varied, *head), rows)
+        return
+    rows = []
+    for factor in varied:
+        among = [c for c in result.tallies if conclusion.points_to(c, but_for=factor)]
+        for level in levels_of(among, factor):
+            chosen = [c for c in among if getattr(c, factor) == level]
+            rows.append((factor, label(factor, chosen), *figures(chosen)))
+    print_table(("factor", "setting", *head), rows)
+    if conclusion.effects:
+        found = listed((effect.factor for effect in conclusion.effects), "and")
+        say(f"Other factors' rows count only the worse side of {found}.")
+
+
+def show(result: SweepResult) -> None:
+    conclusion = result.conclusion
+    _show_table(result, conclusion)
+    say("")
+    for warning in result.warnings:
+        say(f"Warning: {warning}")
+    if failed := result.problems:
+        common = failed.most_common(1)[0][0]
+        share = f"{failed.total():,} of {result.requests:,}"
+        say(f"Warning: {share} requests failed, most often with: {common}.")
+    say(conclusion.sentence)
+    if conclusion.cleared:
+        cleared = listed(conclusion.cleared, "or")
+        say(f"No {CLEARED_RATIO}-fold difference comes from {cleared}.")
+    if conclusion.undecided:
+        flag = "--times" if result.plan.times else "--max-requests"
+        undecided = listed(conclusion.undecided, "and")
+        say(f"Undecided after {result.requests:,} requests: {undecided}. A higher {flag} may tell.")
+    for factor, why in conclusion.untested.items():
+        say(f"Not tested: {factor.noun}, since {why}.")
+    for url, problem in result.after_mass_cancel.items():
+        say(f"After the mass cancel, {url} {f'fails: {problem}' if problem else 'still answers'}.")

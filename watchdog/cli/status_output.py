@@ -1,0 +1,144 @@
+"""Prints the status of one watchdog, or of a fleet with the trouble first.
+
+A fleet may mix releases, so a field that an earlier release lacks is read with `get`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+from ..common.durations import describe_duration
+from .output import say, word
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """One watchdog's status, or the problem in asking for it."""
+
+    admin: str
+    status: dict[str, Any] | None = None
+    problem: str | None = None
+
+
+class Urgency(IntEnum):
+    OUT = 0
+    UNREACHABLE = 1
+    TROUBLED = 2
+    FINE = 3
+
+
+_WORDS = {
+    Urgency.OUT: "out",
+    Urgency.UNREACHABLE: "unreachable",
+    Urgency.TROUBLED: "troubled",
+    Urgency.FINE: "ok",
+}
+
+
+def serves(status: dict[str, Any]) -> bool:
+    return all(engine["ready"] or engine.get("covered") for engine in status["engines"])
+
+
+def urgency(answer: Answer) -> Urgency:
+    status = answer.status
+    if status is None:
+        return Urgency.UNREACHABLE
+    if not serves(status):
+        return Urgency.OUT
+    is_troubled = (
+        status["open_incidents"]
+        or status["store"]["problem"]
+        or any(receiver["problem"] for receiver in status["receivers"])
+        or not all(map(_is_well, status["engines"]))
+    )
+    return Urgency.TROUBLED if is_troubled else Urgency.FINE
+
+
+def _is_well(engine: dict[str, Any]) -> bool:
+    has_fault = engine.get("degradation") or engine["quality"]["spiking"]
+    return bool(engine["ready"]) and engine["state"] != "suspect" and not has_fault
+
+
+def show_fleet(fleet: Sequence[Answer]) -> None:
+    """A watchdog without trouble gets one line for each engine."""
+    levels = [urgency(answer) for answer in fleet]
+    counts = (f"{levels.count(level)} {_WORDS[level]}" for level in Urgency if level in levels)
+    say(f"Watchdogs: {', '.join(counts)}.")
+    for answer, level in zip(fleet, levels, strict=True):
+        say()
+        say(f"{answer.admin}: ", word(_WORDS[level]), f". {answer.problem or ''}".rstrip())
+        if answer.status and level is Urgency.FINE:
+            for engine in answer.status["engines"]:
+                _show_state(engine)
+        elif answer.status:
+            engines = sorted(answer.status["engines"], key=lambda e: (e["ready"], _is_well(e)))
+            show_status(answer.status | {"engines": engines}, f"http://{answer.admin}/")
+
+
+def show_status(status: dict[str, Any], lister: str = "`sglang-watchdog incidents`") -> None:
+    """`lister` is where the incidents can be seen. The command reads only this host's."""
+    for engine in status["engines"]:
+        _show_engine(engine)
+    for receiver in status["receivers"]:
+        if receiver["problem"]:
+            say(f"Paging {receiver['name']} fails: {receiver['problem']}.")
+    if problem := status["store"]["problem"]:
+        say(f"The store cannot be written: {problem}.")
+    if count := status["open_incidents"]:
+        say(f"Open incidents: {count}. {lister} lists them.")
+
+
+def _show_state(engine: dict[str, Any]) -> None:
+    say(f"{engine['name']}: ", word(engine["state"]), f". {engine['reason']}")
+
+
+def _show_engine(engine: dict[str, Any]) -> None:
+    relay, quality, recovery = engine["relay"], engine["quality"], engine["recovery"]
+    _show_state(engine)
+    if degradation := engine.get("degradation"):
+        say(f"  Degraded: {degradation['summary']}")
+    for rank in engine["ranks"] if len(engine["ranks"]) > 1 else ():
+        say(f"  DP rank {rank['dp_rank']}: ", word(rank["state"]), f". {rank['reason']}")
+    window = describe_duration(quality["window"])
+    say(
+        f"  Traffic: {relay['in_flight']} open, {relay['held']} held; {quality['bad']} bad of "
+        f"{quality['responses']} in {window}, in {relay['mode']} mode."
+    )
+    if fallback := relay.get("fallback"):
+        usable = f"It is usable, and has {fallback['in_flight']} of this engine's requests."
+        say(f"  Fallback: {fallback['url']}. {fallback['problem'] or usable}")
+    if integrity := engine.get("integrity"):
+        say(f"  Integrity: {_integrity(integrity)}")
+    for remedy in recovery.get("remedies", ()):
+        say(f"  Remedy: {remedy['summary']}")
+    # A remedy that holds has just been shown.
+    decision = "" if recovery["decision_code"] == "remedy_holds" else f" {recovery['decision']}"
+    backend = f"by {recovery['way'].replace('_', ' ')}" if recovery["way"] else "none configured"
+    say(f"  Restart: {backend}; {recovery['restarts_in_window']} lately.{decision}")
+    if recovery["paused"]:
+        say(
+            f"  Recovery is paused for another {describe_duration(recovery['paused_for'])}. "
+            f"{recovery['pause_reason']}"
+        )
+    if engine.get("covered"):
+        say("  Another engine behind its router serves meanwhile.")
+    if recovery["drained"]:
+        say("  It is drained; `sglang-watchdog drain --undo` ends that.")
+    for note in engine["notes"]:
+        say(f"  Note: {note}")
+
+
+def _integrity(found: dict[str, Any]) -> str:
+    if found["corruption"]:
+        return f"corrupt. {found['corruption']}"
+    if found["unavailable"]:
+        return f"not probed. {found['unavailable']}"
+    if not found["cached"] + found["uncached"] + found["inconclusive"]:
+        return "no probe has been read yet."
+    inconclusive = f"; {found['inconclusive']} proved nothing" if found["inconclusive"] else ""
+    return (
+        f"{found['cached_wrong']} wrong of {found['cached']} cached reads and "
+        f"{found['uncached_wrong']} of {found['uncached']} uncached in "
+        f"{describe_duration(found['window'])}{inconclusive}."
+    )

@@ -1,0 +1,117 @@
+"""Feeds one engine's degradation detector from its relay and its schedulers' statistics."""
+
+import asyncio
+from collections.abc import Callable
+from statistics import median
+from time import monotonic
+
+from prometheus_client import CollectorRegistry
+
+from ..common.metrics import Families
+from ..common.traffic import Traffic
+from ..degradation.detector import STREAMS, Detector
+from ..degradation.failures import Count
+from ..degradation.pace import Sample, Workload
+from ..degradation.settings import DegradedSettings
+from ..health.assessment import HealthReason, State
+from ..health.monitor import Monitor
+from ..relay.backend import Backend
+from ..relay.metrics import TokenGapHistogram
+
+_INTERVAL = 2.0
+_FEWEST_GAPS = 4
+_SMALL_PROMPTS = 4096
+"""Bytes that are added to each size, since below them a prompt costs next to nothing."""
+_SMALL_CONTEXT = 1024
+"""The same in tokens."""
+_ABORTING_CALLS = ("/abort_request", "/pause")
+_NO_EXCUSE = (HealthReason.QUEUE_FULL, HealthReason.TOOL_CALL, HealthReason.LONG_PREFILL)
+
+
+class DegradationMetrics:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        make = Families(registry, "engine")
+        self.failed = make.gauge(
+            "failed_ratio",
+            "The share of the last minute's generation requests that got a server error or were "
+            "aborted.",
+        )
+        self.slowdown = make.gauge(
+            "slowdown_ratio",
+            "The time between tokens over the engine's own record at like load. 1 is usual.",
+        )
+
+
+class DegradationWatch:
+    def __init__(
+        self,
+        monitor: Monitor,
+        backend: Backend,
+        gaps: TokenGapHistogram,
+        settings: DegradedSettings,
+        metrics: DegradationMetrics,
+        partner_is_out: Callable[[], bool],
+    ) -> None:
+        self.detector = Detector(settings, monotonic())
+        self._monitor, self._backend, self._gaps = monitor, backend, gaps
+        self._partner_is_out = partner_is_out
+        self._failed = metrics.failed.labels(monitor.name)
+        self._slowdown = metrics.slowdown.labels(monitor.name)
+        self._slowdown.set(1)
+        self._sampled_at = monotonic()
+        self._loads: list[Workload] = []
+        """The load at each look since the last sample of the streams."""
+
+    def status(self) -> dict[str, object] | None:
+        found = self.detector.degradation
+        return {"reason_code": found.symptom, "summary": found.summary.strip()} if found else None
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_INTERVAL)
+            self._sample(now := monotonic())
+            self._sampled_at = now
+            # A stall that is still in doubt may turn out to be a wedge, which has its own page.
+            if self._monitor.assessment.stalled_for < self._monitor.settings.wedged_after / 2:
+                self.detector.judge(now)
+            self._failed.set(self.detector.failed_share(now))
+            self._slowdown.set(self.detector.slowdown(now))
+
+    def _sample(self, now: float) -> None:
+        assessment, traffic = self._monitor.assessment, self._backend.traffic()
+        failed, aborted, sound = self._backend.take_outcomes()
+        if not assessment.ready or self._partner_is_out():
+            self.detector.note_outage()
+        elif assessment.state is not State.BUSY or assessment.reason in _NO_EXCUSE:
+            if not _aborted_on_purpose(traffic, self._sampled_at - _INTERVAL):
+                failed += aborted
+            self.detector.add_requests(Count(now, failed, failed + sound))
+            self._sample_ranks()
+            self._sample_streams(traffic, now)
+            return
+        self._gaps.take_typical(0)
+        self._loads.clear()
+
+    def _sample_ranks(self) -> None:
+        for rank, steps in self._monitor.decode_steps().items():
+            if steps.at > self._sampled_at:
+                load = Workload(max(steps.batch, 1.0), steps.context + _SMALL_CONTEXT)
+                self.detector.add_sample(rank, Sample(steps.at, load, steps.seconds))
+
+    def _sample_streams(self, traffic: Traffic, now: float) -> None:
+        if requests := traffic.requests:
+            context = sum(request.size for request in requests) + _SMALL_PROMPTS
+            waiting = sum(r.size for r in requests if r.streamed and r.last_output is None)
+            load = Workload(len(requests), context, waiting + 4 * _SMALL_PROMPTS)
+            self._loads = [*self._loads[-30:], load]
+        if (gap := self._gaps.take_typical(_FEWEST_GAPS)) is not None:
+            # Gaps of a router's fallback, or of requests that no look saw, have no known load.
+            if self._loads and not self._backend.in_trouble:
+                load = Workload(*map(median, zip(*self._loads, strict=True)))
+                self.detector.add_sample(STREAMS, Sample(now, load, gap))
+            self._loads.clear()
+
+
+def _aborted_on_purpose(traffic: Traffic, since: float) -> bool:
+    calls = (call for call in traffic.admin_calls if call.path.startswith(_ABORTING_CALLS))
+    return any((call.ended_at or since) >= since and (call.status or 200) < 400 for call in calls)

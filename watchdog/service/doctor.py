@@ -1,0 +1,85 @@
+"""Gathers `doctor`'s findings, on a configuration or on the watchdog that is running."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from ..common.errors import UserError
+from ..common.state_dir import default_state_dir
+from ..config.model import Config
+from ..config.routers import engines_behind
+from ..forensics.doctor.flag_checks import Check, Findings, Level
+from ..forensics.doctor.live_checks import Examination, examine
+from ..forensics.doctor.probe_check import PROBES_OFF, check_probes
+from ..recovery.backends.base import RestartBackend
+from ..recovery.backends.selection import build_backend
+from ..recovery.errors import RestartError
+from ..recovery.history import stored_load_time
+from ..recovery.settings import RestartSettings
+
+_NO_RESTART_FIX = "Give --restart-command, or fill in the `restart` section."
+
+
+class Running(NamedTuple):
+    """What only a running watchdog knows. The mappings go by the engines' names."""
+
+    state_dir: Path
+    backends: Mapping[str, RestartBackend | None]
+    why_not_probed: Mapping[str, str | None]
+
+
+async def examine_setup(config: Config, timeout: float, running: Running | None = None) -> Findings:
+    port = (config.engines[0].listen or config.admin).port
+    state = running.state_dir if running else config.state_dir or default_state_dir(port)
+    routers = engines_behind(config)
+    examined: dict[str, Examination] = {}
+    # Routers come last, since their findings name the versions of the other engines.
+    for engine in sorted(config.engines, key=lambda engine: engine.name in routers):
+        if engine.upstream is None:
+            raise UserError("give --admin, --upstream, or a --config that names the engine's URL")
+        key = engine.api_key.get_secret_value() if engine.api_key else None
+        behind = {name: examined[name].version for name in routers.get(engine.name, ())}
+        load_time = stored_load_time(state.expanduser(), engine.name)
+        examined[engine.name] = await examine(
+            engine.upstream, key, engine.role, timeout, behind, load_time
+        )
+    found: Findings = []
+    for engine in config.engines:
+        name, checks = engine.name, examined[engine.name].checks
+        if running and config.probes_enabled:
+            checks.append(check_probes(name, running.why_not_probed, routers))
+        if running:
+            checks.append(await _check_backend(running.backends[name], _NO_RESTART_FIX))
+        else:
+            checks.append(await check_restart(engine.restart))
+        found += [(name, check) for check in checks]
+    return found + [(None, check) for check in _check_settings(config)]
+
+
+async def check_restart(settings: RestartSettings) -> Check:
+    """Find out whether a restart would be allowed, without making one."""
+    hint = "If a watchdog already runs this engine, examine that with `doctor --admin ADDRESS`."
+    return await _check_backend(build_backend(settings, Path()), f"{_NO_RESTART_FIX} {hint}")
+
+
+async def _check_backend(backend: RestartBackend | None, fix: str) -> Check:
+    if backend is None:
+        summary = "Restart: these settings give no way to restart, so a wedge is only reported."
+        return Check("restart", Level.WARNING, summary, fix)
+    try:
+        return Check("restart", Level.OK, f"Restart: {await backend.check()}.")
+    except RestartError as error:
+        return Check("restart", Level.ERROR, f"Restart: {error}.", error.fix)
+
+
+def _check_settings(config: Config) -> list[Check]:
+    checks = [] if config.probes_enabled else [PROBES_OFF]
+    if config.recovery.dry_run:
+        summary = "Recovery is a dry run, so no engine is restarted."
+        checks.append(Check("dry_run", Level.WARNING, summary, "Unset recovery.dry_run."))
+    if names := ", ".join(config.all_paging.named_receivers()):
+        level, summary, fix = Level.OK, f"Pages go to {names}; `test-page` tries them.", ""
+    else:
+        level, summary = Level.WARNING, "No receiver is configured, so nobody is paged."
+        fix = "Give --webhook or paging.receivers, unless Prometheus pages by the shipped rules."
+    return [*checks, Check("receivers", level, summary, fix)]

@@ -1,0 +1,67 @@
+"""Describes an engine to its known-answer probes. No I/O."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..engine.client import EngineClient, Identity
+from ..engine.roles import Role
+from ..health.probe_window import ProbeWindow
+from ..integrity.asking import cache_layout
+from ..integrity.target import Target
+
+
+@dataclass(frozen=True, slots=True)
+class Server:
+    role: Role
+    window: ProbeWindow
+    identity: Identity | None = None
+    arguments: Mapping[str, Any] | None = None
+    """None until it has served."""
+    held: bool = False
+    """An operator or recovery has paused or drained it, or keeps requests from it."""
+    probed: bool = False
+    """It gets probes of its own."""
+    violation_at: float = -math.inf
+
+
+def target_of(own: Server, behind: Sequence[Server], *, enabled: bool) -> Target:
+    """`behind` are the watched engines to which a router sends its requests."""
+    every = (own, *behind)
+    prefills = [server for server in behind if server.role is Role.PREFILL]
+    arguments = (prefills[0] if prefills else own).arguments or {}
+    paired = bool(prefills) or arguments.get("disaggregation_mode") in ("prefill", "decode")
+    ruled_out = None
+    if not enabled:
+        ruled_out = "Probes are off (integrity.enabled, or else health.canary)."
+    elif behind and not paired and all(server.probed for server in behind):
+        ruled_out = "The engines behind this router are probed one by one."
+    layout, ranks = cache_layout(arguments), own.window.dp_ranks
+    return Target(
+        enabled=enabled,
+        ruled_out=ruled_out,
+        ready=own.arguments is not None and all(s.window.is_open and not s.held for s in every),
+        out=any(server.window.out for server in every),
+        healthy=all(server.window.healthy for server in every),
+        launch=(layout, ranks, *(server.window.weights for server in every)),
+        identity=own.identity,
+        layout=layout,
+        dp_ranks=ranks if len(ranks) > 1 and own.role is not Role.ROUTER else (None,),
+        paired=paired and own.role is Role.ROUTER,
+        prefill_is_probed=len(prefills) == 1 and prefills[0].probed,
+        violation_at=own.violation_at,
+        accept_rate=own.window.accept_rate,
+    )
+
+
+def through_router(own: Target, router: Target, client: EngineClient) -> Target:
+    """A router's only prefill server is probed through it, with requests that need no decoding."""
+    return replace(
+        router,
+        paired=False,
+        prefill_is_probed=False,
+        through=client,
+        violation_at=own.violation_at,
+        accept_rate=None,
+    )

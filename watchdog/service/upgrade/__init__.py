@@ -1,0 +1,1 @@
+"""Hands a running watchdog over to the installed version, with no pause in its traffic."""

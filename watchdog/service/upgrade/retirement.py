@@ -1,0 +1,81 @@
+"""The old process after an upgrade: it only finishes its requests, as the new one directs."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+
+import structlog
+
+from ..app import App
+from . import messages
+from .channel import TICK
+from .incoming import Predecessor
+from .successor import Successor
+
+log = structlog.get_logger()
+
+
+async def retire(
+    app: App,
+    successor: Successor,
+    predecessor: Predecessor | None,
+    stop: asyncio.Event,
+    hurry: asyncio.Event,
+) -> None:
+    """A process stays for those before it too, since their messages pass through it."""
+
+    def older_pids() -> tuple[int, ...]:
+        return predecessor.pids if predecessor else ()
+
+    talking = [
+        asyncio.create_task(_obey(app, successor, stop)),
+        asyncio.create_task(_report(app, successor, older_pids)),
+    ]
+    deadline = monotonic() + app.config.relay.upgrade_grace
+    while not stop.is_set():
+        # The sleep comes first, so that a connection just accepted is counted.
+        await asyncio.sleep(TICK)
+        older = older_pids()
+        left = sum(
+            runtime.listener.give_away_idle(partial(successor.give, name))
+            for name, runtime in app.engines.items()
+        )
+        if not (left or older):
+            break
+        if monotonic() >= deadline:
+            log.warning("relay.upgrade_grace is over, so open requests are cut", connections=left)
+            hurry.set()
+            break
+    ending = [runtime.listener.shut_down(hurry) for runtime in app.engines.values()]
+    if predecessor:
+        ending.append(predecessor.stop(app.config.relay.shutdown_grace, hurry))
+    await asyncio.gather(*ending)
+    for task in talking:
+        task.cancel()
+    await successor.close()
+
+
+async def _obey(app: App, successor: Successor, stop: asyncio.Event) -> None:
+    while message := await successor.channel.receive():
+        if isinstance(message, messages.Orders):
+            for name, orders in message.engines.items():
+                app.engines[name].overlap.obey(orders)
+        elif isinstance(message, messages.Stop):
+            stop.set()
+    if not stop.is_set():
+        log.error("the new process has ended, so this one stops too", new_pid=successor.process.pid)
+    stop.set()
+
+
+async def _report(
+    app: App, successor: Successor, older_pids: Callable[[], tuple[int, ...]]
+) -> None:
+    sent = None
+    while True:
+        relays = {name: runtime.overlap.report() for name, runtime in app.engines.items()}
+        report = messages.Report(relays, (os.getpid(), *older_pids()))
+        if report != sent and not successor.channel.congested:
+            successor.channel.send(sent := report)
+        await asyncio.sleep(TICK)
