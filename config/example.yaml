@@ -7,11 +7,15 @@ upstream: http://127.0.0.1:30000  # the engine's URL
 listen: 127.0.0.1:30080           # where clients connect
 admin: 127.0.0.1:30081            # metrics, the API and the status page
 mode: observe                     # or repair, which rewrites bad responses
+# fallback: http://gpu-02:30080   # the same model elsewhere, for when this engine is out
 # state_dir: /var/lib/sglang-watchdog
 
 # A secret is the value itself, {file: PATH} or {env: NAME}.
 # api_key: {file: /etc/sglang/api-key}   # the engine's key, for the watchdog's own probes
 # admin_token: {env: ADMIN_TOKEN}        # needed for the controls, unless `admin` is on loopback
+
+relay:
+  continue_streams: true          # a stream that a restart cuts goes on where it stopped
 
 health:
   wedged_after: 20s               # page after this long without progress

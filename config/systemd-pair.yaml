@@ -1,15 +1,21 @@
 # For deploy/systemd: a prefill/decode pair and its router. Clients pass through the watchdog to
-# the router. The prefill and decode servers are monitored and restarted, but have no relay of
-# their own. Install this file as /etc/sglang-watchdog/config.yaml.
+# the router. The prefill and decode servers are monitored and restarted too.
+# Install this file as /etc/sglang-watchdog/config.yaml.
 state_dir: /var/lib/sglang-watchdog
 engines:
   - name: router
     role: router
     upstream: http://127.0.0.1:30000
     listen: 127.0.0.1:30080
+    # Requests are held for the prefill and decode servers without this. It has them held when the
+    # router itself crashes, too.
+    restart:
+      systemd: {unit: sglang-router.service}
   - name: prefill
     role: prefill
     upstream: http://127.0.0.1:30010
+    # The router connects here, so that a relay can put back the cache salt that the router drops.
+    listen: 127.0.0.1:30090
     log_unit: sglang@prefill.service
     restart:
       systemd: {unit: sglang@prefill.service}
@@ -22,6 +28,5 @@ engines:
 recovery:
   groups: [[prefill, decode]]
 relay:
-  # The router has no restart backend, so by default its requests would not be held while the
-  # prefill and decode servers restart.
-  hold_requests: true
+  # A stream that a restart cuts goes on where it stopped.
+  continue_streams: true

@@ -6,3 +6,8 @@ state_dir: /var/lib/sglang-watchdog
 log_unit: sglang@main.service
 restart:
   systemd: {unit: sglang@main.service}
+relay:
+  # A stream that a restart cuts goes on where it stopped.
+  continue_streams: true
+# Another host with the same model, which serves while this engine is out.
+# fallback: http://gpu-02:30080

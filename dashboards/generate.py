@@ -4,10 +4,12 @@ import sys
 from pathlib import Path
 
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
+from grafana_foundation_sdk.models.common import BigValueTextMode
 from grafana_foundation_sdk.models.dashboard import Dashboard
-from panels import bars, board, current, graph, number, timeline
-from queries import BAD, PREFIX, level, of, of_watchdogs, quantiles, rate, total
+from panels import Panel, bars, board, count, current, graph, number, timeline
+from queries import BAD, PREFIX, level, of, of_watchdogs, quantiles, rate, recorded, total
 
+from sglang_watchdog.recovery.outage import Phase
 from sglang_watchdog.relay.metrics import CONCURRENCY_BANDS
 
 ANY_IS_RED = [(0.5, "red")]
@@ -22,8 +24,27 @@ VERDICT_COLOURS = {
 }
 
 
-def bad_share(metric: str, by: str = "") -> str:
-    return f"{rate(metric, BAD, by=by)} / {rate(metric, by=by)}"
+def bad_share(metric: str) -> str:
+    return f"{rate(metric, BAD)} / {rate(metric)}"
+
+
+def degradation() -> list[Panel]:
+    return [
+        graph(
+            "Failed requests",
+            "The share of recent generation requests that got a 5xx or were aborted. A confident "
+            "rise opens a degraded incident.",
+            {"": level("failed_ratio", how="max")},
+            "percentunit",
+        ),
+        graph(
+            "Slowdown",
+            "The time between tokens, over this engine's own record at like load. 1 is usual, and "
+            "far more opens a degraded incident.",
+            {"": level("slowdown_ratio", how="max")},
+            "suffix:x",
+        ),
+    ]
 
 
 def bad_share_in_range(metric: str) -> str:
@@ -32,41 +53,43 @@ def bad_share_in_range(metric: str) -> str:
 
 def fleet() -> Dashboard:
     now = [
-        number(
+        count(
             "Engines serving",
             "Engines that are healthy, busy or suspect now.",
             level("engine_state", 'state=~"healthy|busy|suspect"'),
         ),
-        number(
+        count(
             "Engines out",
             "Engines that are wedged, down or starting now.",
             level("engine_state", 'state=~"wedged|down|starting"'),
             steps=ANY_IS_RED,
         ),
-        number(
+        count(
             "Open incidents",
             "Incidents that have not resolved yet.",
             level("open_incidents"),
             steps=ANY_IS_RED,
         ),
         number(
-            "Bad responses",
-            "The share of inspected responses that were not clean, over the time range.",
-            bad_share_in_range("responses_total"),
+            "Worst bad share",
+            "The replica whose inspected responses were least often clean, over the time range.",
+            f"topk(1, {bad_share_in_range('responses_total')} >= 0)",
             "percentunit",
             BAD_SHARE,
-        ),
-        number(
+        )
+        .text_mode(BigValueTextMode.VALUE_AND_NAME)
+        .no_value("no traffic"),
+        count(
             "Recovery paused",
             "Engines that will not be restarted, because an operator paused recovery.",
             level("recovery_paused"),
             steps=ANY_IS_ORANGE,
         ),
-        number(
+        count(
             "Watchdogs unreachable",
             "Scrape targets of the job sglang-watchdog that are down. Their engines are missing "
             "from every other panel.",
-            'sum(1 - up{job="sglang-watchdog"})',
+            '1 - up{job="sglang-watchdog"}',
             steps=ANY_IS_RED,
         ),
         timeline(
@@ -74,22 +97,31 @@ def fleet() -> Dashboard:
             "The worst state of each engine in each step. A gap means that its watchdog was not "
             "scraped.",
             "engine_state",
-            by="engine",
-            legend="{{engine}}",
         ),
     ]
     traffic = [
         graph(
             "Bad-response rate",
             "The share of inspected responses that were not clean.",
-            {"{{engine}}": bad_share("responses_total", by="engine")},
+            {"": bad_share("responses_total")},
             "percentunit",
         ),
         graph(
+            "Worse than its siblings",
+            "A replica's share of bad responses over 15 minutes, less that of the other replicas "
+            "of its model, for like requests. It needs the shipped Prometheus rules, and 100 "
+            "responses on each side.",
+            {"{{requests}}": recorded("replica:sglang_watchdog_bad_share_over_siblings:ratio15m")},
+            "percentunit",
+            signed=True,
+        ),
+        *degradation(),
+        graph(
             "Requests",
             "Finished client requests.",
-            {"{{engine}}": rate("requests_total", by="engine")},
+            {"": rate("requests_total")},
             "reqps",
+            width=24,
             stacked=True,
         ),
     ]
@@ -104,7 +136,7 @@ def fleet() -> Dashboard:
         bars(
             "Restarts",
             "Restarts that the watchdog made in the time range, whatever their outcome.",
-            {"{{engine}}": total("restarts_total", by="engine")},
+            {"": total("restarts_total")},
             "short",
             [(0.5, "orange"), (2.5, "red")],
         ),
@@ -187,6 +219,7 @@ def engine() -> Dashboard:
         ),
     ]
     clients = [
+        *degradation(),
         graph(
             "Time to first token",
             "For streamed requests, as the client sees it: holding is included.",
@@ -229,6 +262,33 @@ def engine() -> Dashboard:
             colours={"storms": "red"},
         ),
     ]
+    outages = [
+        bars(
+            "Streams that were cut",
+            "Streams that the engine lost after some output: continued, or why not.",
+            {"{{outcome}}": total("stream_continuations_total", by="outcome") + " > 0"},
+            "short",
+        ),
+        bars(
+            "Requests moved to the fallback",
+            "By where they were: new, held in the relay, or open at the engine.",
+            {"{{request}}": total("moved_requests_total", by="request") + " > 0"},
+            "short",
+        ),
+        bars(
+            "The last outage",
+            "The time from the last token to the next, by phase. If most of it is loading, "
+            "`sglang-watchdog doctor` says whether SGLang's weight cache would help.",
+            {phase: level("last_outage_seconds", of(phase=phase), how="max") for phase in Phase},
+            "s",
+        ),
+        bars(
+            "Time in outages",
+            "The same phases, summed over the outages that ended in the time range.",
+            {phase: total("outage_seconds_total", of(phase=phase)) for phase in Phase},
+            "s",
+        ),
+    ]
     lag = f"rate({PREFIX}event_loop_lag_seconds_bucket[$__rate_interval])"
     cpu = f"rate({PREFIX}process_cpu_seconds_total[$__rate_interval])"
     watchdog = [
@@ -254,7 +314,13 @@ def engine() -> Dashboard:
             width=8,
         ),
     ]
-    rows = {"Now": now, "Progress": progress, "Clients": clients, "The watchdog itself": watchdog}
+    rows = {
+        "Now": now,
+        "Progress": progress,
+        "Clients": clients,
+        "Outages": outages,
+        "The watchdog itself": watchdog,
+    }
     description = "One engine's progress, rank by rank, and what its clients see."
     return board("Engine", description, rows, one_engine=True)
 
@@ -349,7 +415,31 @@ def quality() -> Dashboard:
             stacked=True,
         ),
     ]
-    rows = {"In the time range": in_range, "Verdicts": verdicts, "Repair and coverage": repairs}
+    reads = "integrity_reads_total"
+    probes = [
+        graph(
+            "Wrong probe reads",
+            "Known-answer probes that were answered wrongly, by where their prefix came from. "
+            "A confirmed fault opens a corruption incident.",
+            {"{{source}}": "60 * " + rate(reads, of(outcome="wrong"), by="source")},
+            "opm",
+            stacked=True,
+        ),
+        graph(
+            "All probe reads",
+            "A tier without reads is not checked. Reads that missed the cache, or are unbypassed, "
+            "prove nothing about it.",
+            {"{{source}}": "60 * " + rate(reads, by="source")},
+            "opm",
+            stacked=True,
+        ),
+    ]
+    rows = {
+        "In the time range": in_range,
+        "Verdicts": verdicts,
+        "Known-answer probes": probes,
+        "Repair and coverage": repairs,
+    }
     return board(
         "Output quality", "How responses go bad, under what load, and what is saved.", rows
     )

@@ -14,16 +14,17 @@ from grafana_foundation_sdk.builders import (
 )
 from grafana_foundation_sdk.models import common as style
 from grafana_foundation_sdk.models import dashboard as model
-from queries import of, series
+from queries import REPLICA, level, of, series
 
 Queries = Mapping[str, str]
-"""Maps each legend to its query."""
+"""Maps each legend to its query. The replica's name is put before the legend."""
 Steps = Sequence[tuple[float, str]]
 """Thresholds: each colour applies from its value upwards."""
 Panel = bargauge.Panel | stat.Panel | statetimeline.Panel | timeseries.Panel
 _P = TypeVar("_P", bargauge.Panel, stat.Panel, statetimeline.Panel, timeseries.Panel)
 
 _SOURCE = style.DataSourceRef(type_val="prometheus", uid="${datasource}")
+_REPLICA_NAME = "{{engine}} at {{instance}}"
 _TAG = "sglang-watchdog"
 # From best to worst, since a timeline shows the worst state of each step.
 _STATES = {
@@ -51,7 +52,19 @@ def board(
     if not one_engine:
         engine.multi(True).include_all(True).all_value(".+")
         engine.current(model.VariableOption(text="All", value="$__all"))
-    restarted = f"1000 * max by (engine) ({series('last_restart_timestamp_seconds')})"
+    instance = (
+        dashboard.QueryVariable("instance")
+        .label("Watchdog")
+        .datasource(_SOURCE)
+        .query('label_values(sglang_watchdog_engine_state{engine=~"$engine"}, instance)')
+        .refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
+        .sort(model.VariableSort.ALPHABETICAL_ASC)
+        .multi(True)
+        .include_all(True)
+        .all_value(".+")
+        .current(model.VariableOption(text="All", value="$__all"))
+    )
+    restarted = "1000 * " + level("last_restart_timestamp_seconds", how="max")
     builder = (
         dashboard.Dashboard(f"SGLang watchdog / {name}")
         .uid(f"{_TAG}-{name.split()[-1].lower()}")
@@ -64,6 +77,7 @@ def board(
             dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus")
         )
         .with_variable(engine)
+        .with_variable(instance)
         .link(
             dashboard.DashboardLink("SGLang watchdog")
             .type(model.DashboardLinkType.DASHBOARDS)
@@ -77,8 +91,8 @@ def board(
             .icon_color("red")
             .expr(f"{restarted} > $__from")
             .use_value_for_time(True)
-            .title_format("Restart of {{engine}}")
-            .tag_keys("engine")
+            .title_format(f"Restart of {_REPLICA_NAME}")
+            .tag_keys("engine,instance")
         )
     )
     ids = iter(range(1, 1000))
@@ -92,10 +106,22 @@ def board(
 def number(
     title: str, description: str, query: str, unit: str = "short", steps: Steps = ()
 ) -> stat.Panel:
-    """One figure, for now or for the whole time range."""
+    """One figure for each replica, for now or for the whole time range."""
+    panel = _fill(stat.Panel(), title, description, {"": query}, unit, instant=True)
+    return _as_figure(panel, unit, steps)
+
+
+def count(title: str, description: str, query: str, steps: Steps = ()) -> stat.Panel:
+    """How many there are in the whole fleet. Unlike a share, a count hides no replica."""
+    panel = _fill(stat.Panel(), title, description, {}, "short")
+    return _as_figure(
+        panel.with_target(_target(0, title, f"sum({query})").instant()), "short", steps
+    )
+
+
+def _as_figure(panel: stat.Panel, unit: str, steps: Steps) -> stat.Panel:
     return (
-        _fill(stat.Panel(), title, description, {title: query}, unit, instant=True)
-        .span(4)
+        panel.span(4)
         .height(4)
         .decimals(1 if unit == "percentunit" else 0)
         .graph_mode(style.BigValueGraphMode.NONE)
@@ -109,7 +135,7 @@ def current(title: str, description: str, legend: str, query: str) -> stat.Panel
     """Shows the legend of the series that the query returns now, instead of its value."""
     panel = _fill(stat.Panel(), title, description, {legend: query}, "none", instant=True)
     for state, colour in _STATES.items():
-        panel.override_by_name(state, [_fixed(colour)])
+        panel.override_by_regexp(f".*: {state}", [_fixed(colour)])
     return (
         panel.span(4)
         .height(4)
@@ -129,13 +155,13 @@ def graph(
     *,
     width: int = 12,
     stacked: bool = False,
+    signed: bool = False,
     colours: Mapping[str, str] | None = None,
 ) -> timeseries.Panel:
     panel = (
         _fill(timeseries.Panel(), title, description, queries, unit)
         .span(width)
         .height(8)
-        .min(0)
         .fill_opacity(60 if stacked else 10)
         .legend(_legend().show_legend(True))
         .tooltip(
@@ -144,12 +170,14 @@ def graph(
             .sort(style.SortOrder.DESCENDING)
         )
     )
+    if not signed:
+        panel.min(0)
     if stacked:
         panel.stacking(common.StackingConfig().mode(style.StackingMode.NORMAL))
     if unit == "percentunit":
         panel.axis_soft_max(0.05)  # Otherwise a line of zeros gets an axis up to 10,000%.
     for name, colour in (colours or {}).items():
-        panel.override_by_name(name, [_fixed(colour)])
+        panel.override_by_regexp(f".*: {name}", [_fixed(colour)])
     return panel
 
 
@@ -173,9 +201,9 @@ def bars(
 
 
 def timeline(
-    title: str, description: str, metric: str, by: str, legend: str
+    title: str, description: str, metric: str, by: str = "", legend: str = ""
 ) -> statetimeline.Panel:
-    """A coloured band of states for each value of the label `by`."""
+    """A coloured band of states for each replica, and each value of the label `by`."""
     codes = {state: code for code, state in enumerate(_STATES, 1)}
     # The plain series fills the steps that are shorter than the scrape interval.
     terms = (
@@ -183,7 +211,7 @@ def timeline(
         for state, code in codes.items()
         for one in [series(metric, of(state=state))]
     )
-    query = f"max by ({by}) (\n  " + "\n  or ".join(terms) + "\n) > 0"
+    query = f"max by ({REPLICA}{by and ', '}{by}) (\n  " + "\n  or ".join(terms) + "\n) > 0"
     names = {
         str(code): model.ValueMappingResult(text=state, color=_STATES[state], index=code)
         for state, code in codes.items()
@@ -205,10 +233,16 @@ def _fill(
 ) -> _P:
     panel.title(title).description(description).unit(unit).datasource(_SOURCE)
     for index, (legend, query) in enumerate(queries.items()):
-        target = prometheus.Dataquery().ref_id(chr(ord("A") + index)).datasource(_SOURCE)
-        target.expr(query).legend_format(legend)
+        # The watchdog's own series have no engine, and name their instance themselves.
+        parts = [legend] if "{{instance}}" in legend else [_REPLICA_NAME, legend]
+        target = _target(index, ": ".join(filter(None, parts)), query)
         panel.with_target(target.instant() if instant else target.range())
     return panel
+
+
+def _target(index: int, legend: str, query: str) -> prometheus.Dataquery:
+    target = prometheus.Dataquery().ref_id(chr(ord("A") + index)).datasource(_SOURCE)
+    return target.expr(query).legend_format(legend)
 
 
 def _legend() -> common.VizLegendOptions:

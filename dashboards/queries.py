@@ -1,6 +1,11 @@
-"""Pieces of PromQL. Metric names are given without their prefix."""
+"""Pieces of PromQL. Metric names are given without their prefix.
+
+Replicas often share an engine's name, so every aggregation keeps `instance` as well as `engine`.
+"""
 
 PREFIX = "sglang_watchdog_"
+REPLICA = "instance, engine"
+CHOSEN = 'engine=~"$engine", instance=~"$instance"'
 BAD = 'verdict!="clean"'
 
 
@@ -10,7 +15,7 @@ def of(**labels: str) -> str:
 
 def series(metric: str, *matchers: str) -> str:
     """Select a metric for the engines that are chosen in the dashboard."""
-    return PREFIX + metric + "{" + ", ".join(('engine=~"$engine"', *matchers)) + "}"
+    return PREFIX + metric + "{" + ", ".join((CHOSEN, *matchers)) + "}"
 
 
 def level(metric: str, *matchers: str, by: str = "", how: str = "sum") -> str:
@@ -36,5 +41,10 @@ def of_watchdogs(query: str) -> str:
     return f"{query} and on (job, instance) {series('engine_state')}"
 
 
+def recorded(name: str) -> str:
+    """Select a series that the shipped Prometheus rules record."""
+    return name + "{" + CHOSEN + "}"
+
+
 def _grouped(how: str, by: str, query: str) -> str:
-    return f"{how} by ({by}) ({query})" if by else f"{how}({query})"
+    return f"{how} by ({REPLICA}{by and ', '}{by}) ({query})"

@@ -1,6 +1,7 @@
 route:
   receiver: on-call
-  group_by: [alertname, engine]
+  # Replicas may share an engine's name. Without `instance`, their alerts would be one page.
+  group_by: [alertname, instance, engine]
   group_wait: 5s
   group_interval: 1m
 receivers:

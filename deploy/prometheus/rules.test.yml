@@ -21,14 +21,42 @@ tests:
         exp_alerts: &wedged
           - exp_labels: {instance: "gpu1:30081", engine: main, kind: wedge, severity: critical}
             exp_annotations:
-              summary: main is wedged
+              summary: main at gpu1:30081 is wedged
               description: >-
                 It stopped making progress (ranks_out_of_step).
                 The status page at gpu1:30081 has the evidence and the action taken.
-              runbook_url: docs/runbook.md#wedge
+              runbook_url: http://gpu1:30081/runbook#wedge
       - {eval_time: 2m, alertname: SGLangEngineWedged, exp_alerts: *wedged}
       - {eval_time: 2m, alertname: SGLangEngineDown}
       - {eval_time: 5m, alertname: SGLangEngineWedged}
+
+  - name: a fault behind a router fires once, for the engine at fault and with its own reason
+    interval: 30s
+    input_series:
+      - series: sglang_watchdog_open_incidents{instance="gpu1:30081", engine="decode", kind="wedge"}
+        values: 0 0 1x30
+      - series: sglang_watchdog_wedges_total{instance="gpu1:30081", engine="decode", reason="peer_stuck"}
+        values: 0 2x31
+      - series: sglang_watchdog_wedges_total{instance="gpu1:30081", engine="decode", reason="scheduler_stalled"}
+        values: 0 0 1x30
+      - series: sglang_watchdog_open_incidents{instance="gpu1:30081", engine="router", kind="wedge"}
+        values: 0x32
+      - series: sglang_watchdog_engine_state{instance="gpu1:30081", engine="router", state="wedged"}
+        values: 0 0 1x30
+      - series: sglang_watchdog_wedges_total{instance="gpu1:30081", engine="router", reason="peer_stuck"}
+        values: 0 0 1+1x30
+    alert_rule_test:
+      - eval_time: 2m
+        alertname: SGLangEngineWedged
+        exp_alerts:
+          - exp_labels: {instance: "gpu1:30081", engine: decode, kind: wedge, severity: critical}
+            exp_annotations:
+              summary: decode at gpu1:30081 is wedged
+              description: >-
+                It stopped making progress (scheduler_stalled).
+                The status page at gpu1:30081 has the evidence and the action taken.
+              runbook_url: http://gpu1:30081/runbook#wedge
+      - {eval_time: 15m, alertname: SGLangRestartLoop}
 
   - name: an incident that opens and resolves between two scrapes still fires
     interval: 15s
@@ -43,11 +71,11 @@ tests:
         exp_alerts:
           - exp_labels: {instance: "gpu1:30081", engine: main, kind: wedge, severity: critical}
             exp_annotations:
-              summary: main is wedged
+              summary: main at gpu1:30081 is wedged
               description: >-
                 It stopped making progress.
                 The status page at gpu1:30081 has the evidence and the action taken.
-              runbook_url: docs/runbook.md#wedge
+              runbook_url: http://gpu1:30081/runbook#wedge
       - {eval_time: 4m, alertname: SGLangEngineWedged}
 
   - name: the watchdog's own restart, which resets its counters, fires nothing
@@ -71,11 +99,11 @@ tests:
         exp_alerts:
           - exp_labels: {instance: "gpu1:30081", engine: main, kind: down, severity: critical}
             exp_annotations:
-              summary: main is down
+              summary: main at gpu1:30081 is down
               description: >-
                 Its process or port is gone.
                 The status page at gpu1:30081 has the evidence and the action taken.
-              runbook_url: docs/runbook.md#down
+              runbook_url: http://gpu1:30081/runbook#down
       - {eval_time: 1m, alertname: SGLangEngineWedged}
       - {eval_time: 5m, alertname: SGLangEngineDown}
 
@@ -95,12 +123,129 @@ tests:
         exp_alerts:
           - exp_labels: {instance: "gpu1:30081", engine: main, kind: leak_spike, severity: warning}
             exp_annotations:
-              summary: main gives many bad responses
+              summary: main at gpu1:30081 gives many bad responses
               description: >-
                 Up to 15% of recent responses are bad.
                 The status page at gpu1:30081 has the causes and examples.
-              runbook_url: docs/runbook.md#leak_spike
+              runbook_url: http://gpu1:30081/runbook#leak_spike
       - {eval_time: 5m, alertname: SGLangLeakSpike}
+
+  - name: a corruption fires until the spike that joined it has ended too, and that spike never does
+    interval: 30s
+    input_series:
+      - series: sglang_watchdog_open_incidents{instance="gpu1:30081", engine="prefill", kind="corruption"}
+        values: 0 0 1x6 0x20
+      - series: sglang_watchdog_open_pages{instance="gpu1:30081", engine="prefill", kind="corruption"}
+        values: 0 0 1x14 0x12
+      - series: sglang_watchdog_open_incidents{instance="gpu1:30081", engine="router", kind="leak_spike"}
+        values: 0x3 1x12 0x12
+      - series: sglang_watchdog_incidents_total{instance="gpu1:30081", engine="router", kind="leak_spike"}
+        values: 0x3 1x25
+      - series: sglang_watchdog_open_pages{instance="gpu1:30081", engine="router", kind="leak_spike"}
+        values: 0x29
+      - series: sglang_watchdog_opened_pages_total{instance="gpu1:30081", engine="router", kind="leak_spike"}
+        values: 0x29
+    alert_rule_test:
+      - {eval_time: 30s, alertname: SGLangCorruption}
+      - eval_time: 1m
+        alertname: SGLangCorruption
+        exp_alerts: &corrupt
+          - exp_labels: {instance: "gpu1:30081", engine: prefill, kind: corruption, severity: error}
+            exp_annotations:
+              summary: prefill at gpu1:30081 returns wrong data
+              description: >-
+                Its answers may be wrong although they look sound.
+                The status page at gpu1:30081 says where, and what is in force.
+              runbook_url: http://gpu1:30081/runbook#corruption
+      - {eval_time: 2m, alertname: SGLangLeakSpike}
+      - {eval_time: 7m, alertname: SGLangLeakSpike}
+      - {eval_time: 7m, alertname: SGLangCorruption, exp_alerts: *corrupt}
+      - {eval_time: 10m, alertname: SGLangCorruption}
+
+  - name: a corruption that opens and resolves between two scrapes still fires
+    interval: 15s
+    input_series:
+      - series: sglang_watchdog_open_pages{instance="gpu1:30081", engine="prefill", kind="corruption"}
+        values: 0x20
+      - series: sglang_watchdog_opened_pages_total{instance="gpu1:30081", engine="prefill", kind="corruption"}
+        values: 0x6 1x13
+    alert_rule_test:
+      - {eval_time: 2m, alertname: SGLangCorruption, exp_alerts: *corrupt}
+      - {eval_time: 4m, alertname: SGLangCorruption}
+
+  - name: a corruption that joins a spike is named in the spike's alert, and fires none of its own
+    interval: 30s
+    input_series:
+      - series: sglang_watchdog_open_incidents{instance="gpu1:30081", engine="router", kind="leak_spike"}
+        values: 0 0 1x4 0x20
+      - series: sglang_watchdog_open_pages{instance="gpu1:30081", engine="router", kind="leak_spike"}
+        values: 0 0 1x12 0x12
+      - series: sglang_watchdog_open_incidents{instance="gpu1:30081", engine="prefill", kind="corruption"}
+        values: 0x3 1x10 0x12
+      - series: sglang_watchdog_incidents_total{instance="gpu1:30081", engine="prefill", kind="corruption"}
+        values: 0x3 1x23
+      - series: sglang_watchdog_open_pages{instance="gpu1:30081", engine="prefill", kind="corruption"}
+        values: 0x27
+    alert_rule_test:
+      - {eval_time: 2m, alertname: SGLangCorruption}
+      - eval_time: 6m
+        alertname: SGLangLeakSpike
+        exp_alerts:
+          - exp_labels: {instance: "gpu1:30081", engine: router, kind: leak_spike, severity: warning}
+            exp_annotations:
+              summary: router at gpu1:30081 gives many bad responses
+              description: >-
+                Probes find wrong data on prefill.
+                The status page at gpu1:30081 has the causes and examples.
+              runbook_url: http://gpu1:30081/runbook#leak_spike
+      - {eval_time: 10m, alertname: SGLangLeakSpike}
+
+  - name: of two replicas with one name only the degraded one fires, with its own figures
+    interval: 30s
+    input_series:
+      - series: sglang_watchdog_open_pages{instance="gpu1:30081", engine="sglang", kind="degraded"}
+        values: 0 0 1x8 0x10
+      - series: sglang_watchdog_failed_ratio{instance="gpu1:30081", engine="sglang"}
+        values: 0 0 0.2x3 0x15
+      - series: sglang_watchdog_slowdown_ratio{instance="gpu1:30081", engine="sglang"}
+        values: 1.1x5 10x4 1x10
+      - series: sglang_watchdog_open_pages{instance="gpu2:30081", engine="sglang", kind="degraded"}
+        values: 0x21
+      - series: sglang_watchdog_failed_ratio{instance="gpu2:30081", engine="sglang"}
+        values: 0.5x21
+    alert_rule_test:
+      - {eval_time: 30s, alertname: SGLangDegraded}
+      - eval_time: 1m
+        alertname: SGLangDegraded
+        exp_alerts:
+          - exp_labels: {instance: "gpu1:30081", engine: sglang, kind: degraded, severity: error}
+            exp_annotations:
+              summary: sglang at gpu1:30081 serves, but fails or crawls
+              description: >-
+                20% of recent requests failed.
+                It is not restarted for this. The status page at gpu1:30081 has the figures.
+              runbook_url: http://gpu1:30081/runbook#degraded
+      - eval_time: 4m
+        alertname: SGLangDegraded
+        exp_alerts:
+          - exp_labels: {instance: "gpu1:30081", engine: sglang, kind: degraded, severity: error}
+            exp_annotations:
+              summary: sglang at gpu1:30081 serves, but fails or crawls
+              description: >-
+                Tokens take 10.0 times as long as usual.
+                It is not restarted for this. The status page at gpu1:30081 has the figures.
+              runbook_url: http://gpu1:30081/runbook#degraded
+      - {eval_time: 8m, alertname: SGLangDegraded}
+
+  - name: a degraded engine that shares another's page fires no alert of its own
+    interval: 30s
+    input_series:
+      - series: sglang_watchdog_open_incidents{instance="gpu1:30081", engine="router", kind="degraded"}
+        values: 0 0 1x8
+      - series: sglang_watchdog_open_pages{instance="gpu1:30081", engine="router", kind="degraded"}
+        values: 0x10
+    alert_rule_test:
+      - {eval_time: 2m, alertname: SGLangDegraded}
 
   - name: giving up fires and resolves
     interval: 30s
@@ -114,21 +259,21 @@ tests:
         exp_alerts:
           - exp_labels: {instance: "gpu1:30081", engine: main, kind: gave_up, severity: critical}
             exp_annotations:
-              summary: The watchdog has stopped restarting main
+              summary: The watchdog has stopped restarting main at gpu1:30081
               description: Its restarts are used up. The engine stays out until someone acts.
-              runbook_url: docs/runbook.md#gave_up
+              runbook_url: http://gpu1:30081/runbook#gave_up
       - {eval_time: 5m, alertname: SGLangRecoveryGaveUp}
 
   - name: three restarts or three crashes are a loop, and two are not
     interval: 1m
     input_series:
-      - series: sglang_watchdog_restarts_in_window{engine="restarted"}
+      - series: sglang_watchdog_restarts_in_window{instance="gpu1:30081", engine="restarted"}
         values: 0x9 1x9 2x9 3x29 2x40
-      - series: sglang_watchdog_incidents_total{engine="crashing", kind="down"}
+      - series: sglang_watchdog_incidents_total{instance="gpu1:30081", engine="crashing", kind="down"}
         values: 0x9 1x9 2x9 3x70
-      - series: sglang_watchdog_incidents_total{engine="twice", kind="wedge"}
+      - series: sglang_watchdog_incidents_total{instance="gpu1:30081", engine="twice", kind="wedge"}
         values: 0 1 2x98
-      - series: sglang_watchdog_incidents_total{engine="twice", kind="leak_spike"}
+      - series: sglang_watchdog_incidents_total{instance="gpu1:30081", engine="twice", kind="leak_spike"}
         values: 0+1x100
     alert_rule_test:
       - {eval_time: 7m, alertname: SGLangRestartLoop}
@@ -136,16 +281,16 @@ tests:
       - eval_time: 36m
         alertname: SGLangRestartLoop
         exp_alerts:
-          - exp_labels: {engine: restarted, severity: warning}
+          - exp_labels: {instance: "gpu1:30081", engine: restarted, severity: warning}
             exp_annotations:
-              summary: restarted keeps failing
+              summary: restarted at gpu1:30081 keeps failing
               description: It has failed or been restarted 3 times lately.
-              runbook_url: docs/runbook.md#restart_loop
-          - exp_labels: {engine: crashing, severity: warning}
+              runbook_url: http://gpu1:30081/runbook#restart_loop
+          - exp_labels: {instance: "gpu1:30081", engine: crashing, severity: warning}
             exp_annotations:
-              summary: crashing keeps failing
+              summary: crashing at gpu1:30081 keeps failing
               description: It has failed or been restarted 3 times lately.
-              runbook_url: docs/runbook.md#restart_loop
+              runbook_url: http://gpu1:30081/runbook#restart_loop
       - {eval_time: 90m, alertname: SGLangRestartLoop}
 
   - name: a watchdog that stays away fires, and one that is upgraded does not
@@ -159,14 +304,14 @@ tests:
         values: 0x22
     alert_rule_test:
       - {eval_time: 2m, alertname: SGLangWatchdogAbsent}
-      - eval_time: 3m
+      - eval_time: 4m
         alertname: SGLangWatchdogAbsent
         exp_alerts:
           - exp_labels: {job: sglang-watchdog, instance: "gpu1:30081", severity: critical}
             exp_annotations:
               summary: Prometheus cannot reach the watchdog at gpu1:30081
               description: If it is down, so is the traffic that it relays, and no other alert can fire.
-              runbook_url: docs/runbook.md#watchdog_absent
+              runbook_url: http://gpu2:30081/runbook#watchdog_absent
 
   - name: having no watchdog to scrape fires
     interval: 30s
@@ -204,66 +349,66 @@ tests:
             exp_annotations:
               summary: The watchdog at gpu1:30081 cannot page slack
               description: A page has waited for over 5 minutes, or was dropped. An incident may be open.
-              runbook_url: docs/runbook.md#paging_failing
+              runbook_url: http://gpu1:30081/runbook#paging_failing
           - exp_labels: {instance: "gpu1:30081", receiver: pagerduty, severity: critical}
             exp_annotations:
               summary: The watchdog at gpu1:30081 cannot page pagerduty
               description: A page has waited for over 5 minutes, or was dropped. An incident may be open.
-              runbook_url: docs/runbook.md#paging_failing
+              runbook_url: http://gpu1:30081/runbook#paging_failing
       - {eval_time: 30m, alertname: SGLangWatchdogPagingFailing}
 
   - name: many uninspected responses fire, and neither a small share nor a handful does
     interval: 1m
     input_series:
-      - series: sglang_watchdog_responses_not_inspected_total{engine="blind", reason="overload"}
+      - series: sglang_watchdog_responses_not_inspected_total{instance="gpu1:30081", engine="blind", reason="overload"}
         values: 0+30x30
-      - series: sglang_watchdog_responses_total{engine="blind", verdict="clean"}
+      - series: sglang_watchdog_responses_total{instance="gpu1:30081", engine="blind", verdict="clean"}
         values: 0+70x30
-      - series: sglang_watchdog_responses_not_inspected_total{engine="busy", reason="overload"}
+      - series: sglang_watchdog_responses_not_inspected_total{instance="gpu1:30081", engine="busy", reason="overload"}
         values: 0+30x30
-      - series: sglang_watchdog_responses_total{engine="busy", verdict="clean"}
+      - series: sglang_watchdog_responses_total{instance="gpu1:30081", engine="busy", verdict="clean"}
         values: 0+1000x30
-      - series: sglang_watchdog_responses_not_inspected_total{engine="quiet", reason="overload"}
+      - series: sglang_watchdog_responses_not_inspected_total{instance="gpu1:30081", engine="quiet", reason="overload"}
         values: 0+0.5x30
-      - series: sglang_watchdog_responses_total{engine="quiet", verdict="clean"}
+      - series: sglang_watchdog_responses_total{instance="gpu1:30081", engine="quiet", verdict="clean"}
         values: 0x30
     alert_rule_test:
       - {eval_time: 5m, alertname: SGLangResponsesNotInspected}
       - eval_time: 25m
         alertname: SGLangResponsesNotInspected
         exp_alerts:
-          - exp_labels: {engine: blind, severity: warning}
+          - exp_labels: {instance: "gpu1:30081", engine: blind, severity: warning}
             exp_annotations:
-              summary: Over 10% of the responses of blind are not inspected
+              summary: Over 10% of the responses of blind at gpu1:30081 are not inspected
               description: 300 passed unseen in 10 minutes, so a spike could be missed.
-              runbook_url: docs/runbook.md#not_inspected
+              runbook_url: http://gpu1:30081/runbook#not_inspected
 
   - name: refused canaries fire when they last, and a refused key does not fire twice
     interval: 30s
     input_series:
-      - series: sglang_watchdog_engine_probes_refused{engine="main"}
+      - series: sglang_watchdog_engine_probes_refused{instance="gpu1:30081", engine="main"}
         values: 1x10 0x5 1x30
-      - series: sglang_watchdog_engine_key_refused{engine="main"}
+      - series: sglang_watchdog_engine_key_refused{instance="gpu1:30081", engine="main"}
         values: 0x50
-      - series: sglang_watchdog_engine_probes_refused{engine="locked"}
+      - series: sglang_watchdog_engine_probes_refused{instance="gpu1:30081", engine="locked"}
         values: 1x50
-      - series: sglang_watchdog_engine_key_refused{engine="locked"}
+      - series: sglang_watchdog_engine_key_refused{instance="gpu1:30081", engine="locked"}
         values: 1x50
     alert_rule_test:
       - {eval_time: 12m, alertname: SGLangWatchdogProbesRefused}
       - eval_time: 21m
         alertname: SGLangWatchdogProbesRefused
         exp_alerts:
-          - exp_labels: {engine: main, severity: warning}
+          - exp_labels: {instance: "gpu1:30081", engine: main, severity: warning}
             exp_annotations:
-              summary: main answers the watchdog's canaries with errors
+              summary: main at gpu1:30081 answers the watchdog's canaries with errors
               description: That is no wedge, but a wedge could be missed while it lasts.
-              runbook_url: docs/runbook.md#probe_refused
+              runbook_url: http://gpu1:30081/runbook#probe_refused
 
   - name: a refused key, a failing disk and a bad config fire only when they last
     interval: 30s
     input_series:
-      - series: sglang_watchdog_engine_key_refused{engine="main"}
+      - series: sglang_watchdog_engine_key_refused{instance="gpu1:30081", engine="main"}
         values: 1x4 0x15 1x20
       - series: sglang_watchdog_store_healthy{instance="gpu1:30081"}
         values: 0x4 1x15 0x20
@@ -278,11 +423,11 @@ tests:
       - eval_time: 18m
         alertname: SGLangWatchdogKeyRefused
         exp_alerts:
-          - exp_labels: {engine: main, severity: warning}
+          - exp_labels: {instance: "gpu1:30081", engine: main, severity: warning}
             exp_annotations:
-              summary: main refuses the watchdog's API key
+              summary: main at gpu1:30081 refuses the watchdog's API key
               description: Heartbeats and canaries fail, so a wedge could be missed.
-              runbook_url: docs/runbook.md#key_refused
+              runbook_url: http://gpu1:30081/runbook#key_refused
       - eval_time: 18m
         alertname: SGLangWatchdogStoreFailing
         exp_alerts:
@@ -290,12 +435,12 @@ tests:
             exp_annotations:
               summary: The watchdog at gpu1:30081 cannot write its state
               description: It still relays and pages, but evidence and the restart history are being lost.
-              runbook_url: docs/runbook.md#store_failing
+              runbook_url: http://gpu1:30081/runbook#store_failing
           - exp_labels: {instance: "gpu2:30081", severity: warning}
             exp_annotations:
               summary: The watchdog at gpu2:30081 cannot write its state
               description: It still relays and pages, but evidence and the restart history are being lost.
-              runbook_url: docs/runbook.md#store_failing
+              runbook_url: http://gpu2:30081/runbook#store_failing
       - eval_time: 18m
         alertname: SGLangWatchdogReloadFailed
         exp_alerts:
@@ -303,4 +448,169 @@ tests:
             exp_annotations:
               summary: The watchdog at gpu1:30081 refused its new config
               description: The old one is in force. With this file, the watchdog may not start again.
-              runbook_url: docs/runbook.md#reload_failed
+              runbook_url: http://gpu1:30081/runbook#reload_failed
+
+  - name: a replica at 14% beside one at 0% fires once, although both kinds of request show it
+    interval: 1m
+    input_series:
+      - {values: 1x30, series: 'sglang_watchdog_engine_info{instance="gpu1:30081", engine="sglang", model="m", weights="w", role="regular"}'}
+      - {values: 0+176x30, series: 'sglang_watchdog_responses_total{instance="gpu1:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+86x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu1:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+24x30, series: 'sglang_watchdog_responses_total{instance="gpu1:30081", engine="sglang", verdict="leak"}'}
+      - {values: 0+14x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu1:30081", engine="sglang", verdict="leak"}'}
+      - {values: 1x30, series: 'sglang_watchdog_engine_info{instance="gpu2:30081", engine="sglang", model="m", weights="w", role="regular"}'}
+      - {values: 0+200x30, series: 'sglang_watchdog_responses_total{instance="gpu2:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+100x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu2:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+0x30, series: 'sglang_watchdog_responses_total{instance="gpu2:30081", engine="sglang", verdict="leak"}'}
+      - {values: 0+0x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu2:30081", engine="sglang", verdict="leak"}'}
+    alert_rule_test:
+      - {eval_time: 5m, alertname: SGLangReplicaWorseThanSiblings}
+      - eval_time: 25m
+        alertname: SGLangReplicaWorseThanSiblings
+        exp_alerts:
+          - exp_labels: {instance: "gpu1:30081", engine: sglang, model: m, weights: w, role: regular, severity: warning}
+            exp_annotations:
+              summary: sglang at gpu1:30081 is worse than its siblings
+              description: >-
+                Over 15 minutes, 14% of its responses were bad beyond the share
+                that the other replicas of m have for like requests.
+              runbook_url: http://gpu1:30081/runbook#worse_than_siblings
+
+  - name: replicas of another model, role or namespace are no siblings
+    interval: 1m
+    input_series:
+      - {values: 1x30, series: 'sglang_watchdog_engine_info{instance="gpu1:30081", engine="sglang", model="m", weights="w", role="regular"}'}
+      - {values: 0+86x30, series: 'sglang_watchdog_responses_total{instance="gpu1:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+86x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu1:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+14x30, series: 'sglang_watchdog_responses_total{instance="gpu1:30081", engine="sglang", verdict="leak"}'}
+      - {values: 0+14x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu1:30081", engine="sglang", verdict="leak"}'}
+      - {values: 1x30, series: 'sglang_watchdog_engine_info{instance="gpu2:30081", engine="sglang", model="other", weights="w", role="regular"}'}
+      - {values: 0+100x30, series: 'sglang_watchdog_responses_total{instance="gpu2:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+100x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu2:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+0x30, series: 'sglang_watchdog_responses_total{instance="gpu2:30081", engine="sglang", verdict="leak"}'}
+      - {values: 0+0x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu2:30081", engine="sglang", verdict="leak"}'}
+      - {values: 1x30, series: 'sglang_watchdog_engine_info{instance="gpu3:30081", engine="sglang", model="m", weights="w", role="router"}'}
+      - {values: 0+100x30, series: 'sglang_watchdog_responses_total{instance="gpu3:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+100x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu3:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+0x30, series: 'sglang_watchdog_responses_total{instance="gpu3:30081", engine="sglang", verdict="leak"}'}
+      - {values: 0+0x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu3:30081", engine="sglang", verdict="leak"}'}
+      - {values: 1x30, series: 'sglang_watchdog_engine_info{instance="gpu4:30081", engine="sglang", namespace="staging", model="m", weights="w", role="regular"}'}
+      - {values: 0+100x30, series: 'sglang_watchdog_responses_total{instance="gpu4:30081", engine="sglang", namespace="staging", verdict="clean"}'}
+      - {values: 0+100x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu4:30081", engine="sglang", namespace="staging", verdict="clean"}'}
+      - {values: 0+0x30, series: 'sglang_watchdog_responses_total{instance="gpu4:30081", engine="sglang", namespace="staging", verdict="leak"}'}
+      - {values: 0+0x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu4:30081", engine="sglang", namespace="staging", verdict="leak"}'}
+    alert_rule_test:
+      - {eval_time: 25m, alertname: SGLangReplicaWorseThanSiblings}
+
+  - name: a replica that only gets more of the requests with tools is not worse
+    interval: 1m
+    input_series:
+      - {values: 1x30, series: 'sglang_watchdog_engine_info{instance="gpu1:30081", engine="sglang", model="m", weights="w", role="regular"}'}
+      - {values: 0+920x30, series: 'sglang_watchdog_responses_total{instance="gpu1:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+900x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu1:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+100x30, series: 'sglang_watchdog_responses_total{instance="gpu1:30081", engine="sglang", verdict="leak"}'}
+      - {values: 0+100x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu1:30081", engine="sglang", verdict="leak"}'}
+      - {values: 1x30, series: 'sglang_watchdog_engine_info{instance="gpu2:30081", engine="sglang", model="m", weights="w", role="regular"}'}
+      - {values: 0+1018x30, series: 'sglang_watchdog_responses_total{instance="gpu2:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+18x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu2:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+2x30, series: 'sglang_watchdog_responses_total{instance="gpu2:30081", engine="sglang", verdict="leak"}'}
+      - {values: 0+2x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu2:30081", engine="sglang", verdict="leak"}'}
+    alert_rule_test:
+      - {eval_time: 25m, alertname: SGLangReplicaWorseThanSiblings}
+
+  - name: a replica with under 100 responses is not judged
+    interval: 1m
+    input_series:
+      - {values: 1x30, series: 'sglang_watchdog_engine_info{instance="gpu1:30081", engine="sglang", model="m", weights="w", role="regular"}'}
+      - {values: 0+3x30, series: 'sglang_watchdog_responses_total{instance="gpu1:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+3x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu1:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+3x30, series: 'sglang_watchdog_responses_total{instance="gpu1:30081", engine="sglang", verdict="leak"}'}
+      - {values: 0+3x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu1:30081", engine="sglang", verdict="leak"}'}
+      - {values: 1x30, series: 'sglang_watchdog_engine_info{instance="gpu2:30081", engine="sglang", model="m", weights="w", role="regular"}'}
+      - {values: 0+100x30, series: 'sglang_watchdog_responses_total{instance="gpu2:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+100x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu2:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+0x30, series: 'sglang_watchdog_responses_total{instance="gpu2:30081", engine="sglang", verdict="leak"}'}
+      - {values: 0+0x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu2:30081", engine="sglang", verdict="leak"}'}
+    alert_rule_test:
+      - {eval_time: 25m, alertname: SGLangReplicaWorseThanSiblings}
+
+  - name: siblings with under 100 responses are no measure
+    interval: 1m
+    input_series:
+      - {values: 1x30, series: 'sglang_watchdog_engine_info{instance="gpu1:30081", engine="sglang", model="m", weights="w", role="regular"}'}
+      - {values: 0+50x30, series: 'sglang_watchdog_responses_total{instance="gpu1:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+50x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu1:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+50x30, series: 'sglang_watchdog_responses_total{instance="gpu1:30081", engine="sglang", verdict="leak"}'}
+      - {values: 0+50x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu1:30081", engine="sglang", verdict="leak"}'}
+      - {values: 1x30, series: 'sglang_watchdog_engine_info{instance="gpu2:30081", engine="sglang", model="m", weights="w", role="regular"}'}
+      - {values: 0+6x30, series: 'sglang_watchdog_responses_total{instance="gpu2:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+6x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu2:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+0x30, series: 'sglang_watchdog_responses_total{instance="gpu2:30081", engine="sglang", verdict="leak"}'}
+      - {values: 0+0x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu2:30081", engine="sglang", verdict="leak"}'}
+    alert_rule_test:
+      - {eval_time: 25m, alertname: SGLangReplicaWorseThanSiblings}
+
+  - name: a difference within chance does not fire
+    interval: 1m
+    input_series:
+      - {values: 1x30, series: 'sglang_watchdog_engine_info{instance="gpu1:30081", engine="sglang", model="m", weights="w", role="regular"}'}
+      - {values: 0+9x30, series: 'sglang_watchdog_responses_total{instance="gpu1:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+9x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu1:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+1x30, series: 'sglang_watchdog_responses_total{instance="gpu1:30081", engine="sglang", verdict="leak"}'}
+      - {values: 0+1x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu1:30081", engine="sglang", verdict="leak"}'}
+      - {values: 1x30, series: 'sglang_watchdog_engine_info{instance="gpu2:30081", engine="sglang", model="m", weights="w", role="regular"}'}
+      - {values: 0+10x30, series: 'sglang_watchdog_responses_total{instance="gpu2:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+10x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu2:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+0x30, series: 'sglang_watchdog_responses_total{instance="gpu2:30081", engine="sglang", verdict="leak"}'}
+      - {values: 0+0x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu2:30081", engine="sglang", verdict="leak"}'}
+    alert_rule_test:
+      - {eval_time: 25m, alertname: SGLangReplicaWorseThanSiblings}
+
+  - name: a sure difference of under one point does not fire
+    interval: 1m
+    input_series:
+      - {values: 1x30, series: 'sglang_watchdog_engine_info{instance="gpu1:30081", engine="sglang", model="m", weights="w", role="regular"}'}
+      - {values: 0+9950x30, series: 'sglang_watchdog_responses_total{instance="gpu1:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+9950x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu1:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+50x30, series: 'sglang_watchdog_responses_total{instance="gpu1:30081", engine="sglang", verdict="leak"}'}
+      - {values: 0+50x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu1:30081", engine="sglang", verdict="leak"}'}
+      - {values: 1x30, series: 'sglang_watchdog_engine_info{instance="gpu2:30081", engine="sglang", model="m", weights="w", role="regular"}'}
+      - {values: 0+10000x30, series: 'sglang_watchdog_responses_total{instance="gpu2:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+10000x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu2:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+0x30, series: 'sglang_watchdog_responses_total{instance="gpu2:30081", engine="sglang", verdict="leak"}'}
+      - {values: 0+0x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu2:30081", engine="sglang", verdict="leak"}'}
+    alert_rule_test:
+      - {eval_time: 25m, alertname: SGLangReplicaWorseThanSiblings}
+
+  - name: a sure difference of less than double does not fire
+    interval: 1m
+    input_series:
+      - {values: 1x30, series: 'sglang_watchdog_engine_info{instance="gpu1:30081", engine="sglang", model="m", weights="w", role="regular"}'}
+      - {values: 0+8500x30, series: 'sglang_watchdog_responses_total{instance="gpu1:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+8500x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu1:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+1500x30, series: 'sglang_watchdog_responses_total{instance="gpu1:30081", engine="sglang", verdict="leak"}'}
+      - {values: 0+1500x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu1:30081", engine="sglang", verdict="leak"}'}
+      - {values: 1x30, series: 'sglang_watchdog_engine_info{instance="gpu2:30081", engine="sglang", model="m", weights="w", role="regular"}'}
+      - {values: 0+9000x30, series: 'sglang_watchdog_responses_total{instance="gpu2:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+9000x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu2:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+1000x30, series: 'sglang_watchdog_responses_total{instance="gpu2:30081", engine="sglang", verdict="leak"}'}
+      - {values: 0+1000x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu2:30081", engine="sglang", verdict="leak"}'}
+    alert_rule_test:
+      - {eval_time: 25m, alertname: SGLangReplicaWorseThanSiblings}
+
+  - name: responses from before a change of model are not compared
+    interval: 1m
+    input_series:
+      - {values: _x19 1x11, series: 'sglang_watchdog_engine_info{instance="gpu1:30081", engine="sglang", model="m", weights="w", role="regular"}'}
+      - {values: 0+86x30, series: 'sglang_watchdog_responses_total{instance="gpu1:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+86x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu1:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+14x30, series: 'sglang_watchdog_responses_total{instance="gpu1:30081", engine="sglang", verdict="leak"}'}
+      - {values: 0+14x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu1:30081", engine="sglang", verdict="leak"}'}
+      - {values: 1x18 stale, series: 'sglang_watchdog_engine_info{instance="gpu1:30081", engine="sglang", model="old", weights="w", role="regular"}'}
+      - {values: 1x30, series: 'sglang_watchdog_engine_info{instance="gpu2:30081", engine="sglang", model="m", weights="w", role="regular"}'}
+      - {values: 0+100x30, series: 'sglang_watchdog_responses_total{instance="gpu2:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+100x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu2:30081", engine="sglang", verdict="clean"}'}
+      - {values: 0+0x30, series: 'sglang_watchdog_responses_total{instance="gpu2:30081", engine="sglang", verdict="leak"}'}
+      - {values: 0+0x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu2:30081", engine="sglang", verdict="leak"}'}
+    alert_rule_test:
+      - {eval_time: 25m, alertname: SGLangReplicaWorseThanSiblings}

@@ -1,8 +1,14 @@
 # Alerts for sglang-watchdog. Scrape it under the job name `sglang-watchdog`, every 30 s or faster.
 #
-# The first four alerts follow the watchdog's own incidents, so they agree with the pages that it
+# The first six alerts follow the watchdog's own incidents, so they agree with the pages that it
 # sends itself, and use the thresholds in its config. Each also watches the count of opened
-# incidents, to catch an incident that opens and resolves between two scrapes.
+# incidents, to catch an incident that opens and resolves between two scrapes. An engine or
+# router that only waits for a failed engine has no incident, so one fault fires one alert.
+# For the same reason, a spike and the corruption that explains it fire the alert of whichever came
+# first, until both have ended: `open_pages` counts them as one.
+#
+# Replicas may share a name, so every alert keeps `instance`. The runbook's links take that label
+# for the address of the admin listener, which serves the runbook.
 groups:
   - name: sglang-engines
     rules:
@@ -13,13 +19,13 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: "{{ $labels.engine }} is wedged"
+          summary: "{{ $labels.engine }} at {{ $labels.instance }} is wedged"
           description: >-
             It stopped making progress
-            {{- with printf "topk(1, increase(sglang_watchdog_wedges_total{instance=%q, engine=%q}[15m]) > 0)" $labels.instance $labels.engine | query }}
+            {{- with printf "topk(1, increase(sglang_watchdog_wedges_total{instance=%q, engine=%q, reason!='peer_stuck'}[15m]) > 0)" $labels.instance $labels.engine | query }}
             ({{ . | first | label "reason" }}){{ end }}.
             The status page at {{ $labels.instance }} has the evidence and the action taken.
-          runbook_url: docs/runbook.md#wedge
+          runbook_url: http://{{ $labels.instance }}/runbook#wedge
 
       - alert: SGLangEngineDown
         expr: |
@@ -28,25 +34,63 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: "{{ $labels.engine }} is down"
+          summary: "{{ $labels.engine }} at {{ $labels.instance }} is down"
           description: >-
             Its process or port is gone.
             The status page at {{ $labels.instance }} has the evidence and the action taken.
-          runbook_url: docs/runbook.md#down
+          runbook_url: http://{{ $labels.instance }}/runbook#down
 
+      # The last condition is for watchdogs of a release that lacks `open_pages`.
       - alert: SGLangLeakSpike
         expr: |
-          max_over_time(sglang_watchdog_open_incidents{kind="leak_spike"}[1m]) > 0
-            or increase(sglang_watchdog_incidents_total{kind="leak_spike"}[1m]) > 0
+          max_over_time(sglang_watchdog_open_pages{kind="leak_spike"}[1m]) > 0
+            or increase(sglang_watchdog_opened_pages_total{kind="leak_spike"}[1m]) > 0
+            or (
+              (
+                max_over_time(sglang_watchdog_open_incidents{kind="leak_spike"}[1m]) > 0
+                  or increase(sglang_watchdog_incidents_total{kind="leak_spike"}[1m]) > 0
+              ) unless max_over_time(sglang_watchdog_open_pages{kind="leak_spike"}[1m])
+            )
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.engine }} gives many bad responses"
+          summary: "{{ $labels.engine }} at {{ $labels.instance }} gives many bad responses"
           description: >-
             {{ with printf "max(sglang_watchdog_spike_window_bad_ratio{instance=%q, engine=%q})" $labels.instance $labels.engine | query -}}
             Up to {{ . | first | value | humanizePercentage }} of recent responses are bad. {{ end -}}
+            {{ with printf "sglang_watchdog_open_incidents{instance=%q, kind='corruption'} > 0" $labels.instance | query -}}
+            Probes find wrong data on {{ . | first | label "engine" }}. {{ end -}}
             The status page at {{ $labels.instance }} has the causes and examples.
-          runbook_url: docs/runbook.md#leak_spike
+          runbook_url: http://{{ $labels.instance }}/runbook#leak_spike
+
+      - alert: SGLangCorruption
+        expr: |
+          max_over_time(sglang_watchdog_open_pages{kind="corruption"}[1m]) > 0
+            or increase(sglang_watchdog_opened_pages_total{kind="corruption"}[1m]) > 0
+        labels:
+          severity: error
+        annotations:
+          summary: "{{ $labels.engine }} at {{ $labels.instance }} returns wrong data"
+          description: >-
+            Its answers may be wrong although they look sound.
+            The status page at {{ $labels.instance }} says where, and what is in force.
+          runbook_url: http://{{ $labels.instance }}/runbook#corruption
+
+      - alert: SGLangDegraded
+        expr: |
+          max_over_time(sglang_watchdog_open_pages{kind="degraded"}[1m]) > 0
+            or increase(sglang_watchdog_opened_pages_total{kind="degraded"}[1m]) > 0
+        labels:
+          severity: error
+        annotations:
+          summary: "{{ $labels.engine }} at {{ $labels.instance }} serves, but fails or crawls"
+          description: >-
+            {{ with printf "sglang_watchdog_failed_ratio{instance=%q, engine=%q} > 0" $labels.instance $labels.engine | query -}}
+            {{ . | first | value | humanizePercentage }} of recent requests failed. {{ end -}}
+            {{ with printf "sglang_watchdog_slowdown_ratio{instance=%q, engine=%q} >= 2" $labels.instance $labels.engine | query -}}
+            Tokens take {{ . | first | value | printf "%.1f" }} times as long as usual. {{ end -}}
+            It is not restarted for this. The status page at {{ $labels.instance }} has the figures.
+          runbook_url: http://{{ $labels.instance }}/runbook#degraded
 
       - alert: SGLangRecoveryGaveUp
         expr: |
@@ -55,9 +99,9 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: "The watchdog has stopped restarting {{ $labels.engine }}"
+          summary: "The watchdog has stopped restarting {{ $labels.engine }} at {{ $labels.instance }}"
           description: Its restarts are used up. The engine stays out until someone acts.
-          runbook_url: docs/runbook.md#gave_up
+          runbook_url: http://{{ $labels.instance }}/runbook#gave_up
 
       # The second condition also catches a loop of restarts by systemd, Docker or the kubelet.
       # `increase` extrapolates and gives fractions, so "3 or more" is written as "> 2.5".
@@ -69,9 +113,72 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.engine }} keeps failing"
+          summary: "{{ $labels.engine }} at {{ $labels.instance }} keeps failing"
           description: It has failed or been restarted {{ $value | printf "%.0f" }} times lately.
-          runbook_url: docs/runbook.md#restart_loop
+          runbook_url: http://{{ $labels.instance }}/runbook#restart_loop
+
+  # Siblings are the other engines of one job and namespace that have the same model, weights and
+  # role. Requests with tools go bad far more often, so they are compared apart from plain ones.
+  - name: sglang-siblings
+    rules:
+      # An engine whose model changed within the window is left out, since its counts mix the two.
+      - record: replica_verdict:sglang_watchdog_responses:increase15m
+        expr: |
+          (
+            label_replace(increase(sglang_watchdog_tool_responses_total[15m]), "requests", "tools", "", "")
+              or label_replace(
+                increase(sglang_watchdog_responses_total[15m]) - increase(sglang_watchdog_tool_responses_total[15m]),
+                "requests", "plain", "", ""
+              )
+          )
+            * on (job, instance, engine) group_left (model, weights, role) (
+              sglang_watchdog_engine_info{model!=""}
+                and on (job, instance, engine)
+              count by (job, instance, engine) (last_over_time(sglang_watchdog_engine_info{model!=""}[15m])) == 1
+            )
+      - record: replica:sglang_watchdog_responses:increase15m
+        expr: sum without (verdict) (replica_verdict:sglang_watchdog_responses:increase15m)
+      - record: replica:sglang_watchdog_bad_responses:increase15m
+        expr: sum without (verdict) (replica_verdict:sglang_watchdog_responses:increase15m{verdict!="clean"})
+      - record: siblings:sglang_watchdog_responses:increase15m
+        expr: |
+          sum by (job, namespace, model, weights, role, requests) (replica:sglang_watchdog_responses:increase15m)
+            - on (job, namespace, model, weights, role, requests) group_right ()
+          replica:sglang_watchdog_responses:increase15m
+      - record: siblings:sglang_watchdog_bad_responses:increase15m
+        expr: |
+          sum by (job, namespace, model, weights, role, requests) (replica:sglang_watchdog_bad_responses:increase15m)
+            - on (job, namespace, model, weights, role, requests) group_right ()
+          replica:sglang_watchdog_bad_responses:increase15m
+      # The replica's share of bad responses less its siblings', once each side has 100 responses.
+      - record: replica:sglang_watchdog_bad_share_over_siblings:ratio15m
+        expr: |
+          replica:sglang_watchdog_bad_responses:increase15m / (replica:sglang_watchdog_responses:increase15m >= 100)
+            - siblings:sglang_watchdog_bad_responses:increase15m / (siblings:sglang_watchdog_responses:increase15m >= 100)
+
+      # The difference is over one point, over the siblings' own share, and over four standard
+      # errors, and it rests on at least 10 bad responses.
+      - alert: SGLangReplicaWorseThanSiblings
+        expr: |
+          max without (requests) (
+            replica:sglang_watchdog_bad_share_over_siblings:ratio15m
+              > 0.01
+              > siblings:sglang_watchdog_bad_responses:increase15m / siblings:sglang_watchdog_responses:increase15m
+              > 4 * sqrt(
+                (replica:sglang_watchdog_bad_responses:increase15m + siblings:sglang_watchdog_bad_responses:increase15m)
+                  / (replica:sglang_watchdog_responses:increase15m * siblings:sglang_watchdog_responses:increase15m)
+              )
+              and replica:sglang_watchdog_bad_responses:increase15m >= 10
+          )
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.engine }} at {{ $labels.instance }} is worse than its siblings"
+          description: >-
+            Over 15 minutes, {{ $value | humanizePercentage }} of its responses were bad beyond the share
+            that the other replicas of {{ $labels.model }} have for like requests.
+          runbook_url: http://{{ $labels.instance }}/runbook#worse_than_siblings
 
   - name: sglang-watchdog
     rules:
@@ -83,7 +190,10 @@ groups:
         annotations:
           summary: 'Prometheus cannot reach {{ with $labels.instance }}the watchdog at {{ . }}{{ else }}any watchdog{{ end }}'
           description: If it is down, so is the traffic that it relays, and no other alert can fire.
-          runbook_url: docs/runbook.md#watchdog_absent
+          # This watchdog cannot serve its runbook, but another may.
+          runbook_url: >-
+            {{ with query "up{job='sglang-watchdog'} == 1" -}}
+            http://{{ . | first | label "instance" }}/runbook{{ else }}docs/runbook.md{{ end }}#watchdog_absent
 
       - alert: SGLangWatchdogPagingFailing
         expr: |
@@ -94,25 +204,25 @@ groups:
         annotations:
           summary: "The watchdog at {{ $labels.instance }} cannot page {{ $labels.receiver }}"
           description: A page has waited for over 5 minutes, or was dropped. An incident may be open.
-          runbook_url: docs/runbook.md#paging_failing
+          runbook_url: http://{{ $labels.instance }}/runbook#paging_failing
 
       - alert: SGLangResponsesNotInspected
         expr: |
-          sum without (reason) (increase(sglang_watchdog_responses_not_inspected_total{reason!="cut_short"}[10m])) > 10
+          sum without (reason) (increase(sglang_watchdog_responses_not_inspected_total{reason!~"cut_short|fallback|continuation"}[10m])) > 10
             and
-          sum without (reason) (rate(sglang_watchdog_responses_not_inspected_total{reason!="cut_short"}[10m]))
+          sum without (reason) (rate(sglang_watchdog_responses_not_inspected_total{reason!~"cut_short|fallback|continuation"}[10m]))
             / (
-              sum without (reason) (rate(sglang_watchdog_responses_not_inspected_total{reason!="cut_short"}[10m]))
+              sum without (reason) (rate(sglang_watchdog_responses_not_inspected_total{reason!~"cut_short|fallback|continuation"}[10m]))
                 + sum without (verdict) (rate(sglang_watchdog_responses_total[10m]))
             ) > 0.1
         for: 10m
         labels:
           severity: warning
         annotations:
-          summary: "Over 10% of the responses of {{ $labels.engine }} are not inspected"
+          summary: "Over 10% of the responses of {{ $labels.engine }} at {{ $labels.instance }} are not inspected"
           description: >-
             {{ $value | printf "%.0f" }} passed unseen in 10 minutes, so a spike could be missed.
-          runbook_url: docs/runbook.md#not_inspected
+          runbook_url: http://{{ $labels.instance }}/runbook#not_inspected
 
       - alert: SGLangWatchdogKeyRefused
         expr: max_over_time(sglang_watchdog_engine_key_refused[1m]) > 0
@@ -120,9 +230,9 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.engine }} refuses the watchdog's API key"
+          summary: "{{ $labels.engine }} at {{ $labels.instance }} refuses the watchdog's API key"
           description: Heartbeats and canaries fail, so a wedge could be missed.
-          runbook_url: docs/runbook.md#key_refused
+          runbook_url: http://{{ $labels.instance }}/runbook#key_refused
 
       - alert: SGLangWatchdogProbesRefused
         expr: |
@@ -132,9 +242,9 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "{{ $labels.engine }} answers the watchdog's canaries with errors"
+          summary: "{{ $labels.engine }} at {{ $labels.instance }} answers the watchdog's canaries with errors"
           description: That is no wedge, but a wedge could be missed while it lasts.
-          runbook_url: docs/runbook.md#probe_refused
+          runbook_url: http://{{ $labels.instance }}/runbook#probe_refused
 
       - alert: SGLangWatchdogStoreFailing
         expr: |
@@ -146,7 +256,7 @@ groups:
         annotations:
           summary: "The watchdog at {{ $labels.instance }} cannot write its state"
           description: It still relays and pages, but evidence and the restart history are being lost.
-          runbook_url: docs/runbook.md#store_failing
+          runbook_url: http://{{ $labels.instance }}/runbook#store_failing
 
       - alert: SGLangWatchdogReloadFailed
         expr: max_over_time(sglang_watchdog_config_reload_success[1m]) == 0
@@ -156,4 +266,4 @@ groups:
         annotations:
           summary: "The watchdog at {{ $labels.instance }} refused its new config"
           description: The old one is in force. With this file, the watchdog may not start again.
-          runbook_url: docs/runbook.md#reload_failed
+          runbook_url: http://{{ $labels.instance }}/runbook#reload_failed

@@ -26,6 +26,7 @@ RULES = [
     rule
     for group in yaml.safe_load((DEPLOY / "prometheus/rules.yml").read_text())["groups"]
     for rule in group["rules"]
+    if "alert" in rule
 ]
 
 
@@ -33,6 +34,12 @@ RULES = [
 def test_a_shipped_config_is_valid(path):
     done = CliRunner().invoke(build(), ["check-config", str(path)], catch_exceptions=False)
     assert done.exit_code == 0, done.output
+
+
+def test_the_pairs_router_reaches_the_prefill_server_through_its_relay():
+    engines = yaml.safe_load((ROOT / "config/systemd-pair.yaml").read_text())["engines"]
+    [listen] = [engine["listen"] for engine in engines if engine["role"] == "prefill"]
+    assert f"--prefill http://{listen} " in (DEPLOY / "systemd/engines/router.env").read_text()
 
 
 def test_generated_files_are_up_to_date(tmp_path):
@@ -55,6 +62,7 @@ def test_a_rule_has_a_runbook_section_and_cases_that_fire_and_do_not(rule):
         if case["alertname"] == rule["alert"]
     ]
     assert {bool(case.get("exp_alerts")) for case in cases} == {True, False}
+    assert "$labels.instance" in rule["annotations"]["summary"]
 
 
 def test_the_dockerfile_passes_hadolint():

@@ -7,8 +7,8 @@ import pytest
 import trustme
 import yaml
 
-from sglang_watchdog.cli.commands.checks import check_restart
 from sglang_watchdog.recovery.settings import RestartSettings
+from sglang_watchdog.service.doctor import check_restart
 from support.product import Product
 from support.shared import ROOT
 from support.simulator import Simulator
@@ -196,6 +196,8 @@ def test_only_a_sole_replica_gets_traffic_while_unready(cluster, components, rep
     stored = cluster.accept(*components)
     assert stored["StatefulSet"]["spec"]["replicas"] == replicas
     assert stored["Service"]["spec"].get("publishNotReadyAddresses", False) == published
+    fallback = pod_of(stored)[-1].get("SGLANG_WATCHDOG_FALLBACK")
+    assert fallback == (None if published else f"http://{stored['Service']['metadata']['name']}")
 
 
 def pod_of(stored):

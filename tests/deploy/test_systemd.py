@@ -6,16 +6,19 @@ import re
 import shlex
 import signal
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 import yaml
 
 from support.clients import CHAT, HELLO, http
-from support.product import Product
+from support.product import Product, cli
 from support.simulator import Simulator
 from support.systemd import user_manager
+from support.upgrading import Stream, arriving
 from support.waiting import free_port, wait_for
 
 pytestmark = pytest.mark.tools
@@ -133,7 +136,7 @@ def test_the_watchdogs_sandbox_allows_every_reading_of_another_users_engine(syst
         assert systemd.show("sandbox.service", setting) == value
 
 
-def test_the_shipped_units_serve_reload_and_lose_no_request_in_a_restart(systemd):
+def start_shipped_units(systemd, watchdog_sec="60s"):
     """Only paths and the user differ from what is shipped; the sandbox is the same."""
     engine, port, admin = start_engine(systemd), free_port(), free_port()
     config = systemd.home / "config.yaml"
@@ -143,12 +146,18 @@ def test_the_shipped_units_serve_reload_and_lose_no_request_in_a_restart(systemd
     service = re.sub(r"(?m)^(?:User|SupplementaryGroups)=.*", "", service)
     service = service.replace("/opt/sglang-watchdog/bin", str(Path(sys.executable).parent))
     service = service.replace("/etc/sglang-watchdog/config.yaml", str(config))
+    service = service.replace("WatchdogSec=60s", f"WatchdogSec={watchdog_sec}")
     paths = f"BindPaths={systemd.home}\nBindReadOnlyPaths={UNITS.parents[1]}"
     service = service.replace("[Service]", f"[Service]\n{paths}")
     socket = (UNITS / "sglang-watchdog.socket").read_text().replace("30080", str(port))
     systemd.add("sglang-watchdog.socket", socket)
     systemd.add("sglang-watchdog.service", service)
     systemd.ctl("start", "sglang-watchdog.service")
+    return engine, port, admin, config
+
+
+def test_the_shipped_units_serve_reload_and_lose_no_request_in_a_restart(systemd):
+    engine, port, admin, config = start_shipped_units(systemd)
 
     def status():
         return http.get(f"http://127.0.0.1:{admin}/api/status").json()
@@ -173,3 +182,51 @@ def test_the_shipped_units_serve_reload_and_lose_no_request_in_a_restart(systemd
     wait_for(lambda: status()["engines"][0]["state"] == "healthy")
     engine.wedge()
     assert wait_for(lambda: status()["engines"][0]["evidence"].get("stacks"), 40, "stacks")
+
+
+def test_systemd_follows_an_upgrade_of_the_shipped_unit(systemd):
+    unit, timer = "sglang-watchdog.service", 6
+    engine, port, admin, config = start_shipped_units(systemd, f"{timer}s")
+    url, old = f"http://127.0.0.1:{port}", int(systemd.show(unit, "MainPID"))
+
+    def status():
+        return http.get(f"http://127.0.0.1:{admin}/api/status").json()
+
+    def upgrade():
+        done = cli("upgrade", "--json", "--config", config)
+        assert done.returncode == 0, done.stderr
+        new = json.loads(done.stdout)["new"]["pid"]
+        wait_for(lambda: systemd.show(unit, "MainPID") == str(new), 5)
+        return new
+
+    wait_for(lambda: status()["engines"][0]["state"] == "healthy")
+    story = " ".join(map(str, range(100)))
+    engine.set(slowdown=100)
+    engine.script({"content": story, "piece": 1, "delay": 0.004})
+    stream = Stream(url, HELLO).begun()
+    with arriving(url, HELLO, 0.02) as outcomes:
+        new = upgrade()
+        assert stream.is_alive()
+        engine.set(slowdown=1)
+        assert stream.text() == story
+        wait_for(lambda: not psutil.pid_exists(old))
+        time.sleep(timer + 1)  # Only the new process's heartbeats can have kept the unit alive.
+        config.write_text(config.read_text() + "mode: repair\n")
+        systemd.ctl("reload", unit)
+        wait_for(lambda: status()["mode"] == "repair")
+    assert set(outcomes) == {200}
+    assert (systemd.show(unit, "MainPID"), systemd.show(unit, "NRestarts")) == (str(new), "0")
+
+    # systemd notices the end of a main process that it did not start.
+    os.kill(upgrade(), signal.SIGKILL)
+    wait_for(lambda: systemd.show(unit, "NRestarts") == "1")
+    assert http.post(url + CHAT, json=HELLO, headers={"Connection": "close"}).status_code == 200
+
+
+def test_an_upgrade_is_refused_in_a_unit_that_would_end_with_the_old_process(systemd):
+    product = Product(start_engine(systemd).url)
+    systemd.add("plain.service", f"[Service]\nExecStart={shlex.join(product.command)}")
+    systemd.ctl("start", "plain.service")
+    wait_for(lambda: "give the unit Type=notify" in product.cli("upgrade").stderr, 60)
+    systemd.ctl("stop", "plain.service")
+    product.__exit__(None)
