@@ -1,5 +1,6 @@
 """An agent workload: 80 agents, 15 rounds, 10 tools and 15% bad turns, without and with repair."""
 
+import argparse
 import asyncio
 import json
 from collections import Counter
@@ -13,6 +14,7 @@ from support.simulator import Simulator
 
 AGENTS, ROUNDS = 80, 15
 MIX = {"leak": 45, "decay": 25, "cut_off": 5, "loop": 5, "swallowed": 10, "broken_call": 10}
+ROWS = [f"{form}-{mode}" for form in ("streamed", "whole") for mode in ("observe", "repair")]
 SCHEMAS = {tool["function"]["name"]: tool["function"]["parameters"] for tool in TOOLS}
 
 
@@ -53,22 +55,37 @@ async def play(url, stream):
     return counts
 
 
+def second_answers(product):
+    """How each retry and continuation ended. All but `succeeded` leave a turn lost."""
+    counts = {
+        f"{sample.labels['action']} {sample.labels['outcome']}": int(sample.value)
+        for sample in product.samples()
+        if sample.name == "sglang_watchdog_repairs_total"
+        and sample.labels["action"] in ("retry", "continue")
+    }
+    return {name: count for name, count in sorted(counts.items()) if count}
+
+
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1])
+    parser.add_argument("--only", choices=ROWS, help="run one row")
+    options = parser.parse_args()
     print(f"The mix of bad turns, in percent: {MIX}")
     with Simulator() as engine:
-        for stream in (True, False):
-            for mode in ("observe", "repair"):
+        for row in [options.only] if options.only else ROWS:
+            (form, mode), counts, answers = row.split("-"), Counter(), Counter()
+            for seed in options.seeds:
                 engine.reset()
-                engine.set(bad_share=0.15, mix=MIX, seed=1)
+                engine.set(bad_share=0.15, mix=MIX, seed=seed)
                 with Product(engine.url, "--mode", mode) as product:
-                    counts = asyncio.run(play(product.url, stream))
-                    retries = product.metric("repairs_total", action="retry", outcome="succeeded")
-                print(
-                    f"{'streamed' if stream else 'whole':9}{mode:8} {counts['lost']:4} of "
-                    f"{counts['turns']} turns lost "
-                    f"({counts['lost'] / counts['turns']:.2%}), {counts['wrong']} invalid or "
-                    f"doubled calls, {retries:.0f} saved by a retry"
-                )
+                    counts += asyncio.run(play(product.url, form == "streamed"))
+                    answers.update(second_answers(product))
+            print(
+                f"{form:9}{mode:8} {counts['lost']:4} of {counts['turns']} turns lost "
+                f"({counts['lost'] / counts['turns']:.2%}), {counts['wrong']} invalid or "
+                f"doubled calls, second answers: {dict(answers)}"
+            )
 
 
 if __name__ == "__main__":

@@ -10,17 +10,16 @@ from dataclasses import dataclass, field
 import httptools
 
 _STAMP = re.compile(rb'"created":([1-9]\d+)')
+_PATHS = {"responses": b"/v1/responses", "messages": b"/v1/messages"}
 
 
-def request(gap=0, max_tokens=20, history=(), **fields):
-    messages = [{"role": "system", "content": f"Pace {gap} {max_tokens}"}, *history]
-    messages.append({"role": "user", "content": "Go on."})
-    body = json.dumps(
-        {"model": "bench", "messages": messages} | fields, separators=(",", ":")
-    ).encode()
-    head = (
-        b"POST /v1/chat/completions HTTP/1.1\r\nHost: bench\r\nContent-Type: application/json\r\n"
-    )
+def request(gap=0, max_tokens=20, kind="text", large=None, history=(), **fields):
+    order = f"Large {large}" if large else f"Pace {gap} {max_tokens} {kind}"
+    messages = [{"role": "user", "content": order}, *history, {"role": "user", "content": "Go on."}]
+    document = {"model": "bench", "input" if kind == "responses" else "messages": messages}
+    body = json.dumps(document | fields, separators=(",", ":")).encode()
+    head = b"POST %b HTTP/1.1\r\nHost: bench\r\nContent-Type: application/json\r\n"
+    head %= _PATHS.get(kind, b"/v1/chat/completions")
     return head + b"Content-Length: %d\r\n\r\n%b" % (len(body), body)
 
 

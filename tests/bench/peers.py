@@ -87,7 +87,9 @@ def peer(name, upstream):
         ) as started:
             yield started
     else:
-        with Product(url, "--mode", name) as product:
+        mode, _, variant = name.partition("-")
+        config = {"relay": {"continue_streams": False}} if variant == "no-cont" else None
+        with Product(url, "--mode", mode, config=config) as product:
             product.wait_state("healthy")
             yield Peer(product.port, product.process.pid, product)
             product.process.kill()
