@@ -231,6 +231,45 @@ def test_a_silent_stream_is_stuck_only_if_it_cannot_be_in_the_queue(waiting, res
     assert engine.monitor.assessment.reason == ("output_stuck" if restarted else "queue_full")
 
 
+async def strand_requests_and_move_them(engine):
+    """More requests are silent than the scheduler holds, and then the fallback takes them."""
+    await engine.wait(5)
+    engine.card, engine.counters_move, engine.routes = None, True, {CANARY: LATE}
+    engine.load = {"num_running_reqs": 3, "num_waiting_reqs": 0}
+    for _ in range(5):
+        engine.send()
+    await engine.wait(18)
+    assert engine.monitor.assessment.reason == "output_stuck"
+    engine.requests.clear()
+
+
+@pytest.mark.parametrize(("waiting", "restarted"), [(0, True), (1, False)])
+def test_stuck_output_outlasts_the_requests_that_showed_it_unless_a_queue_explains_it(
+    waiting, restarted
+):
+    async def scenario(engine):
+        await strand_requests_and_move_them(engine)
+        engine.load = {"num_running_reqs": 3, "num_waiting_reqs": waiting}
+        await engine.wait(125)
+
+    engine = VirtualEngine()
+    engine.play(scenario)
+    assert (engine.restarted_at is not None) is restarted
+    assert engine.monitor.assessment.reason == ("output_stuck" if restarted else "queue_full")
+
+
+def test_one_answer_ends_the_evidence_of_stuck_output():
+    async def scenario(engine):
+        await strand_requests_and_move_them(engine)
+        engine.last_output = engine.now()
+        engine.send()
+        await engine.wait(400)
+
+    engine = VirtualEngine()
+    engine.play(scenario)
+    assert (engine.restarted_at, engine.monitor.assessment.reason) == (None, "queue_full")
+
+
 def test_requests_in_a_queue_that_the_engine_does_not_count_are_not_stuck_output():
     async def scenario(engine):
         await engine.wait(5)

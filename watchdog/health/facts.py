@@ -62,6 +62,8 @@ class Rank:
     """When a known cause last explained its silence. It is kept because the evidence may expire."""
     stalled_since: float | None = None
     """When its present stall began. It is kept because the requests that showed it may leave."""
+    output_stuck_at: float = NEVER
+    """When silent requests last showed that what it decodes does not arrive."""
     canary_status: int | None = None
     """The HTTP status with which the last canary was refused, or 0 if its connection broke."""
     canary_refused_since: float = NEVER

@@ -125,7 +125,10 @@ class Launch:
             if rank.state is State.BUSY:
                 known.busy_at = now
             if rank.state in (State.SUSPECT, State.WEDGED):
-                known.stalled_since = RankView(facts, rank.dp_rank, settings, now).due_since()
+                view = RankView(facts, rank.dp_rank, settings, now)
+                known.stalled_since = due = view.due_since()
+                if due is not None and view.output_is_stuck(due):
+                    known.output_stuck_at = now
             else:
                 known.stalled_since = None
 

@@ -71,8 +71,11 @@ class RankView:
         waiting = sum(rank.waiting or 0 for rank in ranks)
         running = sum(rank.running or 0 for rank in ranks)
         silent = [r for r in self.all_requests if self.is_overdue(r.sent_at)]
+        # The requests that showed it may have been moved since, which cures nothing.
+        shown_before = self.rank.output_stuck_at > max(self.delivered_at, self.facts.output_at)
         # A request that has not begun may also be in a queue that the engine does not count.
-        return sum(map(_owes_tokens, silent)) > waiting or (not waiting and len(silent) > running)
+        unaccounted = not waiting and (len(silent) > running or shown_before)
+        return unaccounted or sum(map(_owes_tokens, silent)) > waiting
 
     def due_since(self) -> float | None:
         """Since when a request that the engine has accepted is owed progress, or None."""
