@@ -13,7 +13,7 @@ from sglang_watchdog.integrity.budget import Budget
 from sglang_watchdog.integrity.harm_guard import HarmGuard
 from sglang_watchdog.integrity.puzzles import new_puzzle
 from sglang_watchdog.integrity.reads import Corruption, Fault, Read, Source
-from sglang_watchdog.integrity.scores import Scores, compare
+from sglang_watchdog.integrity.scores import Difference, Noise, Scores, compare
 from sglang_watchdog.integrity.settings import IntegritySettings
 from sglang_watchdog.integrity.verdict import Setting, judge
 from sglang_watchdog.service.probe_target import Server, target_of
@@ -175,3 +175,22 @@ def test_only_the_rank_at_fault_ends_it_for_as_long_as_that_rank_exists():
     before, others = Corruption(Fault.CACHE, "Earlier.", -1, dp_ranks=(1,)), reads("." * 99, rank=0)
     assert judge(others, before, Setting(dp_ranks=(0, 1)), 99) is before
     assert judge(others, before, Setting(dp_ranks=(None,)), 99) is None
+
+
+@pytest.mark.parametrize(
+    ("level", "distance", "forgotten", "wrong"),
+    [
+        (0.001, 0.07, 1, True),
+        (0.001, 0.05, 2, False),
+        (0.01, 0.07, 1, False),
+        (0.01, 0.07, 2, True),
+        (0.01, 0.13, 1, True),
+        (0.01, 0.5, 0, False),
+    ],
+)
+def test_one_forgotten_token_needs_a_wider_margin_only_on_a_noisy_engine(
+    level, distance, forgotten, wrong
+):
+    noise = Noise()
+    noise.learn(level)
+    assert noise.misread(Difference(distance, forgotten)) is wrong

@@ -90,8 +90,13 @@ class Noise:
         self.tolerance = max(_LEAST_TOLERANCE, _TIMES_NOISE * self.level)
 
     def misread(self, difference: Difference) -> bool:
-        """Noise moves logprobs both ways. Wrong data also makes the model lose what it recalled."""
-        return difference.distance > self.tolerance and difference.forgotten > 0
+        """Noise moves logprobs both ways. Wrong data also makes the model lose what it recalled.
+
+        Heavy noise can cost one token by itself, so a single one needs twice the margin over it.
+        """
+        if not difference.forgotten or difference.distance <= self.tolerance:
+            return False
+        return difference.forgotten > 1 or difference.distance > 2 * _TIMES_NOISE * self.level
 
     def misanswered(self, difference: Difference) -> bool:
         """Whether the engine has passed over a token of which the model was sure."""
