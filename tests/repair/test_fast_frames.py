@@ -133,6 +133,21 @@ def test_nothing_is_batched_while_a_frame_is_incomplete():
     assert try_append(stream, frame)
 
 
-def test_nothing_is_batched_if_a_custom_marker_could_begin_anywhere():
+def test_no_text_is_batched_if_a_custom_marker_could_begin_anywhere():
     assert stream_after("So").batcher is not None
     assert stream_after("So", markers=["@@call"]).batcher is None
+
+
+def test_arguments_are_batched_beside_a_custom_marker_and_arrive_whole():
+    def call(arguments, name=None, **more):
+        function = {"name": name, "arguments": arguments}
+        return event({"tool_calls": [{"index": 0, "function": function, **more}]})
+
+    frames = [call("", "read", id="c"), call('{"path": '), call('"a'), call('b"}')]
+    stream = stream_after(markers=["@@call"])
+    sent = stream.feed(frames[0]) + stream.feed(frames[1])
+    assert try_append(stream, frames[2]) and try_append(stream, frames[3])
+    stream.catch_up(stream.batcher.drain())
+    sent += stream.feed(event(finish="tool_calls") + DONE)
+    sent += stream.end(complete=True, may_retry=lambda *_: False).data
+    assert b"".join(frames) in sent

@@ -249,11 +249,13 @@ class StreamRepairer(Repairer):
         plain_text, held = stream.plain_text, stream.held.frames
         for choice in frame.choices:
             plain_text.close(choice)
-        if self._rewriting or self._request.settings.markers:
+        if self._rewriting:
             return None
         match [delta for delta in (*frame.texts, *frame.others) if not isinstance(delta, Usage)]:
             case [CallDelta(id="", name="")] if stream.single_choice:
                 return stream.arguments if stream.arguments.open(0, frame.data) else None
+            case [Text()] if self._request.settings.markers:
+                pass  # A lane knows only how the built-in markers begin.
             case [Text() as text] if not held and b'"role":"' not in frame.data:
                 if stream.choices[text.choice].may_batch(place_of(text)):
                     lane = plain_text.open(text.choice, frame.data)
