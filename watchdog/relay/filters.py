@@ -3,7 +3,6 @@
 from ..common.traffic import RequestMeta
 from ..repair.actions import Ending
 from ..repair.base import MayRetry
-from ..wire.routes import ApiFormat
 from ..wire.text_batching import Batcher, FrameBatcher, TextBatcher
 from .http.messages import ResponseHead
 from .inspection_queue import InspectionQueue, ResponseCopy
@@ -98,8 +97,7 @@ class ObserveFilter(ResponseFilter):
         self.head = head
         self._queue = queue
         self._copy = copy
-        # The events of `/generate` may repeat all the text so far, so they cannot be joined.
-        self._text = None if copy.api is ApiFormat.GENERATE else TextBatcher()
+        self._text = TextBatcher() if copy.api.sends_deltas else None
 
     def feed(self, data: bytes) -> bytes:
         self._queue.add(self._copy, data)

@@ -4,7 +4,6 @@ from ..judging.observer import Observer
 from ..wire import sse
 from ..wire.chat import cut_completion
 from ..wire.generate import GenerateReader, cut_generation
-from ..wire.routes import ApiFormat
 from ..wire.text_batching import TextBatcher
 from .actions import Action, Ending, RepairOutcome
 from .base import MayRetry, Repairer
@@ -32,7 +31,7 @@ class PassiveRepairer(Repairer):
         if self._has_run_away() and (whole := sse.whole_frames(data)):
             self.runaway = True
             return whole
-        in_step = observer.between_frames and self._request.api is not ApiFormat.GENERATE
+        in_step = observer.between_frames and self._request.api.sends_deltas
         self.batcher = self._text if in_step and self._text.open_after(data) else None
         return data
 

@@ -15,6 +15,11 @@ class ApiFormat(StrEnum):
         """Whether the model's text is returned as it is, with no reasoning or tool-call parser."""
         return self in _RAW
 
+    @property
+    def sends_deltas(self) -> bool:
+        """Whether each event is sure to hold new text only, and not all the text so far."""
+        return self is not ApiFormat.GENERATE
+
 
 CHAT_PATH = b"/v1/chat/completions"
 RESPONSES_PATH = b"/v1/responses"

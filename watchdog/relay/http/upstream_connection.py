@@ -148,9 +148,8 @@ class UpstreamConnection(asyncio.Protocol):
         if (batcher := self._batcher) is not None:
             # The HTTP parser can be skipped, since whole chunks do not change its state.
             line = SIZE_LINES.get(taken := len(data))
-            is_one = line and data.startswith(line) and data.endswith(b"\r\n")
-            if is_one and line and batcher.try_append(data, len(line), taken - 2):
-                count = 1
+            if line and data.startswith(line) and data.endswith(b"\r\n"):
+                count = 1 if batcher.try_append(data, len(line), taken - 2) else 0
             else:
                 # No more than a batch may pass unread, or a loop would be noticed too late.
                 count, taken = take_chunks(data, batcher, self._left_in_batch)
