@@ -66,4 +66,6 @@ def test_a_relay_before_the_prefill_server_restores_the_salt(relayed):
     router, salt, *_ = findings("--config", product.config_file)
     assert "from prefill (version" in router["summary"]
     assert (salt["name"], salt["level"]) == ("cache_salt", "ok")
+    running = findings("--admin", f"127.0.0.1:{product.admin_port}")
+    assert [each["level"] for each in running if each["name"] == "cache_salt"] == ["ok"]
     assert product.incidents() == []
