@@ -133,6 +133,14 @@ def test_replay_as_a_gate_passes_a_healthy_engine_and_fails_a_wedged_one(engine)
     assert failed.returncode == 1 and "fails: no answer in time" in failed.stdout
 
 
+def test_replay_does_not_pass_a_mass_cancel_that_cancelled_nothing(engine):
+    flags = "--upstream", engine.url, "--concurrency", "2", "--cache", "on", "-n", "2"
+    engine.script({"status": 400}, match="long novel", repeat=True)
+    done = cli("replay", *flags, "--mass-cancel")
+    assert done.returncode == 1 and "still answers" not in done.stdout
+    assert "mass cancel was not tested" in done.stdout and "HTTP 400" in done.stdout
+
+
 def test_a_past_mark_splits_the_responses_of_a_running_watchdog(engine):
     with Product(engine.url) as product:
         product.wait_state("healthy")

@@ -81,5 +81,7 @@ def show(result: SweepResult) -> None:
         say(f"Undecided after {result.requests:,} requests: {undecided}. A higher {flag} may tell.")
     for factor, why in conclusion.untested.items():
         say(f"Not tested: {factor.noun}, since {why}.")
+    for url, why in result.not_cancelled.items():
+        say(f"The mass cancel was not tested at {url}, because {why}.")
     for url, problem in result.after_mass_cancel.items():
         say(f"After the mass cancel, {url} {f'fails: {problem}' if problem else 'still answers'}.")

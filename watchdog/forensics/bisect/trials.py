@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from ...common.errors import UserError
 from ...integrity.check import check
 from ...integrity.reads import Tally
+from ..replay.mass_cancel import cancel_streams
 from ..replay.sender import Sender
 from ..replay.workload import CHAT_PATH, Request, agent_workload
 from .job import Job
@@ -17,7 +18,6 @@ from .soundness import Count
 NEVER = sys.maxsize
 _UNJUDGED_ALLOWED = 10
 """Trials end when more requests than this have got no verdict, and they outnumber the rest."""
-_CANCEL_PAUSE = 1.0
 _PING_TIMEOUT = 60.0
 _LEAST_PINGS = 8
 
@@ -107,22 +107,10 @@ class Trials:
         return problem or ("" if answered else f"the load got no answer: {refusal}")
 
     async def _mass_cancel(self) -> str:
-        """Open many long streams, and drop them all at once."""
-        long = {"stream": True, "ignore_eos": True, "max_tokens": 2048}
-        texts = (f"Write chapter {n} of a long novel." for n in range(self._job.concurrency))
-        url, send = self._engine.client.url, self._sender.send
-        streams = [asyncio.create_task(send(url, CHAT_PATH, self._chat(t) | long)) for t in texts]
-        try:
-            ended, cut = await asyncio.wait(streams, timeout=_CANCEL_PAUSE)
-        finally:
-            for stream in streams:
-                stream.cancel()
-        await asyncio.sleep(_CANCEL_PAUSE)  # The engine notices the disconnects a moment later.
-        self.count += Count(total=int(bool(cut)))
-        if cut:
-            return ""
-        refusal = ended.pop().result().problem
-        return f"every stream ended before it could be cancelled{refusal and f': {refusal}'}"
+        url, count = self._engine.client.url, self._job.concurrency
+        why_not = await cancel_streams(self._sender, url, self._model, count)
+        self.count += Count(total=int(not why_not))
+        return why_not
 
     async def _answers(self) -> bool:
         """Ask for one token, often enough to reach each DP rank. A refusal is an answer too."""

@@ -36,6 +36,8 @@ class SweepResult:
     tallies: dict[Condition, Tally]
     after_mass_cancel: dict[str, str] = field(default_factory=dict)
     """For each upstream, how it failed after the mass cancel. Empty if it still answers."""
+    not_cancelled: dict[str, str] = field(default_factory=dict)
+    """Why the mass cancel did not take place, for each upstream at which it did not."""
     rounds: list[Round] = field(default_factory=list)
     counting: set[str] = field(default_factory=set)
     """The upstreams that were seen to give a count of cached tokens."""
@@ -87,7 +89,7 @@ class SweepResult:
         for condition, tally in self.tallies.items():
             rates[tuple(getattr(condition, factor) for factor in named)] += tally.rate
         failed = self.problems or any(rate.share > max_bad for rate in rates.values())
-        return not (failed or any(self.after_mass_cancel.values()))
+        return not (failed or self.not_cancelled or any(self.after_mass_cancel.values()))
 
     def to_json(self, max_bad: float) -> dict[str, Any]:
         conclusion = self.conclusion
@@ -109,6 +111,7 @@ class SweepResult:
             "not_tested": conclusion.untested,
             "requests": self.requests,
             "max_requests": self.plan.bound,
-            "mass_cancel": {url: why or "answers" for url, why in self.after_mass_cancel.items()},
+            "mass_cancel": {url: why or "answers" for url, why in self.after_mass_cancel.items()}
+            | {url: f"not tested: {why}" for url, why in self.not_cancelled.items()},
             "passed": self.passed(max_bad),
         }

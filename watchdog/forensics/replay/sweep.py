@@ -9,6 +9,7 @@ from typing import Any
 
 from ..rates import Rate
 from .conditions import Condition, Factor, levels_of
+from .mass_cancel import cancel_streams
 from .plan import Plan, next_round
 from .result import SweepResult, Tally
 from .sender import Sender
@@ -17,7 +18,8 @@ from .workload import CHAT_PATH, Request, Workload
 Advance = Callable[[], None]
 _GIVE_UP_AFTER = 10
 """A batch skips a level, such as one rank, after this many failures without an answer."""
-_MASS_CANCEL_PAUSE = 1.0
+_PINGS = 8
+"""So many that each DP rank is likely to get one."""
 _CONTROL_REQUESTS = 9
 """The most that are sent to learn whether an engine counts cached tokens."""
 
@@ -43,8 +45,10 @@ async def run_sweep(
                 result.counting.add(url)
         if mass_cancel_model is not None:
             for url in levels_of(plan.conditions, Factor.UPSTREAM):
-                problem = await _mass_cancel(sender, url, mass_cancel_model, plan.peak)
-                result.after_mass_cancel[url] = problem
+                if why_not := await cancel_streams(sender, url, mass_cancel_model, plan.peak):
+                    result.not_cancelled[url] = why_not
+                else:
+                    result.after_mass_cancel[url] = await _ping(sender, url, mass_cancel_model)
     return result
 
 
@@ -123,21 +127,8 @@ class _Batches:
         await asyncio.gather(*map(work, range(batch[1])))
 
 
-async def _mass_cancel(sender: Sender, upstream: str, model: str, count: int) -> str:
-    """Drop many long streams at once. Returns how later requests fail, or "" if none does."""
-
-    async def ask(text: str, **options: object) -> str:
-        request = {"model": model, "messages": [{"role": "user", "content": text}], **options}
-        return (await sender.send(upstream, CHAT_PATH, request)).problem
-
-    long = {"stream": True, "ignore_eos": True, "max_tokens": 2048}
-    prompts = (f"Write chapter {n} of a long novel." for n in range(count))
-    streams = [asyncio.create_task(ask(prompt, **long)) for prompt in prompts]
-    await asyncio.wait(streams, timeout=_MASS_CANCEL_PAUSE)
-    for stream in streams:
-        stream.cancel()
-    await asyncio.wait(streams)
-    await asyncio.sleep(_MASS_CANCEL_PAUSE)  # The engine notices the disconnects a moment later.
-    # Send several requests, so that each DP rank is likely to get one.
-    problems = await asyncio.gather(*(ask("ping", max_tokens=1) for _ in range(8)))
-    return next(filter(None, problems), "")
+async def _ping(sender: Sender, upstream: str, model: str) -> str:
+    """Returns how the smallest requests fail, or "" if none does."""
+    ping = {"model": model, "messages": [{"role": "user", "content": "ping"}], "max_tokens": 1}
+    answers = await asyncio.gather(*(sender.send(upstream, CHAT_PATH, ping) for _ in range(_PINGS)))
+    return next((answer.problem for answer in answers if answer.problem), "")

@@ -1,0 +1,26 @@
+"""The wedge's trigger: many long streams whose clients all leave at once."""
+
+import asyncio
+
+from .sender import Sender
+from .workload import CHAT_PATH
+
+_PAUSE = 1.0
+
+
+async def cancel_streams(sender: Sender, upstream: str, model: str, count: int) -> str:
+    """Open the streams and drop them. Returns why none was cancelled, or "" if any was."""
+    long = {"model": model, "stream": True, "ignore_eos": True, "max_tokens": 2048}
+    texts = (f"Write chapter {n} of a long novel." for n in range(count))
+    requests = (long | {"messages": [{"role": "user", "content": text}]} for text in texts)
+    streams = [asyncio.create_task(sender.send(upstream, CHAT_PATH, each)) for each in requests]
+    try:
+        ended, cut = await asyncio.wait(streams, timeout=_PAUSE)
+    finally:
+        for stream in streams:
+            stream.cancel()
+    await asyncio.sleep(_PAUSE)  # The engine notices the disconnects a moment later.
+    if cut:
+        return ""
+    refusal = ended.pop().result().problem
+    return f"every stream ended before it could be cancelled{refusal and f': {refusal}'}"
