@@ -3,7 +3,6 @@
 import contextlib
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -13,7 +12,7 @@ import openai
 from support.clients import http, openai_client
 from support.product import Product
 from support.receiver import Receiver
-from support.waiting import wait_for
+from support.waiting import in_background, wait_for
 from support.watched_pair import router_before, watching
 
 SETTINGS = {
@@ -53,7 +52,7 @@ def with_watchdog(pair, before_restart):
             hook = {"prefill": prefill, "decode": decode}[name]
             wait_for(lambda: len(hook.bodies()) >= len(arm.restarts), 120, f"the hook of {name}")
 
-        with _in_background(restart_when_told):
+        with in_background(restart_when_told):
             yield arm
 
 
@@ -74,7 +73,7 @@ def without_watchdog(pair, before_restart):
                     elif failures >= FAILURES:
                         _restart(pair, arm, before_restart)
 
-        with _in_background(*(partial(probe, server) for server in pair.values())):
+        with in_background(*(partial(probe, server) for server in pair.values())):
             yield arm
 
 
@@ -95,16 +94,3 @@ def _restart(pair, arm, before_restart, turn_of=lambda name: None):
     for server in pair.values():
         server.wait_ready()
     arm.loads.append(time.monotonic())
-
-
-@contextlib.contextmanager
-def _in_background(*jobs):
-    stop = threading.Event()
-    with ThreadPoolExecutor(len(jobs)) as pool:
-        running = [pool.submit(job, stop) for job in jobs]
-        try:
-            yield
-        finally:
-            stop.set()
-        for job in running:
-            job.result()

@@ -30,7 +30,7 @@ from support.clients import CHAT, FORMATS, HELLO, READ, tool
 from support.receiver import HANG, Receiver
 from support.simulator import Simulator
 from support.upgrading import Upgradable, is_gone
-from support.waiting import wait_for
+from support.waiting import in_background, wait_for
 
 FLAT = {"MiB": 1.0, "descriptors": 4, "tasks": 4}
 SHAPES = {"prose": 2, "reasoning": 2, "calls": 4, "leak": 1, "cut": 1}
@@ -62,17 +62,8 @@ class Agents:
         """Until then the watchdog has no descriptor with which to take a new connection."""
         self._numbers, self._lock = itertools.count(100_000), threading.Lock()
 
-    @contextlib.contextmanager
     def working(self):
-        done = threading.Event()
-        with ThreadPoolExecutor(self._count) as pool:
-            agents = [pool.submit(self._work, done) for _ in range(self._count)]
-            try:
-                yield
-            finally:
-                done.set()
-        for agent in agents:
-            agent.result()
+        return in_background(*[self._work] * self._count)
 
     def _work(self, done):
         rng = random.Random(next(self._numbers))

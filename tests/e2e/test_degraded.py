@@ -1,9 +1,8 @@
 """An engine that serves but fails or crawls, at default settings, on the simulator."""
 
 import contextlib
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -11,27 +10,18 @@ from support.clients import CHAT, http
 from support.product import Product
 from support.receiver import Receiver
 from support.simulator import Simulator
+from support.waiting import in_background
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(240)]
 QUESTION = {"messages": [{"role": "user", "content": "Tell a story."}], "stream": True}
 
 
-@contextlib.contextmanager
 def traffic(product, *requests):
-    stop = threading.Event()
-
-    def keep_asking(request):
+    def keep_asking(request, stop):
         while not stop.wait(0.2):
             http.post(product.url + CHAT, json=QUESTION | request, timeout=120)
 
-    with ThreadPoolExecutor(len(requests)) as pool:
-        clients = [pool.submit(keep_asking, request) for request in requests]
-        try:
-            yield
-        finally:
-            stop.set()
-        for client in clients:
-            client.result()
+    return in_background(*(partial(keep_asking, request) for request in requests))
 
 
 @contextlib.contextmanager

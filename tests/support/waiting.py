@@ -1,10 +1,12 @@
-"""Free ports, and polling for an outcome within a deadline."""
+"""Free ports, polling for an outcome within a deadline, and jobs that run meanwhile."""
 
 import asyncio
+import contextlib
 import os
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 # Below the ephemeral range, so that no outgoing connection can take a port once it is chosen.
 _FIRST_PORT, _BLOCKS, _BLOCK_SIZE = 10000, 100, 200
@@ -66,3 +68,17 @@ async def eventually(check, timeout=30.0, what="the condition"):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         await asyncio.sleep(0.01)
     return result
+
+
+@contextlib.contextmanager
+def in_background(*jobs):
+    """Runs each `job(stop)` in a thread. Then it sets `stop`, and raises what a job raised."""
+    stop = threading.Event()
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        running = [pool.submit(job, stop) for job in jobs]
+        try:
+            yield
+        finally:
+            stop.set()
+        for job in running:
+            job.result()
