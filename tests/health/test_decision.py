@@ -235,7 +235,9 @@ TABLE = {
     ),
     "H17 detokenizer": (
         engine(
-            turning(20, running=0, waiting=0, canary_admitted_at=ago(19), **DECODING),
+            turning(
+                20, running=0, waiting=0, canary_admitted_at=ago(19), prefill_at=ago(9), **DECODING
+            ),
             traffic=traffic(request(20, streamed=False)),
         ),
         "wedged output_stuck",

@@ -235,18 +235,16 @@ async def strand_requests_and_move_them(engine):
     """More requests are silent than the scheduler holds, and then the fallback takes them."""
     await engine.wait(5)
     engine.card, engine.counters_move, engine.routes = None, True, {CANARY: LATE}
-    engine.load = {"num_running_reqs": 3, "num_waiting_reqs": 0}
-    for _ in range(5):
+    for running in 3, 3, 3, 4, 3:
+        engine.load = {"num_running_reqs": running, "num_waiting_reqs": 0}
         engine.send()
-    await engine.wait(18)
+        await engine.wait(5)
     assert engine.monitor.assessment.reason == "output_stuck"
     engine.requests.clear()
 
 
-@pytest.mark.parametrize(("waiting", "restarted"), [(0, True), (1, False)])
-def test_stuck_output_outlasts_the_requests_that_showed_it_unless_a_queue_explains_it(
-    waiting, restarted
-):
+@pytest.mark.parametrize("waiting", [0, 1])
+def test_stuck_output_outlasts_the_requests_that_showed_it(waiting):
     async def scenario(engine):
         await strand_requests_and_move_them(engine)
         engine.load = {"num_running_reqs": 3, "num_waiting_reqs": waiting}
@@ -254,8 +252,41 @@ def test_stuck_output_outlasts_the_requests_that_showed_it_unless_a_queue_explai
 
     engine = VirtualEngine()
     engine.play(scenario)
+    assert engine.restarted_at and engine.monitor.assessment.reason == "output_stuck"
+
+
+@pytest.mark.parametrize(("running", "restarted"), [(1, False), (0, True)])
+def test_a_begun_stream_with_tools_is_stuck_once_it_has_left_the_scheduler(running, restarted):
+    async def scenario(engine):
+        engine.card = None
+        await engine.serve()
+        engine.requests[0] = engine.requests[0]._replace(has_tools=True)
+        engine.streaming, engine.counters_move, engine.routes = False, True, {CANARY: LATE}
+        engine.load = {"num_running_reqs": running, "num_waiting_reqs": 0}
+        await engine.wait(200)
+
+    engine = VirtualEngine()
+    engine.play(scenario)
     assert (engine.restarted_at is not None) is restarted
-    assert engine.monitor.assessment.reason == ("output_stuck" if restarted else "queue_full")
+
+
+@pytest.mark.parametrize("clients_stay", [False, True])
+def test_requests_that_the_front_end_keeps_back_are_not_stuck_output(clients_stay):
+    """A weight update that bypasses the relay waits for two long answers, and admits nothing."""
+
+    async def scenario(engine):
+        await engine.wait(5)
+        engine.card, engine.counters_move, engine.routes = None, True, {CANARY: LATE}
+        engine.load = {"num_running_reqs": 2, "num_waiting_reqs": 0}
+        for _ in range(5):
+            engine.send()
+        await engine.wait(20)
+        engine.requests[2:] = engine.requests[2:] if clients_stay else []
+        await engine.wait(400)
+
+    engine = VirtualEngine()
+    engine.play(scenario)
+    assert (engine.restarted_at, engine.monitor.assessment.reason) == (None, "queue_full")
 
 
 def test_one_answer_ends_the_evidence_of_stuck_output():

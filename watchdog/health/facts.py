@@ -41,6 +41,7 @@ class Rank:
     """The last three times that its decode counter rose."""
     decode_steps: DecodeSteps | None = None
     running: int | None = None
+    batch_grew_at: float = NEVER
     waiting: int | None = None
     waiting_since: float | None = None
     accept_rate: float | None = None
@@ -77,6 +78,11 @@ class Rank:
     @property
     def decode_at(self) -> float:
         return self.decode_times[-1] if self.decode_times else NEVER
+
+    @property
+    def admitted_at(self) -> float:
+        """When its scheduler was last seen to begin a request. A decode server has no prefill."""
+        return max(self.prefill_at, self.batch_grew_at)
 
     @property
     def worked_at(self) -> float:

@@ -66,16 +66,21 @@ class RankView:
         decoding = len(decoded) == 3 and decoded[0] > due
         if not (decoding and self.is_overdue(self.facts.output_at)):
             return False
+        # The requests that showed it may have been moved since, which cures nothing.
+        if self.rank.output_stuck_at > max(self.delivered_at, self.facts.output_at):
+            return True
         if any(rank.waiting is None or rank.running is None for rank in ranks):
             return False
         waiting = sum(rank.waiting or 0 for rank in ranks)
         running = sum(rank.running or 0 for rank in ranks)
         silent = [r for r in self.all_requests if self.is_overdue(r.sent_at)]
-        # The requests that showed it may have been moved since, which cures nothing.
-        shown_before = self.rank.output_stuck_at > max(self.delivered_at, self.facts.output_at)
-        # A request that has not begun may also be in a queue that the engine does not count.
-        unaccounted = not waiting and (len(silent) > running or shown_before)
-        return unaccounted or sum(map(_owes_tokens, silent)) > waiting
+        # A request that has not begun may be in a queue that the engine does not count, as when a
+        # weight update waits for the running ones. It counts only if others still get through.
+        emptied_at = self.rank.canary_admitted_at or due
+        gets_through = self.rank.admitted_at > emptied_at + self.settings.suspect_time
+        admitted = sum(gets_through or r.last_output is not None for r in silent)
+        lost = not waiting and admitted > running
+        return lost or sum(map(_owes_tokens, silent)) > waiting
 
     def due_since(self) -> float | None:
         """Since when a request that the engine has accepted is owed progress, or None."""
