@@ -69,7 +69,8 @@ async def test_it_loses_no_byte_no_text_and_no_gap(slow_reads, repair, count):
         assert await answer.read(relay) == b"".join(frames)
         [choice] = (await eventually(lambda: relay.judgements))[0].choices
         assert relay.metric("token_gap_seconds_count") == len(frames) - 2
-    assert 0 < len(slow_reads) <= 6
+    # Repair reads the content every 256 bytes, to hold a loop in time.
+    assert 0 < len(slow_reads) <= 6 + repair * len(json.dumps("".join(said))) // 256
     assert (choice.output.reasoning, choice.output.content) == ("".join(thought), "".join(said))
     assert relay.judgements[0].verdict == "clean"
 

@@ -116,3 +116,35 @@ async def test_the_first_ending_stands_if_the_engine_begins_a_new_turn():
         turn, _ = assembled("chat", await stream_of(relay, "chat", request_for("chat", tools=True)))
         assert (turn.content, turn.finish, streams) == (text, "length", [])
         assert relay.metric("repairs_total", action="continue", outcome="failed") == 1
+
+
+@pytest.mark.parametrize("width", [4, 12, 32, 100])
+@pytest.mark.parametrize("lead", range(0, 256, 37))
+def test_a_loop_is_held_as_early_if_events_carry_many_tokens(width, lead):
+    sound = START + "".join(f" {n}" for n in range(100, 200))[:lead]
+    stream = repairer()
+    frames = (event({"content": piece}) for piece in pieces(sound + UNIT * 400, [width]))
+    assert len(content_of(stream.feed(ROLE + b"".join(frames)))) < len(sound) + 700
+    assert stream.runaway
+
+
+CALL = "\n\n" + block(dsml("read", path="a"))
+LOOP = START + " the ledger" * 209
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_call"),
+    [
+        ({"content": LOOP + "." + CALL}, False),
+        ({"reasoning_content": LOOP + ".", "content": START + CALL}, False),
+        ({"content": START + CALL + LOOP[len(START) :] * 2}, True),
+    ],
+    ids=["after the loop", "after a loop in thought", "before the loop"],
+)
+def test_markup_at_which_a_runaway_was_cut_has_not_been_seen_to_end_the_turn(fields, is_call):
+    stream = repairer()
+    sent = stream.feed(ROLE + event(fields))
+    assert stream.runaway
+    stream.allow_continuation(lambda _: False)
+    sent += stream.end(complete=False, may_retry=lambda: False).data
+    assert (b'"name":"read"' in sent) is is_call

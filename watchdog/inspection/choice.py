@@ -161,7 +161,7 @@ class ChoiceInspector:
         content, reasoning = (self._leaks(place) for place in (Place.CONTENT, Place.REASONING))
         # A call that was written while thinking counts only if it is the last thing in the turn.
         only_thought = content and content.ends_in_thought and (usable or not finish.normal)
-        leaked = content.calls if content and not only_thought else []
+        leaked = self._closing_calls(content, finish) if content and not only_thought else []
         found += content.findings(finish) if content else []
         # Markup in the reasoning is harmless if an answer or a call follows it.
         if reasoning and not (answered or usable or leaked):
@@ -183,6 +183,20 @@ class ChoiceInspector:
         return Report(
             tuple(found), history_leaked, salvaged, frozenset(broken), mendable, self.runaway
         )
+
+    def _closing_calls(self, content: LeakDetector, finish: Finish) -> list[Call]:
+        """The leaked calls that are known to end the turn.
+
+        Where a runaway was cut, nobody knows what would have come next. So a call counts only if
+        the runaway follows it. The start of one is only roughly known, so half of it is enough.
+        """
+        runaway = self.runaway
+        if finish.normal or runaway is None or runaway.place is Place.ARGUMENTS:
+            return content.calls
+        decay = self.texts[Place.CONTENT].degeneration
+        if decay.runaway_from is None:
+            return []
+        return content.calls_before((decay.runaway_from + decay.seen) / 2)
 
     def _call_findings(self, finish: Finish) -> list[Finding]:
         last = max(self._calls, default=0)

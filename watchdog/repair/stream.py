@@ -19,11 +19,11 @@ from ..wire.text_batching import TextBatcher
 from .actions import Action, Ending, RepairOutcome
 from .base import CanContinue, MayRetry, Repairer
 from .choice import ChoiceRepairer, RepairedChoice
-from .fast_frames import ArgumentBatcher, PlainTextLane
+from .fast_frames import MAX_UNREAD_CONTENT, ArgumentBatcher, PlainTextLane
 from .held_frames import Frame, HeldFrames
 
 _FRAMES_PER_BATCH = 32
-"""A read of many frames is inspected in batches of this size, so that a loop is noticed in it."""
+"""A read of many frames is inspected in batches of this size, and may pause after each."""
 
 
 class EngineStream:
@@ -130,9 +130,9 @@ class StreamRepairer(Repairer):
                     raise TooLarge
                 if pending and not len(pending) % _FRAMES_PER_BATCH:
                     self._inspect_batch()
-                    if self._has_run_away():
-                        pending.clear()  # The stream is cut here, however large the read was.
                     pause_point()
+                if pending and self._has_run_away():
+                    pending.clear()  # The stream is cut here, however large the read was.
             self._inspect_batch()
         except Unreadable as error:
             stream.transcript.give_up(error)
@@ -261,6 +261,8 @@ class StreamRepairer(Repairer):
                     lane = plain_text.open(text.choice, frame.data)
                     if isinstance(lane, PlainTextLane):
                         lane.preceding = text.text[-2:]
+                        if stream.may_continue and not text.reasoning:
+                            lane.max_unread = MAX_UNREAD_CONTENT
         return plain_text if plain_text.lanes and not held else None
 
     def _repair(self, stream: EngineStream, text: Text) -> list[Text] | None:

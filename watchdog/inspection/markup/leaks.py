@@ -1,5 +1,6 @@
 """Decides which markup in one field is a leak, what caused it, and which calls it holds."""
 
+import math
 import re
 from dataclasses import dataclass, replace
 
@@ -224,8 +225,11 @@ class LeakDetector:
     @property
     def calls(self) -> list[Call]:
         """The calls that end the text."""
+        return self.calls_before(math.inf)
+
+    def calls_before(self, end: float) -> list[Call]:
         after = max(self.talk.offset, -1 if self.ends_in_thought else self._thought_until)
-        return [call for offset, call in self._calls if offset > after]
+        return [call for offset, call in self._calls if after < offset < end]
 
     @property
     def ends_in_thought(self) -> bool:
