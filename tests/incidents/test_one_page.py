@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client import CollectorRegistry
 
+from sglang_watchdog.common.errors import Unavailable
 from sglang_watchdog.forensics.report.document import write_report
 from sglang_watchdog.incidents import ledger, service
 from sglang_watchdog.incidents.diagnosis import describe_probes
@@ -45,7 +46,7 @@ def quickly(monkeypatch):
 
 
 @contextlib.asynccontextmanager
-async def running(state_dir, *receivers):
+async def running(state_dir, *receivers, split=lambda engine, since: NO_PATTERN):
     options = service.IncidentOptions(
         SpikeSettings(), PagingSettings(receivers=receivers), CaptureSettings(), (), False
     )
@@ -55,7 +56,7 @@ async def running(state_dir, *receivers):
         options,
         CollectorRegistry(),
         {"router": ["prefill"]},
-        lambda engine, since: NO_PATTERN,
+        split,
     )
     probes = {name: Probes() for name in ENGINES}
     for name in ENGINES:
@@ -233,3 +234,15 @@ async def test_the_report_fits_the_fault(tmp_path, fault, words):
 )
 def test_probes_claim_no_more_than_their_reads_show(tallies, words):
     assert words in describe_probes(tallies, "Probes are off.")
+
+
+async def test_a_spike_that_cannot_be_split_pages_and_its_timeline_says_why(tmp_path):
+    def split(engine, since):
+        raise Unavailable("its process could not start")
+
+    with Receiver() as hook:
+        async with running(tmp_path, {"url": hook.url}, split=split) as rig:
+            rig.spike()
+            await eventually(hook.pages)
+            [incident] = rig.incidents.ledger._recent.values()
+            await eventually(lambda: "not compared: its process could" in str(incident.timeline))

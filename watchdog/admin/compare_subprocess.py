@@ -11,16 +11,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..common.errors import UserError
+from ..common.errors import Unavailable, UserError
 from ..forensics.compare.queries import compare_by
 from ..forensics.report.document import write_report
 from ..store.reader import Store
 
 TIME_LIMIT = 60.0
-
-
-class Unavailable(Exception):
-    """No comparison can be made now; the message says why."""
 
 
 class Comparer:
@@ -48,14 +44,22 @@ class Comparer:
             done = subprocess.run(
                 command, input=question, capture_output=True, timeout=TIME_LIMIT, check=True
             )
-        except (OSError, subprocess.SubprocessError):
-            raise Unavailable(f"it failed here; try `sglang-watchdog {name}`") from None
+        except (OSError, subprocess.SubprocessError) as error:
+            raise Unavailable(f"{_why(error)}; try `sglang-watchdog {name}`") from None
         finally:
             self._one_at_a_time.release()
         answer: dict[str, Any] = json.loads(done.stdout)
         if "error" in answer:
             raise UserError(answer["error"])
         return answer
+
+
+def _why(error: OSError | subprocess.SubprocessError) -> str:
+    if isinstance(error, OSError):
+        return f"its process could not start: {error.strerror}"
+    if isinstance(error, subprocess.CalledProcessError):
+        return f"its process ended with status {error.returncode}"
+    return f"it took more than {TIME_LIMIT:g} s"
 
 
 def _answer(state_dir: str, name: str, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -11,13 +11,13 @@ from fastapi import APIRouter, Depends, HTTPException, Query
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse
 
-from ..common.errors import UserError
+from ..common.errors import Unavailable, UserError
 from ..forensics.compare.queries import check_question
 from ..incidents.ledger import MAX_RECENT, Ledger
 from ..store.reader import Selection, Store
 from . import store_views
 from .auth import Guard
-from .compare_subprocess import Comparer, Unavailable
+from .compare_subprocess import Comparer
 
 MAX_CAPTURES = 100
 _BUCKETS = 60

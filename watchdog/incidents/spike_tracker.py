@@ -9,6 +9,7 @@ from typing import Any
 import structlog
 
 from ..common.durations import describe_duration
+from ..common.errors import Unavailable
 from ..common.logs import describe_fault
 from ..inspection.advice import Known, advice_for
 from ..inspection.verdicts import Cause
@@ -141,6 +142,10 @@ class SpikeTracker:
         # Earlier responses are left out, or whatever has changed since would look like a cause.
         try:
             pattern = Pattern.of(await self._sources.split(self._engine, incident.began_at))
+        except Unavailable as error:
+            log.warning("a spike was not split", id=incident.id, reason=str(error))
+            self._ledger.note(incident, "diagnosis", f"The responses were not compared: {error}.")
+            return
         except Exception as error:
             log.error("a spike was not split", id=incident.id, fault=describe_fault(error))
             self._ledger.note(incident, "diagnosis", "The responses could not be compared.")
