@@ -88,20 +88,27 @@ class TokenGapHistogram:
         if len(self.unsorted) >= _GAP_BATCH:
             self.settle()
 
-    def take_typical(self, fewest: int) -> float | None:
+    def take_typical(self, fewest: int, least_seconds: float) -> float | None:
         """A gap from the lower third of those since the last answer, once there are so many.
 
         Longer ones are spent waiting for other requests' prefill, or for a parser that holds text.
+        At that pace they must also add up to `least_seconds`, since a few events that arrive
+        together say nothing about the engine's steps.
         """
         self.settle()
-        batches, left = sorted(self._typical), sum(count for _, count in self._typical) / 2
-        if 2 * left < fewest:
-            return None
-        self._typical.clear()
-        for gap, count in batches:
+        total = sum(count for _, count in self._typical)
+        left = total / 2
+        for gap, count in sorted(self._typical):
             if (left := left - count) <= 0:
+                if total < fewest or gap * total < least_seconds:
+                    break
+                self._typical.clear()
                 return gap
         return None
+
+    def forget_typical(self) -> None:
+        self.settle()
+        self._typical.clear()
 
     def settle(self) -> None:
         gaps = self.unsorted

@@ -19,7 +19,7 @@ from ..relay.backend import Backend
 from ..relay.metrics import TokenGapHistogram
 
 _INTERVAL = 2.0
-_FEWEST_GAPS = 4
+_FEWEST_GAPS, _LEAST_SECONDS = 4, 0.05
 _SMALL_PROMPTS = 4096
 """Bytes that are added to each size, since below them a prompt costs next to nothing."""
 _SMALL_CONTEXT = 1024
@@ -89,7 +89,7 @@ class DegradationWatch:
             self._sample_ranks()
             self._sample_streams(traffic, now)
             return
-        self._gaps.take_typical(0)
+        self._gaps.forget_typical()
         self._loads.clear()
 
     def _sample_ranks(self) -> None:
@@ -104,7 +104,7 @@ class DegradationWatch:
             waiting = sum(r.size for r in requests if r.streamed and r.last_output is None)
             load = Workload(len(requests), context, waiting + 4 * _SMALL_PROMPTS)
             self._loads = [*self._loads[-30:], load]
-        if (gap := self._gaps.take_typical(_FEWEST_GAPS)) is not None:
+        if (gap := self._gaps.take_typical(_FEWEST_GAPS, _LEAST_SECONDS)) is not None:
             # Gaps of a router's fallback, or of requests that no look saw, have no known load.
             if self._loads and not self._backend.in_trouble:
                 load = Workload(*map(median, zip(*self._loads, strict=True)))
