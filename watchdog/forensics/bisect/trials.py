@@ -9,7 +9,7 @@ from ...integrity.check import check
 from ...integrity.reads import Tally
 from ..replay.mass_cancel import cancel_streams
 from ..replay.sender import Sender
-from ..replay.workload import CHAT_PATH, Request, agent_workload
+from ..replay.workload import CHAT_PATH, Request, agent_workload, chat_request
 from .job import Job
 from .launch import Engine
 from .methods import Method
@@ -116,14 +116,9 @@ class Trials:
         """Ask for one token, often enough to reach each DP rank. A refusal is an answer too."""
         client, ranks = self._engine.client, self._engine.arguments.get("dp_size")
         times = max(_LEAST_PINGS, 2 * ranks if isinstance(ranks, int) else 0)
-        ping, timeout = (
-            self._chat("ping") | {"max_tokens": 1},
-            min(self._job.timeout, _PING_TIMEOUT),
-        )
+        ping = chat_request(self._model, "ping", max_tokens=1)
+        timeout = min(self._job.timeout, _PING_TIMEOUT)
         pings = (client.call(CHAT_PATH, ping, timeout=timeout) for _ in range(times))
         return not any(
             answer.failure or answer.from_proxy for answer in await asyncio.gather(*pings)
         )
-
-    def _chat(self, text: str) -> Request:
-        return {"model": self._model, "messages": [{"role": "user", "content": text}]}

@@ -3,16 +3,16 @@
 import asyncio
 
 from .sender import Sender
-from .workload import CHAT_PATH
+from .workload import CHAT_PATH, chat_request
 
 _PAUSE = 1.0
 
 
 async def cancel_streams(sender: Sender, upstream: str, model: str, count: int) -> str:
     """Open the streams and drop them. Returns why none was cancelled, or "" if any was."""
-    long = {"model": model, "stream": True, "ignore_eos": True, "max_tokens": 2048}
+    long = {"stream": True, "ignore_eos": True, "max_tokens": 2048}
     texts = (f"Write chapter {n} of a long novel." for n in range(count))
-    requests = (long | {"messages": [{"role": "user", "content": text}]} for text in texts)
+    requests = (chat_request(model, text, **long) for text in texts)
     streams = [asyncio.create_task(sender.send(upstream, CHAT_PATH, each)) for each in requests]
     try:
         ended, cut = await asyncio.wait(streams, timeout=_PAUSE)

@@ -13,7 +13,7 @@ from .mass_cancel import cancel_streams
 from .plan import Plan, next_round
 from .result import SweepResult, Tally
 from .sender import Sender
-from .workload import CHAT_PATH, Request, Workload
+from .workload import CHAT_PATH, Request, Workload, chat_request
 
 Advance = Callable[[], None]
 _GIVE_UP_AFTER = 10
@@ -129,6 +129,6 @@ class _Batches:
 
 async def _ping(sender: Sender, upstream: str, model: str) -> str:
     """Returns how the smallest requests fail, or "" if none does."""
-    ping = {"model": model, "messages": [{"role": "user", "content": "ping"}], "max_tokens": 1}
+    ping = chat_request(model, "ping", max_tokens=1)
     answers = await asyncio.gather(*(sender.send(upstream, CHAT_PATH, ping) for _ in range(_PINGS)))
     return next((answer.problem for answer in answers if answer.problem), "")

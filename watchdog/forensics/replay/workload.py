@@ -135,3 +135,7 @@ def captured_workload(capture: Capture) -> Workload:
     request = {name: value for name, value in request.items() if name not in _SINGLE_USE_FIELDS}
     description = f"the request of {capture.id} ({len(body) / 1000:,.0f} kB)"
     return Workload(capture.path, lambda *_: repeat(request), description)
+
+
+def chat_request(model: str, text: str, **options: object) -> Request:
+    return {"model": model, "messages": [{"role": "user", "content": text}], **options}
