@@ -54,8 +54,7 @@ def test_it_shows_what_each_rank_and_its_gpu_do_during_a_hang(page, tmp_path):
         Product(engine.url, "--wedged-after", "4s", env=engine.with_gpus) as product,
     ):
         wait_for(lambda: product.status()["evidence"]["gpus"] and product.status()["ready"])
-        engine.wedge()
-        engine.hold_stacks()
+        engine.go_silent()
         page.goto(product.admin_url)
         expect(page.get_by_role("region", name="GPUs of sglang")).to_contain_text("0% (55%)")
         expect(page.get_by_text("waiting for its GPU").first).to_be_visible()

@@ -12,7 +12,9 @@ import sys
 import tempfile
 import threading
 import time
+from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 import httpx
 import psutil
@@ -90,7 +92,8 @@ class GpuEngine(Simulator):
         (new := self._gpus.with_suffix(".new")).write_text(json.dumps(rows))
         new.replace(self._gpus)
 
-    def hold_stacks(self):
+    def go_silent(self):
+        self.wedge()
         for process in self.processes.values():
             Path(f"/proc/{process.pid}/fd/0").write_text("\n")
         self.show_gpus({title: rank["gpu"] for title, rank in self.ranks.items()})
@@ -106,25 +109,43 @@ def _stream(url, tokens):
         tokens.extend(time.time() for line in response.iter_lines() if "word" in line)
 
 
-def play(case, *flags, serve_for=10.0, watch_for=None, gpus=True):
-    """Returns the seconds from the last token to the restart, or None, and the page's summary."""
+class Outcome(NamedTuple):
+    restarted_after: float | None
+    """The seconds from the last token to the restart, if there was one."""
+    paged: str
+    """The summaries of its pages."""
+    reasons: Counter
+    """How often the status gave each reason while the engine was silent."""
+
+
+def watch(engine, *flags, serve_for, watch_for, env=None):
+    """Let an engine serve behind the watchdog, and then go silent."""
     with tempfile.TemporaryDirectory() as folder, Receiver() as pager:
-        restarted, tokens = Path(folder, "restarted"), []
+        restarted, tokens, reasons = Path(folder, "restarted"), [], Counter()
         flags = (*flags, "--webhook", pager.url, "--restart-command", f"touch {restarted}")
-        with (
-            GpuEngine(case["ranks"], Path(folder)) as engine,
-            Product(engine.url, *flags, env=engine.with_gpus if gpus else {}) as product,
-        ):
+        with engine, Product(engine.url, *flags, env=env) as product:
             product.wait_state("healthy")
             threading.Thread(target=_stream, args=(product.url, tokens), daemon=True).start()
             wait_for(lambda: tokens)
             time.sleep(serve_for)
-            engine.wedge()
-            engine.hold_stacks()
-            deadline = time.time() + (watch_for or case["expect"].get("healthy_for", 300))
-            wait_for(lambda: restarted.exists() or time.time() > deadline, 900)
-            if not restarted.exists():
-                engine.heal()
-                product.wait_state("healthy")
-                return None, " ".join(page["summary"] for page in pager.pages("wedge", "firing"))
-            return restarted.stat().st_mtime - tokens[-1], pager.wait_for_page("wedge")["summary"]
+            engine.go_silent()
+            deadline = time.time() + watch_for
+            while not restarted.exists() and time.time() < deadline:
+                reasons[product.status()["reason_code"]] += 1
+                time.sleep(0.5)
+            if restarted.exists():
+                seconds = restarted.stat().st_mtime - tokens[-1]
+                return Outcome(seconds, pager.wait_for_page("wedge")["summary"], reasons)
+            engine.heal()
+            product.wait_state("healthy")
+            paged = " ".join(page["summary"] for page in pager.pages("wedge", "firing"))
+            return Outcome(None, paged, reasons)
+
+
+def play(case, *flags, serve_for=10.0, watch_for=None, gpus=True):
+    """Returns the seconds from the last token to the restart, or None, and the page's summary."""
+    with tempfile.TemporaryDirectory() as folder:
+        engine = GpuEngine(case["ranks"], Path(folder))
+        watch_for = watch_for or case["expect"].get("healthy_for", 300)
+        env = engine.with_gpus if gpus else {}
+        return watch(engine, *flags, serve_for=serve_for, watch_for=watch_for, env=env)[:2]
