@@ -372,6 +372,7 @@ def observe(state, recorded_at):
         with Product(engine.url, *hook, config=config, env=env, state_dir=copy) as product:
             product.wait_state("healthy")
             wait_for(lambda: product.status()["ranks"], what="the engine's ranks")
+            wait_for(lambda: product.status()["evidence"]["processes"], what="its processes")
             wait_for(lambda: not product.metric("outbox_pages"), what="an empty outbox")
             stored = _read_back(product, pager, pool, recorded_at)
             # Some answers have all their keys only once a new response has been stored.
