@@ -10,7 +10,7 @@ from sglang_watchdog.inspection.schemas import (
     declared_types,
     find_violation,
 )
-from support.clients import HELLO, block, dsml
+from support.clients import HELLO, block, dsml, tool
 from support.judging import judge, salvaged
 
 DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
@@ -158,6 +158,22 @@ def test_only_a_call_that_no_client_could_use_is_beyond_doubt(schema, arguments,
     found = judge(request=request_for(schema), calls=[("act", json.dumps(arguments))]).findings
     outcomes = [(item.cause, "doubtful" if item.doubtful else "unusable") for item in found]
     assert outcomes == ([("schema_mismatch", expected)] if expected else [])
+
+
+@pytest.mark.parametrize(
+    ("path", "usable"),
+    [
+        ({"type": ["string", "null"]}, True),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, True),
+        ({"type": "string", "nullable": True}, True),
+        ({"enum": ["a", None]}, True),
+        ({"type": "string"}, False),
+    ],
+)
+def test_a_required_argument_that_may_be_null_may_be_left_out(path, usable):
+    request = HELLO | {"tools": [tool("grep", required=["word", "path"], word="string", path=path)]}
+    assert (judge("", request, calls=[("grep", '{"word": "a"}')]).verdict == "clean") is usable
+    assert bool(judge(block(dsml("grep", word="a")), request).salvaged) is usable
 
 
 def test_a_doubtful_mismatch_still_refuses_a_leaked_call():

@@ -78,6 +78,12 @@ def allows_null(part: SchemaPart) -> bool:
     return flagged or "null" in named_types(part)
 
 
+def accepts_null(part: SchemaPart) -> bool:
+    """Strict schemas require every argument, and mark the optional ones by accepting null."""
+    choices = part.get("enum")
+    return allows_null(part) or (isinstance(choices, list) and None in choices)
+
+
 def required_names(part: SchemaPart) -> list[str]:
     """The names in `required`, and those that say `required: true` themselves, as in draft 3."""
     listed, properties = part.get("required"), part.get("properties")

@@ -16,6 +16,7 @@ from referencing import Registry
 from .schema_outline import Outline
 from .schema_spellings import (
     SchemaPart,
+    accepts_null,
     allows_null,
     is_unset,
     is_valid,
@@ -141,8 +142,18 @@ def _properties(check: Any, properties: Any, instance: Any, part: Any) -> Iterat
 
 
 def _required(check: Any, names: Any, instance: Any, part: Any) -> Any:
+    """A property that may be null may also be left out."""
     # Draft 3's `required: true` is about the enclosing object, so `_properties` reads it.
-    return None if isinstance(names, bool) else _STANDARD["required"](check, names, instance, part)
+    if isinstance(names, bool) or not isinstance(instance, dict):
+        return None
+    needed = (name for name in names if name not in instance and not _may_be_null(name, part))
+    return _STANDARD["required"](check, needed, instance, part)
+
+
+def _may_be_null(name: str, part: Any) -> bool:
+    _spend(_LOOKUP_STEPS)
+    described = (part.get("properties") or {}).get(name)
+    return any(map(accepts_null, _run.get().outline.parts([described])))
 
 
 def _type(check: Any, _: Any, instance: Any, part: Any) -> Iterator[ValidationError]:

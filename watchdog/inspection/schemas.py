@@ -4,7 +4,7 @@ from collections.abc import Container
 from functools import lru_cache
 
 from .schema_outline import Outline
-from .schema_spellings import allows_null, named_types
+from .schema_spellings import accepts_null, allows_null, named_types
 from .schema_validator import Uncheckable, Validator
 
 __all__ = [
@@ -40,13 +40,13 @@ def find_violation(schema: bytes, arguments: object) -> str | None:
 def missing_argument(schema: bytes, given: Container[str]) -> str | None:
     """A required argument that is absent and that the tool cannot do without, or None.
 
-    A tool can do without one that has a default. A name that `required` lists and `properties`
-    does not is more likely a slip of the author's than an argument.
+    A tool can do without one that has a default or may be null. A name that `required` lists and
+    `properties` does not is more likely a slip of the author's than an argument.
     """
     outline = _outline(schema)
     absent = {name for name in outline.required if name not in given}
     for name in sorted(absent & outline.names if outline.names else absent)[:_MAX_ABSENT]:
-        if not any("default" in part for part in outline.argument(name)):
+        if not any("default" in part or accepts_null(part) for part in outline.argument(name)):
             return name
     return None
 
