@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from ..wire.decoding import OBJECT, Json, decode, encode
 from ..wire.reading import int_field
+from ..wire.request import DEFAULT_LIMITS
 from ..wire.routes import ApiFormat
 from .as_chat import RESPONSES_HEADROOM, with_one_system_message
 from .cut import Cut
@@ -33,7 +34,6 @@ _MARKER = re.compile(r"[<\[◁].+[>\]▷]")
 _THOUGHT_OPENER = re.compile(r"[<\[◁][\w:]*think[>\]▷]", re.IGNORECASE)
 _USUAL_CLOSER = "</think>"
 _PROMPT_TAIL = 64
-_DEFAULT_LIMITS = {ApiFormat.COMPLETIONS: 16, ApiFormat.GENERATE: 128}
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_new_tokens")
 _MINIMUMS = ("min_tokens", "min_new_tokens")
 
@@ -63,9 +63,9 @@ async def plan(cut: Cut, ask: Ask) -> Plan:
         spent = await _extend_prompt(request, turn.answer, ask)
     else:
         spent = await _extend_chat(request, turn, ask)
-    if cut.api in _DEFAULT_LIMITS:
+    if cut.api in DEFAULT_LIMITS:
         limit = "max_new_tokens" if cut.api is ApiFormat.GENERATE else "max_tokens"
-        sampling.setdefault(limit, _DEFAULT_LIMITS[cut.api])
+        sampling.setdefault(limit, DEFAULT_LIMITS[cut.api])
     exhausted = _deduct(sampling, spent.tokens)
     return Plan(encode(request), spent._replace(exhausted=exhausted))
 

@@ -36,6 +36,12 @@ class RequestFacts(Struct, frozen=True, gc=False):
     """A 32-bit hash that the turns of one conversation share."""
     user: str = ""
     """The client's name for its user. Only a keyed hash of it is stored."""
+    token_limit: float = 0
+    """0 if it has none."""
+    has_stop: bool = False
+    """It has stop strings of its own."""
+    keeps_thinking: bool = False
+    """It asks the engine to leave the thinking in the content."""
 
     @property
     def temperature(self) -> float | None:
@@ -53,6 +59,8 @@ class JudgedChoice(Struct, frozen=True, gc=False):
     """Only the beginning of the output was kept. All of it was inspected."""
     has_other_output: bool = False
     """It has output that is not judged, such as a refusal."""
+    hit_stop: bool = False
+    """The engine says that a stop string ended it."""
 
 
 class Judgement(Struct, frozen=True, gc=False):

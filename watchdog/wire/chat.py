@@ -42,6 +42,8 @@ class _Choice(Struct, gc=False):
     message: _Message | None = None
     text: str | None = None
     finish_reason: str | None = None
+    matched_stop: Any = None
+    """SGLang gives the stop string, or the id of the token that ended the turn."""
 
 
 class _Chunk(Struct, gc=False):
@@ -125,7 +127,7 @@ class ChatReader(Reader):
                 key = position if choice.message else call.index
                 deltas.append(self._call_delta(index, key, call))
         if choice.finish_reason:
-            deltas.append(Stop(index, choice.finish_reason))
+            deltas.append(Stop(index, choice.finish_reason, isinstance(choice.matched_stop, str)))
 
     def _call_delta(self, choice: int, key: object, call: _Call) -> CallDelta:
         # Some parsers give every call the same index, or none; a new id and name is a new call.

@@ -36,6 +36,7 @@ class Opaque(Struct, gc=False):
 class Stop(Struct, gc=False):
     choice: int
     reason: str
+    by_stop_string: bool = False
 
 
 class Usage(Struct, frozen=True, gc=False):

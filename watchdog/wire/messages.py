@@ -91,7 +91,7 @@ def _texts(block: _Block) -> list[Delta]:
 
 
 def _stop(reason: str | None) -> list[Delta]:
-    return [Stop(0, _REASONS.get(reason, reason))] if reason else []
+    return [Stop(0, _REASONS.get(reason, reason), reason == "stop_sequence")] if reason else []
 
 
 def _usage(usage: object) -> Usage:

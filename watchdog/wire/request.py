@@ -14,6 +14,8 @@ from .routes import ApiFormat
 
 _ABSENT = Raw(b"null")
 _NUMBERS = frozenset((int, float, bool))
+_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
+DEFAULT_LIMITS = {ApiFormat.COMPLETIONS: 16, ApiFormat.GENERATE: 128}
 
 
 class Peek(NamedTuple):
@@ -107,6 +109,9 @@ class _Body(_Sampling, gc=False):
     response_format: Any = None
     output_config: Any = None
     include_reasoning: Any = None
+    separate_reasoning: Any = None
+    stop: Any = None
+    stop_sequences: Any = None
     continue_final_message: Any = None
     sampling_params: Any = None
     user: Any = None
@@ -153,6 +158,8 @@ class ApiRequest:
         self.paired = seen.bootstrap_room is not None
         """The request goes to both a prefill and a decode server, which pair it by its room."""
         self.hides_reasoning = seen.include_reasoning is False
+        self.keeps_thinking = seen.separate_reasoning is False
+        self.has_stop = bool(seen.stop or seen.stop_sequences)
         self.hides_history = bool(seen.previous_response_id or seen.conversation)
         """Earlier turns are stored in the engine, and are not in the request."""
         self.begins_the_turn = bool(seen.continue_final_message)
@@ -176,6 +183,11 @@ class ApiRequest:
             rounds += is_model and not was_model
             was_model = is_model
         return rounds
+
+    @property
+    def token_limit(self) -> float:
+        """0 if only the context's length limits the answer."""
+        return next(filter(None, map(self.sampling.get, _LIMITS)), DEFAULT_LIMITS.get(self._api, 0))
 
     @property
     def conversation(self) -> int | None:
