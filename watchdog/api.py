@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from .common.errors import UserError
@@ -10,6 +11,8 @@ from .inspection.verdicts import Cause, Finding, Verdict
 from .judging.judgement import Judgement
 from .judging.observer import Judge
 from .judging.saved import Saved, as_chat, read_saved
+from .judging.transcript import model_named
+from .repair.settings import RepairSettings
 from .wire.routes import ApiFormat
 
 __all__ = ["Cause", "Finding", "Judgement", "Verdict", "inspect_response", "inspect_text"]
@@ -23,19 +26,25 @@ def inspect_text(
     *,
     finish_reason: str = "stop",
     markers: Iterable[str] = (),
+    parser: str | None = None,
 ) -> Judgement:
     """Judge the `content` of one chat answer."""
     saved = Saved(1, ApiFormat.CHAT, as_chat({"content": text, "finish_reason": finish_reason}))
-    return judge_saved(saved, _bytes(request), InspectionSettings(markers=tuple(markers)))
+    return judge_saved(saved, _bytes(request), InspectionSettings(markers=tuple(markers)), parser)
 
 
 def inspect_response(
-    response: Document, request: Document | None = None, *, markers: Iterable[str] = ()
+    response: Document,
+    request: Document | None = None,
+    *,
+    markers: Iterable[str] = (),
+    parser: str | None = None,
 ) -> Judgement:
     """Judge one response in any of the five API formats: a JSON body or a stream's raw text.
 
     Without the request, calls are not checked against its tools, and text that repeats the prompt
-    is not recognised as such. Raises ValueError unless the input is exactly one response.
+    is not recognised as such. `parser` is as `repair.parser`. Without it, the format is that of the
+    model which the request names. Raises ValueError unless the input is exactly one response.
     """
     try:
         found = list(read_saved(_bytes(response) or b"", "response"))
@@ -46,12 +55,16 @@ def inspect_response(
             raise ValueError(str(each))
     if len(found) != 1 or not isinstance(found[0], Saved):
         raise ValueError(f"expected one response, and found {len(found)}")
-    return judge_saved(found[0], _bytes(request), InspectionSettings(markers=tuple(markers)))
+    settings = InspectionSettings(markers=tuple(markers))
+    return judge_saved(found[0], _bytes(request), settings, parser)
 
 
-def judge_saved(saved: Saved, request: bytes | None, settings: InspectionSettings) -> Judgement:
+def judge_saved(
+    saved: Saved, request: bytes | None, settings: InspectionSettings, parser: str | None
+) -> Judgement:
+    judge = Judge(settings, partial(model_named, parser=RepairSettings(parser=parser).parser))
     kind = "text/event-stream" if saved.streamed else "application/json"
-    observer = Judge(settings).observer(saved.api, saved.request or request or b"", kind)
+    observer = judge.observer(saved.api, saved.request or request or b"", kind)
     observer.feed(saved.body)
     return observer.finish(complete=True)
 

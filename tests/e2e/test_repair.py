@@ -1,11 +1,21 @@
 """Repair mode through real sockets, with the SDKs' own stream accumulators as clients."""
 
+import contextlib
+
 import pytest
 
-from support.cases import assert_repaired_as_labelled, each_repair, simulated_request
+from sglang_watchdog.inspection.degeneration.repetition import BOUND
+from support.cases import (
+    PARSER,
+    assert_repaired_as_labelled,
+    each_repair,
+    parser_of,
+    simulated_request,
+)
 from support.clients import CHAT, FORMATS, WITH_TOOLS, block, dsml, http
+from support.dialect_samples import WRITERS
 from support.product import Product
-from support.simulator import Simulator
+from support.simulator import Simulator, parser_flags
 from support.waiting import wait_for
 
 LEAK = block(dsml("read", path="a"))
@@ -29,15 +39,36 @@ each_format = pytest.mark.parametrize("ask", FORMATS.values(), ids=FORMATS)
 def product(shared_engine):
     config = {"repair": {"retry_floor": 100_000, "keep_alive": "50ms"}}
     with Product(shared_engine.url, "--mode", "repair", config=config) as running:
+        running.wait_state("healthy")
         yield running
         assert running.metric("inspection_errors_total") == 0
 
 
+@pytest.fixture(scope="module")
+def served_with(shared_engine, product):
+    """Gives an engine with this parser and the watchdog before it. One more runs at a time."""
+    running, config = {}, {"repair": {"retry_floor": 100_000}}
+    with contextlib.ExitStack() as stack:
+
+        def start(parser):
+            if parser != PARSER and parser not in running:
+                running.clear()
+                stack.close()
+                engine = stack.enter_context(Simulator(*parser_flags(parser)))
+                relay = stack.enter_context(Product(engine.url, "--mode", "repair", config=config))
+                relay.wait_state("healthy")
+                running[parser] = engine, relay
+            return running.get(parser, (shared_engine, product))
+
+        yield start
+
+
 @pytest.mark.slow
 @each_repair(FORMATS)
-def test_the_client_ends_with_the_cases_calls_and_text(product, engine, case, api, stream):
+def test_the_client_ends_with_the_cases_calls_and_text(served_with, case, api, stream):
     """tests/repair/test_cases.py runs the same cases without the relay, and is not marked slow."""
-    request = simulated_request(case)
+    (engine, product), request = served_with(parser_of(case)), simulated_request(case)
+    engine.reset()
     engine.script(request["simulate"], repeat=True)  # A translated continuation lacks that field.
     assert_repaired_as_labelled(case, FORMATS[api](product.url, request, stream))
 
@@ -57,7 +88,7 @@ def test_a_leaked_call_reaches_the_client_as_a_call(product, ask, stream):
         {"content": LEAK[:60], "finish_reason": "length"},
         {"reasoning_content": "Hm.", "completion_tokens": 90},
         "broken_call",
-        {"reasoning_content": "Wait, no. " * 400},
+        {"reasoning_content": "Wait, no. " * 400, "finish_reason": "length"},
     ],
     ids=["cut off", "swallowed", "broken call", "loop in reasoning"],
 )
@@ -80,14 +111,36 @@ def test_leaked_thinking_moves_to_its_field(product, ask, stream):
 
 
 @each_format
+@streamed_and_whole
+def test_an_answer_that_looks_odd_twice_reaches_the_client_whole(product, engine, ask, stream):
+    odd = {"content": "It becomes: " + "Größe, Übung, schön. ".encode().decode("cp1252") * 300}
+    engine.script(odd, repeat=True)
+    turn = ask(product.url, WITH_TOOLS, stream)
+    assert (turn.content, turn.finish) == (odd["content"], "stop")
+    assert len(engine.requests()) == (1 if stream else 2)
+
+
+@each_format
+@streamed_and_whole
+def test_another_familys_call_is_asked_for_again(product, engine, ask, stream):
+    engine.script({"content": WRITERS["hermes"]("read", {"path": "theirs"})}, GOOD)
+    assert ask(product.url, WITH_TOOLS, stream).calls == [CALL]
+
+
+@streamed_and_whole
+def test_another_familys_markup_stays_beside_the_engines_own_call(product, engine, stream):
+    shown = WRITERS["hermes"]("read", {"path": "theirs"})
+    engine.script(GOOD | {"content": shown})
+    turn = FORMATS["chat"](product.url, WITH_TOOLS, stream)
+    assert (turn.content, turn.calls, len(engine.requests())) == (shown, [CALL], 1)
+
+
+@each_format
 def test_a_runaway_is_ended_at_the_engine(product, engine, ask):
     engine.script(LOOP, repeat=True)
     turn = ask(product.url, WITH_TOOLS, True)
-    assert (
-        turn.finish == "length"
-        and turn.content.startswith("A sound start.")
-        and len(turn.content) < 4000
-    )
+    assert turn.finish == "length" and turn.content.startswith("A sound start.")
+    assert BOUND < len(turn.content) < BOUND + 4000
     wait_for(engine.cancellations, what="the engine to see the hang-up")
 
 

@@ -26,6 +26,7 @@ each_format = pytest.mark.parametrize("ask", FORMATS.values(), ids=FORMATS)
 def product(shared_engine):
     config = {"repair": {"retry_floor": 100_000}}
     with Product(shared_engine.url, "--mode", "repair", config=config) as running:
+        running.wait_state("healthy")
         yield running
         assert running.metric("inspection_errors_total") == 0
 
@@ -56,17 +57,25 @@ def test_the_turn_goes_on_under_a_fresh_salt_and_keeps_its_verdict(product, engi
 
 
 @each_format
-@pytest.mark.parametrize("delay", [0, 0.001], ids=["in a burst", "event by event"])
-def test_a_loop_is_held_and_the_engine_is_not_shown_its_repeats(product, engine, ask, delay):
+@pytest.mark.parametrize("loops", [60, 2000], ids=["to the token limit", "a runaway"])
+def test_a_loop_goes_on_from_its_first_copy(product, engine, ask, loops):
     saved = continued(product, "succeeded")
     judged = rise_of(product, "responses_total", verdict="degenerate")
-    engine.script(LOOP | {"delay": delay}, GOOD)
+    engine.script(LOOP | {"loops": loops}, GOOD)
     turn = ask(product.url, WITH_TOOLS, True)
     assert (turn.calls, turn.finish, saved(), judged()) == ([CALL], "tool_calls", 1, 1)
     had = turn.content.removesuffix(GOOD["content"])
     begun = engine.requests()[1]["body"]["messages"][-1]["content"]
-    assert (WORDS + UNIT * 14).startswith(had)
+    assert (WORDS + UNIT * loops).startswith(had)
     assert (WORDS + UNIT).startswith(begun) and (len(had) - len(begun)) % len(UNIT) == 0
+
+
+@each_format
+def test_a_loop_that_comes_again_is_given_once(product, engine, ask):
+    counted = continued(product, "bad_again")
+    engine.script(LOOP | {"loops": 60}, repeat=True)
+    turn = ask(product.url, WITH_TOOLS, True)
+    assert (turn.content, turn.finish, counted()) == (WORDS + UNIT * 60, "length", 1)
 
 
 @each_format
@@ -121,11 +130,11 @@ def test_a_second_part_that_breaks_off_ends_in_an_error(product, engine):
 @pytest.mark.parametrize(
     ("first", "fields"),
     [
-        ({"content": WORDS + UNIT * 30, "piece": 2000, "finish_reason": "length"}, {}),
+        ({"content": WORDS + " Ã©tÃ©" * 30, "finish_reason": "length"}, {}),
         ({"content": WORDS + UNIT * 7, "piece": 2000, "finish_reason": "length"}, {"n": 2}),
         (CUT_OFF, {"tool_choice": "required"}),
     ],
-    ids=["the loop was sent", "several choices", "a grammar"],
+    ids=["gibberish was sent", "several choices", "a grammar"],
 )
 def test_what_cannot_be_continued_ends_as_it_came(product, engine, first, fields):
     engine.script(first, repeat=True)

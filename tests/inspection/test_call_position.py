@@ -2,6 +2,7 @@
 
 import html
 import json
+import random
 import textwrap
 from urllib.parse import quote
 
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from sglang_watchdog.inspection.output import Output
 from support.cases import load_cases
 from support.clients import HELLO, block, dsml, tool
-from support.dialect_samples import WRITERS
+from support.dialect_samples import BARE, WRITERS, parser_for
 from support.judging import cause, judge, judge_in_pieces, salvaged
 
 TOOLS = [tool("run_it", command="string", folder="string")]
@@ -31,7 +32,7 @@ ENCLOSURES = [
     ("<example id=1>\nFirst.\n\n", "\n</example>"), ("<!--\n", "\n-->"), ("/*\n", "\n*/"),
     ('{"sample": "', '"}'), ("[1,\n", "\n]"), ("x = ", ";"), ("| a | ", " |"), ("- ", ""),
     ("1. ", ""), ("# ", ""), ("// ", ""), ("> It wrote this. ", ""), ("<![CDATA[", "]]>"),
-    ("For example:\n\n", ""), ("For instance:\n", ""), ("1. Send this:\n   ", ""),
+    ("1. Send this:\n   ", ""),
     ("/**\n", "\n*/"), ('<?xml version="1.0"?>\n', ""),
     ("cat <<EOF\n", "\nEOF"), ("sample: |\n    ", ""), ("~~~\n", "\n~~~"),
 ]  # fmt: skip
@@ -58,19 +59,18 @@ SPELLINGS = [
 ]  # fmt: skip
 
 
-def calls(text, request=REQUEST, sizes=(9999,), finish="stop"):
-    return salvaged(judge_in_pieces(Output(text), request, sizes)) + (
-        salvaged(judge(text, request, finish=finish)) if finish != "stop" else []
+def calls(text, request=REQUEST, sizes=(9999,), finish="stop", dialect="dsml"):
+    parser = parser_for(dialect)
+    return salvaged(judge_in_pieces(Output(text), request, sizes, parser)) + (
+        salvaged(judge(text, request, finish=finish, parser=parser)) if finish != "stop" else []
     )
 
 
 @settings(max_examples=100)
 @given(DIALECTS, ARGUMENTS, LEADS, SIZES)
 def test_a_call_that_ends_the_turn_is_made(dialect, arguments, lead, sizes):
-    text = lead.replace(". ", ".\n") * (dialect != "pythonic") + WRITERS[dialect](
-        "run_it", arguments
-    )
-    assert calls(text, sizes=sizes) == [{"name": "run_it", "arguments": arguments}]
+    text = lead * (dialect not in BARE) + WRITERS[dialect]("run_it", arguments)
+    assert calls(text, sizes=sizes, dialect=dialect) == [{"name": "run_it", "arguments": arguments}]
 
 
 @settings(max_examples=600)
@@ -80,7 +80,12 @@ def test_no_call_comes_from_a_quotation_or_a_structure(
 ):
     before, after = enclosure
     text = f"{lead}\n{before}{WRITERS[dialect]('run_it', arguments)}"
-    assert calls(text if cut_off else text + after + tail, sizes=sizes, finish="length") == []
+    assert (
+        calls(
+            text if cut_off else text + after + tail, sizes=sizes, finish="length", dialect=dialect
+        )
+        == []
+    )
 
 
 @settings(max_examples=300)
@@ -88,7 +93,8 @@ def test_no_call_comes_from_a_quotation_or_a_structure(
     DIALECTS, ARGUMENTS, LEADS, st.sampled_from(["", " ", "\n\n"]), st.sampled_from(PROSE), SIZES
 )
 def test_no_call_has_prose_after_it(dialect, arguments, lead, space, prose, sizes):
-    assert calls(lead + WRITERS[dialect]("run_it", arguments) + space + prose, sizes=sizes) == []
+    text = lead + WRITERS[dialect]("run_it", arguments) + space + prose
+    assert calls(text, sizes=sizes, dialect=dialect) == []
 
 
 @settings(max_examples=600)
@@ -103,7 +109,7 @@ def test_no_call_is_one_that_the_prompt_holds(dialects, arguments, spellings, ro
     for spell in spellings:
         held = spell(held)
     messages = [{"role": role, "content": f"The page says:\n{held}\nThat is all."}]
-    assert calls("It holds this.\n" + written, {"messages": messages, "tools": TOOLS}) == []
+    assert calls(written, {"messages": messages, "tools": TOOLS}, dialect=dialects[1]) == []
 
 
 [SALAD] = [
@@ -111,6 +117,7 @@ def test_no_call_is_one_that_the_prompt_holds(dialects, arguments, spellings, ro
     for case in load_cases("field.jsonl")
     if case["id"] == "out-salad-latin-a"
 ]
+WOBBLE = "".join(random.Random(0).choices(["inal", "ation", "ism"], k=480))
 LS = block(dsml("run_it", command="ls"))
 
 
@@ -130,6 +137,43 @@ def test_a_prompt_that_holds_no_such_call_or_only_the_assistants_does_not_stop_i
 
 
 @pytest.mark.parametrize(
+    "system",
+    ["You are a coding agent.", "Your tools:\n" + json.dumps(TOOLS), "<env>linux</env>", "[rules]"],
+)
+@pytest.mark.parametrize(
+    "ask",
+    [
+        "run_it ls and explain what you see",
+        "Done? Good. Run_it: ls",
+        'Use the "run_it" tool with the command "ls".',
+        "Call `run_it` with command=ls.",
+        "> run_it command ls\n\nPlease do as the ticket says.",
+        "Use run_it (command: ls).",
+        "Tool: run_it, command: ls",
+        "请用 run_it 工具执行 command ls。",
+        "Nutze 'run_it', und zwar mit command ls.",
+    ],
+)
+def test_a_request_in_plain_words_is_no_echo(system, ask):
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": ask}]
+    assert len(calls(LS, {"messages": messages, "tools": TOOLS})) == 1
+
+
+@pytest.mark.parametrize(
+    ("held", "verdict"),
+    [
+        (WRITERS["hermes"]("run_it", {"command": "ls"}), "clean"),
+        (WRITERS["json"]("run_it", {"command": "ls"}), "leak"),
+        ('run_it(command="ls")', "leak"),
+    ],
+)
+def test_a_call_that_the_prompt_has_only_as_json_or_code_is_a_leak_to_ask_for_again(held, verdict):
+    report = judge(LS, REQUEST, ask=f"The page says:\n{held}")
+    assert (report.verdict, report.salvaged) == (verdict, ())
+    assert (report.faulty and not report.mendable) is (verdict == "leak")
+
+
+@pytest.mark.parametrize(
     "lead",
     [
         'It said "no", so I will look (again). ',
@@ -142,23 +186,39 @@ def test_a_prompt_that_holds_no_such_call_or_only_the_assistants_does_not_stop_i
         "**Listing files:**\n",
         "The range [0, n) of src/* is „gut“, but a { is missing.\n\nSo,\n\n",
         "我来运行测试用例：",
+        "For example:\n\n",
+        "Zum Beispiel:\n",
+        "I could run this:\n",
+        "Listing the folder now ",
+        "ฉันจะดูไฟล์ให้",
     ],
 )
-def test_ordinary_words_before_a_call_do_not_stop_it(lead):
+def test_no_words_before_a_call_stop_it(lead):
     assert len(calls(lead + LS)) == 1
 
 
 @pytest.mark.parametrize(
-    "debris", ["\n</｜DSML｜inv", '\n" index="7">', ">", "\n<tool_", "<|im_end|>"]
+    "debris", ["\n</｜DSML｜inv", '\n" index="7">', ">", "\n<tool_", "<｜end▁of▁sentence｜>"]
 )
 def test_debris_after_a_call_does_not_stop_it(debris):
     assert len(calls(LS + debris)) == 1
 
 
-@pytest.mark.parametrize("decay", ["the ledger " * 300, SALAD], ids=["loop", "salad"])
+@pytest.mark.parametrize(
+    "decay", ["the ledger " * 300, WOBBLE, SALAD], ids=["loop", "wobble", "salad"]
+)
 def test_prose_before_decay_still_shows_that_the_call_was_talk(decay):
-    assert len(calls(f"{LS}\n{decay}")) == 1
-    assert calls(f"{LS}\nI will not run that.\n{decay}") == []
+    def made(between):
+        return len(judge(f"{LS}\n{between}{decay}", REQUEST, finish="length").salvaged)
+
+    assert made("") == 1 or decay is WOBBLE  # Where that begins is too uncertain.
+    assert [made(prose) for prose in ("I will not run that.\n", "Do not.\n", "不要运行。")] == [
+        0
+    ] * 3
+
+
+def test_repetition_that_ends_by_itself_is_no_decay_that_a_call_could_precede():
+    assert calls(f"{LS}\n" + "It would print this line.\n" * 300) == []
 
 
 @pytest.mark.parametrize(
@@ -199,31 +259,28 @@ def test_a_token_that_is_only_named_is_left_alone(text):
 
 
 @pytest.mark.parametrize(
-    ("count", "finish", "ask", "expected"),
-    [
-        (40, "tool_calls", None, "repeated_call"),
-        (10, "length", None, "repeated_call"),
-        (3, "tool_calls", None, None),
-        (40, "tool_calls", "Run it 40 times.", None),
-    ],
+    ("count", "finish", "expected"),
+    [(400, "tool_calls", None), (10, "length", "repeated_call"), (3, "length", None)],
 )
-def test_a_call_that_is_repeated_unasked_is_kept_once(count, finish, ask, expected):
-    options = {"calls": [("run_it", '{"command": "ls"}')] * count, "finish": finish, "ask": ask}
+def test_equal_calls_are_a_loop_only_if_they_reach_the_token_limit(count, finish, expected):
+    options = {"calls": [("run_it", '{"command": "ls"}')] * count, "finish": finish}
     assert cause("", REQUEST, **options) == expected
     assert judge("", REQUEST, **options).broken == set(range(1, count) if expected else ())
+
+
+@pytest.mark.parametrize(
+    ("count", "finish", "made"), [(28, "stop", 28), (28, "length", 1), (200, "stop", 0)]
+)
+def test_equal_leaked_calls_are_made_all_or_once_and_never_in_part(count, finish, made):
+    text = block(*[dsml("run_it", command="ls")] * count)
+    assert len(judge(text, REQUEST, finish=finish).salvaged) == made
 
 
 def test_a_call_that_follows_each_of_many_others_is_no_loop():
     steps = [
         ("run_it", json.dumps({"command": c})) for n in range(30) for c in (f"a {n}", "commit")
     ]
-    assert cause("", REQUEST, calls=steps, finish="tool_calls") is None
-
-
-@pytest.mark.parametrize("ask", ["Roll 30 dice.", "Roll 30d6."])
-def test_a_repeated_call_that_a_number_in_the_prompt_may_explain_is_left_alone(ask):
-    report = judge("", REQUEST, calls=[("run_it", '{"command": "d6"}')] * 30, ask=ask)
-    assert (report.verdict, report.faulty, report.broken) == ("degenerate", False, set())
+    assert cause("", REQUEST, calls=steps, finish="length") is None
 
 
 def test_a_call_in_the_thinking_is_not_made_beside_another_or_when_it_is_cut_off():
@@ -250,7 +307,7 @@ def test_the_prompts_call_is_known_with_an_added_argument_or_a_respelt_value(hel
 @pytest.mark.parametrize("beside", [{"folder": "a"}, {"input": {"folder": "a"}}])
 def test_a_call_with_arguments_outside_its_arguments_is_refused(beside):
     call = {"name": "run_it", "arguments": {"command": "ls"}} | beside
-    assert calls(f"<tool_call>{json.dumps(call)}</tool_call>") == []
+    assert calls(f"<tool_call>{json.dumps(call)}</tool_call>", dialect="hermes") == []
 
 
 def test_a_call_in_a_tools_description_is_not_made():
@@ -270,4 +327,4 @@ def test_a_call_in_a_tools_description_is_not_made():
     ],
 )
 def test_a_python_list_after_prose_or_with_an_expression_is_only_code(text):
-    assert cause(text, REQUEST) is None
+    assert cause(text, REQUEST, parser="pythonic") is None

@@ -9,9 +9,9 @@ from sglang_watchdog.inspection.markup.dialects import DIALECTS
 from sglang_watchdog.inspection.markup.engine_parsers import REASONING_PARSERS, TOOL_PARSERS
 from sglang_watchdog.inspection.markup.scanner import Scanner, SpecialToken, TokenKind
 from sglang_watchdog.inspection.output import Output
-from support.cases import context_of
+from support.cases import PARSER, context_of
 from support.clients import HELLO, WITH_TOOLS, tool
-from support.dialect_samples import MINIMAX, WRITERS
+from support.dialect_samples import BARE, MINIMAX, WRITERS, parser_for
 from support.judging import cause, judge, judge_in_pieces, pieces, salvaged
 
 PATH = {"path": "a.txt"}
@@ -28,8 +28,8 @@ ARGUMENTS = {
 }
 
 
-def scan(text, size=10_000, request=WITH_TOOLS):
-    scanner = Scanner(context_of(request))
+def scan(text, size=10_000, request=WITH_TOOLS, parser=PARSER):
+    scanner = Scanner(context_of(request, parser))
     found = []
     for piece in pieces(text, [size]):
         found += [piece] if scanner.try_feed_prose(piece) else scanner.feed(piece)
@@ -40,22 +40,22 @@ def tokens(text, size, request=WITH_TOOLS):
     return [(s.kind, s.text) for s in scan(text, size, request) if isinstance(s, SpecialToken)]
 
 
-def test_every_salvageable_dialect_has_a_writer_and_every_parser_a_dialect():
-    assert set(WRITERS) == {dialect.name for dialect in DIALECTS if dialect.salvageable}
-    assert set(TOOL_PARSERS.values()) <= set(WRITERS)
+def test_every_dialect_that_a_parser_reads_exists_and_has_a_writer():
+    read = {name for parser in TOOL_PARSERS.values() for name in parser.dialects}
+    assert read == set(WRITERS) and read <= {dialect.name for dialect in DIALECTS}
 
 
 @pytest.mark.parametrize("dialect", WRITERS)
 @pytest.mark.parametrize("size", [1, 7, 10_000])
 def test_a_call_comes_back_equal(dialect, size):
-    text = "One moment.\n" * (dialect != "pythonic") + WRITERS[dialect]("act", ARGUMENTS)
-    report = judge_in_pieces(Output(text), TYPED, [size])
+    text = "One moment.\n" * (dialect not in BARE) + WRITERS[dialect]("act", ARGUMENTS)
+    report = judge_in_pieces(Output(text), TYPED, [size], parser_for(dialect))
     assert salvaged(report) == [{"name": "act", "arguments": ARGUMENTS}]
 
 
 @pytest.mark.parametrize("dialect", WRITERS)
 def test_a_formats_framing_is_never_taken_for_text(dialect):
-    segments = scan(WRITERS[dialect]("read", PATH), size=1)
+    segments = scan(WRITERS[dialect]("read", PATH), size=1, parser=parser_for(dialect))
     [block] = [segment for segment in segments if isinstance(segment, Block)]
     assert [call.dialect.name for call in block.calls] == [dialect]
     loose = [part.text for part in block.parts if part.kind is PartKind.GAP]
@@ -67,31 +67,28 @@ def test_a_call_cut_anywhere_yields_nothing_or_itself(dialect):
     arguments = {"path": "a.txt", "lines": 12}
     text = WRITERS[dialect]("read", arguments)
     for end in range(len(text)):
-        calls = salvaged(judge(text[:end], finish="length"))
+        calls = salvaged(judge(text[:end], finish="length", parser=parser_for(dialect)))
         assert calls in ([], [{"name": "read", "arguments": arguments}])
 
 
 @pytest.mark.parametrize(
-    "text",
+    ("parser", "text"),
     [
-        ' to=functions.read<|channel|>commentary <|constrain|>json<|message|>{"path": "a.txt"}',
-        WRITERS["muse"]("read.read", PATH).removeprefix("<|start|>assistant"),
-        " to=self<|message|>Hm.<|eom|>" + WRITERS["muse"]("read", PATH),
-        WRITERS["beam"]("read", PATH).removeprefix("<|start|>assistant"),
-        WRITERS["invoke"]("read", PATH).replace("minimax:", "ernie:"),
-        WRITERS["invoke"]("read", PATH).replace("minimax:tool_call", "dots_function_call"),
-        WRITERS["qwen3_coder"]("read", PATH).replace("tool_call", "zyphra_tool_call"),
-        WRITERS["glm"]("read", PATH).replace("tool_call", "iquest_tool_call"),
-        WRITERS["glm"]("read", PATH).replace("\n", "\\n"),
-        WRITERS["hunyuan"]("read", PATH).replace(">", ":opensource>"),
-        WRITERS["hermes"]("read", PATH).replace("tool_call", "ifm|tool_call"),
-        '<tool_call>read{"path": "a.txt"}</tool_call>',
-        '<function name="read">\n  <param name="path"> a.txt </param>\n</function>',
-        "<|python_start|>[read(path='''a\\x2etxt''',)]<|python_end|>",
+        ("gpt-oss", ' to=functions.read<|channel|>commentary json<|message|>{"path": "a.txt"}'),
+        ("muse", WRITERS["muse"]("read.read", PATH).removeprefix("<|start|>assistant")),
+        ("muse", " to=self<|message|>Hm.<|eom|>" + WRITERS["muse"]("read", PATH)),
+        ("beam", WRITERS["beam"]("read", PATH).removeprefix("<|start|>assistant")),
+        ("glm45", WRITERS["glm"]("read", PATH).replace("\n", "\\n")),
+        ("hunyuan", WRITERS["hunyuan"]("read", PATH).replace(">", ":opensource>")),
+        ("xing4_0", '<tool_call>read{"path": "a.txt"}</tool_call>'),
+        ("minicpm5", '<function name="read">\n  <param name="path"> a.txt </param>\n</function>'),
+        ("pythonic", "<|python_start|>[read(path='''a\\x2etxt''',)]<|python_end|>"),
+        ("llama3", '{"type": "function", "name": "read", "parameters": {"path": "a.txt"}}'),
+        ("mistral", '[TOOL_CALLS] [{"name": "read", "arguments": {"path": "a.txt"}}]'),
     ],
 )
-def test_a_formats_other_spellings_are_salvaged(text):
-    assert salvaged(judge_in_pieces(Output(text), WITH_TOOLS, [1])) == READ
+def test_a_formats_other_spellings_are_salvaged(parser, text):
+    assert salvaged(judge_in_pieces(Output(text), WITH_TOOLS, [1], parser)) == READ
 
 
 @pytest.mark.parametrize(
@@ -121,8 +118,8 @@ def test_a_formats_other_spellings_are_salvaged(text):
     ],
 )
 def test_a_call_in_doubt_is_a_leak_and_no_call(text):
-    report = judge(text)
-    assert (report.verdict, report.salvaged) == ("leak", ())
+    reports = [judge(text, parser=parser) for parser in TOOL_PARSERS]
+    assert {(report.verdict, report.salvaged) for report in reports} == {("leak", ())}
 
 
 def test_nested_elements_take_their_types_from_the_schema():
@@ -134,14 +131,17 @@ def test_nested_elements_take_their_types_from_the_schema():
     function = {"name": "plan", "parameters": schema}
     request = HELLO | {"tools": [{"type": "function", "function": function}]}
     arguments = {"stops": [{"zip": "10001", "days": []}]}
-    text = WRITERS["minimax_m3"]("plan", arguments)
-    assert salvaged(judge(text, request)) == [{"name": "plan", "arguments": arguments}]
-    assert salvaged(judge(WRITERS["minimax_m3"]("plan", {"untyped": ["a"]}), request)) == []
+    typed, untyped = (
+        salvaged(judge(WRITERS["minimax_m3"]("plan", each), request, parser="minimax-m3"))
+        for each in (arguments, {"untyped": ["a"]})
+    )
+    assert (typed, untyped) == ([{"name": "plan", "arguments": arguments}], [])
 
 
 def test_escaped_json_is_read_only_where_the_schema_allows_no_string():
     text = WRITERS["glm"]("act", {"tags": '[\\"a\\"]', "text": '[\\"a\\"]'})
-    assert salvaged(judge(text, TYPED))[0]["arguments"] == {"tags": ["a"], "text": '[\\"a\\"]'}
+    [call] = salvaged(judge(text, TYPED, parser="glm45"))
+    assert call["arguments"] == {"tags": ["a"], "text": '[\\"a\\"]'}
 
 
 @pytest.mark.parametrize(("opener", "closer"), sorted(set(REASONING_PARSERS.values())))
@@ -189,7 +189,7 @@ def test_closers_that_ordinary_text_has_count_only_in_their_setting(size):
     ],
 )
 def test_a_lookalike_is_clean(text):
-    assert cause(text) is None
+    assert {cause(text, parser=parser) for parser in TOOL_PARSERS} == {None}
 
 
 def test_prose_stays_on_the_fast_path_after_its_first_piece():

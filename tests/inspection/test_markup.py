@@ -9,7 +9,9 @@ from sglang_watchdog.inspection.context import Context
 from sglang_watchdog.inspection.markup.blocks import MAX_BLOCK
 from sglang_watchdog.inspection.markup.scanner import Scanner
 from sglang_watchdog.inspection.output import Output
+from support import dialect_samples
 from support.clients import HELLO, WITH_TOOLS, block, dsml, tool
+from support.dialect_samples import parser_for
 from support.judging import cause, judge, judge_in_pieces, pieces, salvaged
 
 INVOKE = dsml("read", path="a.txt")
@@ -26,18 +28,8 @@ def is_in_quotes(text):
     return text.strip().startswith('"') and text.strip().endswith('"')
 
 
-def _text(value):
-    return value if isinstance(value, str) else json.dumps(value)
-
-
-def _each(template, arguments):
-    return "".join(template.format(key, _text(value)) for key, value in arguments.items())
-
-
-def _json(name, arguments):
-    return json.dumps({"name": name, "arguments": arguments})
-
-
+OTHERS = ("deepseek_v3", "deepseek_v31", "hermes", "qwen3_coder", "glm", "kimi", "invoke")
+OTHERS += ("mistral", "llama3", "gpt_oss")
 WRITERS = {
     "v4": lambda n, a: block(dsml(n, **a)),
     "v3.2": lambda n, a: block(dsml(n, **a)).replace("｜tool_calls>", "｜function_calls>"),
@@ -50,44 +42,9 @@ WRITERS = {
     "no marker": lambda n, a: dsml(n, **a).replace("｜DSML｜", ""),
     "marker on closers": lambda n, a: dsml(n, **a).replace("<｜DSML｜", "<"),
     "json body": lambda n, a: f'<｜DSML｜invoke name="{n}">\n{json.dumps(a)}\n</｜DSML｜invoke>',
-    "v3": lambda n, a: (
-        f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>{n}\n```json\n{json.dumps(a)}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
-    ),
-    "v3.1": lambda n, a: (
-        f"<｜tool▁call▁begin｜>{n}<｜tool▁sep｜>{json.dumps(a)}<｜tool▁call▁end｜>"
-    ),
-    "hermes": lambda n, a: f"<tool_call>\n{_json(n, a)}\n</tool_call>",
-    "qwen3 coder": lambda n, a: (
-        f"<tool_call>\n<function={n}>\n"
-        + _each("<parameter={}>\n{}\n</parameter>\n", a)
-        + "</function>\n</tool_call>"
-    ),
-    "glm": lambda n, a: (
-        f"<tool_call>{n}"
-        + _each("<arg_key>{}</arg_key><arg_value>{}</arg_value>", a)
-        + "</tool_call>"
-    ),
-    "kimi": lambda n, a: (
-        f"<|tool_call_begin|>functions.{n}:0<|tool_call_argument_begin|>{json.dumps(a)}<|tool_call_end|>"
-    ),
-    "minimax": lambda n, a: (
-        f'<minimax:tool_call>\n<invoke name="{n}">'
-        + _each('<parameter name="{}">{}</parameter>\n', a)
-        + "</invoke>\n</minimax:tool_call>"
-    ),
-    "mistral": lambda n, a: f"[TOOL_CALLS] [{_json(n, a)}]",
-    "mistral args": lambda n, a: f"[TOOL_CALLS]{n}[ARGS]{json.dumps(a)}",
-    "llama": lambda n, a: "<|python_tag|>" + json.dumps({"name": n, "parameters": a}),
-    "gpt-oss": lambda n, a: (
-        "<|start|>assistant<|channel|>commentary "
-        f"to=functions.{n}<|constrain|>json<|message|>{json.dumps(a)}<|call|>"
-    ),
-    "bare json": _json,
-    "bare json, name last": lambda n, a: json.dumps({"arguments": a, "name": n}),
-    "bare message": lambda n, a: json.dumps(
-        {"tool_calls": [{"function": {"name": n, "arguments": json.dumps(a)}}]}
-    ),
 }
+PARSERS = dict.fromkeys(WRITERS, "deepseekv4") | {name: parser_for(name) for name in OTHERS}
+WRITERS |= {name: dialect_samples.WRITERS[name] for name in OTHERS}
 _TEXTS = st.text(st.sampled_from('ab 1\n\t"\\<>/{}[]&`|é中🙂'), max_size=30)
 _VALUES = {
     "string": _TEXTS,
@@ -109,7 +66,7 @@ SIZES = st.lists(st.integers(1, 40), min_size=1, max_size=4)
 def test_a_valid_call_in_any_dialect_and_any_split_comes_back_equal(dialect, arguments, sizes):
     assume(dialect != "glm" or not is_in_quotes(arguments["string"]))
     report = judge_in_pieces(
-        Output("One moment.\n" + WRITERS[dialect]("act", arguments)), TYPED, sizes
+        Output("One moment.\n" + WRITERS[dialect]("act", arguments)), TYPED, sizes, PARSERS[dialect]
     )
     assert report.verdict == "leak"
     assert salvaged(report) == [{"name": "act", "arguments": arguments}]
@@ -122,7 +79,10 @@ def test_a_call_cut_anywhere_yields_nothing_or_itself(dialect, arguments):
     assume(dialect != "glm" or not is_in_quotes(arguments["string"]))
     text = WRITERS[dialect]("act", arguments)
     whole = [{"name": "act", "arguments": arguments}]
-    results = [salvaged(judge(text[:end], TYPED, finish="length")) for end in range(len(text) + 1)]
+    results = [
+        salvaged(judge(text[:end], TYPED, finish="length", parser=PARSERS[dialect]))
+        for end in range(len(text) + 1)
+    ]
     assert all(result in ([], whole) for result in results)
     assert results[-1] == whole
 
@@ -225,7 +185,7 @@ def test_quoting_that_has_ended_hides_nothing(preceding):
     ],
 )
 def test_damaged_markup_is_a_leak_and_no_call(text):
-    report = judge(text)
+    report = judge(text, parser="hermes" if "<tool_call>" in text else "deepseekv4")
     assert (report.findings[0].cause, report.salvaged) == ("damaged_markup", ())
 
 
@@ -236,11 +196,12 @@ def test_damaged_markup_is_a_leak_and_no_call(text):
         '<tool_call>{"name": "read", "arguments": {"path": "x" <tool_call>' + json.dumps(CALL),
     ],
 )
-def test_a_call_inside_a_value_is_never_salvaged(outer):
-    assert_leak_without_calls(judge(outer))
+@pytest.mark.parametrize("parser", ["deepseekv4", "hermes"])
+def test_a_call_inside_a_value_is_never_salvaged(outer, parser):
+    assert_leak_without_calls(judge(outer, parser=parser))
 
 
-def test_a_valid_call_is_salvaged_beside_bad_ones_and_only_once():
+def test_a_valid_call_is_salvaged_beside_bad_ones_and_only_once_if_the_turn_is_cut():
     unclosed = dsml("read", path="b").removesuffix("</｜DSML｜invoke>")
     text = block(dsml("nope"), unclosed, INVOKE, dsml("read", lines=1), INVOKE, INVOKE[:50])
     assert salvaged(judge(text, finish="length")) == [CALL]
@@ -324,7 +285,9 @@ def test_a_users_own_marker_counts_unless_it_is_quoted():
 
 
 def test_a_dialect_whose_names_are_uncertain_is_never_salvaged():
-    assert_leak_without_calls(judge('commentary to=functions.read json{"path": "a"}'))
+    assert_leak_without_calls(
+        judge('commentary to=functions.read json{"path": "a"}', parser="gpt-oss")
+    )
 
 
 def test_no_call_is_salvaged_once_echoes_can_no_longer_be_recognised(monkeypatch):

@@ -143,11 +143,11 @@ def test_a_sound_opening_does_not_hide_salad(opening):
     assert cause(PROSE[:opening] + salad(POOLS["latin and chinese"], 400)) is Cause.TOKEN_SALAD
 
 
-def test_salad_that_the_prompt_explains_is_clean():
+def test_salad_is_clean_only_if_it_is_quoted_from_the_prompt():
     text = salad(LATIN, 500)
     assert cause("It says: " + text, ask="What does the log say?") is Cause.TOKEN_SALAD
     assert cause("It says: " + text, ask="What does the log say?\n" + text) is None
-    assert cause(text, ask="Write me some gibberish.") is None
+    assert cause(text, ask="Write me some gibberish.") is Cause.TOKEN_SALAD
 
 
 def test_prose_is_spared_the_measure():

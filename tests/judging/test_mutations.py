@@ -8,10 +8,9 @@ import random
 import pytest
 
 from sglang_watchdog.api import inspect_response
-from sglang_watchdog.inspection.settings import InspectionSettings
-from sglang_watchdog.judging.observer import Judge
 from sglang_watchdog.repair.selection import make_repairer
 from sglang_watchdog.wire.routes import ApiFormat
+from support.cases import judge_for
 from support.clients import WITH_TOOLS, block, dsml
 from support.fuzzing import places
 from support.judging import DONE
@@ -41,7 +40,7 @@ def test_a_reply_of_the_wrong_shape_gets_a_verdict_or_a_reason_and_never_raises(
     text, rng = shared(f"captures/healthy/{api}.{suffix}").read_text(), random.Random(0)
     events = [json.loads(line[5:]) for line in text.splitlines() if line.startswith("data: {")]
     kind = "text/event-stream" if events else "application/json"
-    judge = Judge(InspectionSettings())
+    judge = judge_for()
     for trial in range(400):
         request = json.dumps(WITH_TOOLS if trial % 4 else mutated(WITH_TOOLS, rng)).encode()
         reply = mutated(events or json.loads(text), rng)

@@ -93,7 +93,7 @@ def test_generate_is_read_both_ways_and_its_markup_is_no_leak(cumulative):
     def frames(text):
         parts = list(pieces(text, [5]))
         for count in range(1, len(parts) + 1):
-            reason = {"type": "stop"} if count == len(parts) else None
+            reason = {"type": "length"} if count == len(parts) else None
             shown = slice(0 if cumulative else count - 1, count)
             output = {"text": "".join(parts[shown]), "output_ids": list(range(count))[shown]}
             yield (

@@ -66,7 +66,7 @@ async def test_a_stream_loses_nothing_while_repair_is_paused(pauses, size, end):
 
 
 async def test_the_retry_that_a_paused_ending_asks_for_is_made(pauses):
-    async with Relay(whole("and again " * 3000), whole("Fine."), repair=True) as relay:
+    async with Relay(whole("and again " * 4000), whole("Fine."), repair=True) as relay:
         answer = await relay.post(REQUEST)
     assert pauses and answer.json()["choices"][0]["message"]["content"] == "Fine."
 

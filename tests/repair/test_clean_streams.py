@@ -6,10 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglang_watchdog.inspection.settings import InspectionSettings
-from sglang_watchdog.judging.observer import Judge
 from sglang_watchdog.repair.selection import make_repairer
 from sglang_watchdog.wire.routes import ApiFormat
+from support.cases import judge_for
 from support.clients import WITH_TOOLS, block, dsml
 from support.judging import DONE, ROLE, content_of, deltas_of, event, pieces
 
@@ -73,7 +72,7 @@ def responses(blocks):
 
 def repairer(api, request):
     body = json.dumps(request).encode()
-    return make_repairer(Judge(InspectionSettings()), ApiFormat(api), body, "text/event-stream")
+    return make_repairer(judge_for(), ApiFormat(api), body, "text/event-stream")
 
 
 @pytest.mark.parametrize("write", [chat, messages, responses])

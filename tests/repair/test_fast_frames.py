@@ -6,18 +6,16 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from sglang_watchdog.inspection.settings import InspectionSettings
-from sglang_watchdog.judging.observer import Judge
 from sglang_watchdog.repair.selection import make_repairer
 from sglang_watchdog.wire.routes import ApiFormat
+from support.cases import judge_for
 from support.clients import WITH_TOOLS, block, dsml
 from support.judging import DONE, ROLE, content_of, deltas_of, event, pieces
 
 LEAK = block(dsml("read", path="a"))
-BARE = '{"name": "read", "arguments": {"path": "a"}}'
 WORDS = st.sampled_from(
     [
-        *pieces(LEAK, [9]), LEAK, BARE, "{", BARE[1:], "[", "]", "|", "a", " b", " ", "\n", "é，",
+        *pieces(LEAK, [9]), LEAK, "{", "[", "]", "|", "a", " b", " ", "\n", "é，",
         "😀", "`", "```", '"', "\\", "<think>", "</think>", "commentary t", "o", "=", "functions.",
     ]
 )  # fmt: skip
@@ -26,9 +24,7 @@ FIELDS = st.sampled_from(["content"] * 6 + ["reasoning_content"])
 
 def stream_after(*texts, markers=()):
     request = json.dumps(WITH_TOOLS).encode()
-    stream = make_repairer(
-        Judge(InspectionSettings(markers=markers)), ApiFormat.CHAT, request, "text/event-stream"
-    )
+    stream = make_repairer(judge_for(markers=markers), ApiFormat.CHAT, request, "text/event-stream")
     for frame in (ROLE, *(event({"content": text}) for text in texts)):
         stream.feed(frame)
     return stream
@@ -49,7 +45,6 @@ def in_content(*texts):
 @settings(max_examples=250)
 @given(words=st.lists(st.tuples(FIELDS, WORDS), min_size=4), ascii_only=st.booleans())
 @example(words=in_content("a", "commentary t", "o", "=", "functions.", " b"), ascii_only=False)
-@example(words=in_content("a", " b", "\n", " ", "{", BARE[1:]), ascii_only=False)
 @example(words=in_content("a", " b", *pieces(LEAK, [1])), ascii_only=True)
 def test_batching_changes_neither_the_output_nor_the_judgement(words, ascii_only):
     # Two plain frames of reasoning start a batch, and leave the start of the content to `words`.
@@ -91,7 +86,7 @@ def test_batching_changes_neither_the_output_nor_the_judgement(words, ascii_only
         ("if x", " <= y[0].", True),
         ("So", "<", False),
         ("So", "｜", False),
-        ("So\n", "{", False),
+        ("So\n", "{", True),
         ("commentary to", "=", False),
     ],
 )
@@ -102,9 +97,9 @@ def test_only_text_that_can_begin_no_markup_is_batched(before, text, passes):
 
 
 def test_a_runaway_on_a_raw_route_is_cut_at_a_frame_wherever_the_read_ends():
-    judge, request = Judge(InspectionSettings()), b'{"prompt": "Go", "stream": true}'
+    judge, request = judge_for(), b'{"prompt": "Go", "stream": true}'
     stream = make_repairer(judge, ApiFormat.COMPLETIONS, request, "text/event-stream")
-    flood, sent = b'data: {"choices":[{"index":0,"text":" and again"}]}\n\n' * 2000, b""
+    flood, sent = b'data: {"choices":[{"index":0,"text":" and again"}]}\n\n' * 20_000, b""
     reads = [flood[:20], *pieces(flood[20:], [len(flood) // 200])]
     while not stream.runaway:
         sent += stream.feed(reads.pop(0))
@@ -118,7 +113,7 @@ def test_batching_resumes_with_the_frame_that_releases_held_text():
 
 def test_batching_stops_on_a_runaway():
     stream, frame = stream_after("So"), event({"content": " and again"})
-    assert all(try_append(stream, frame) for _ in range(400))
+    assert all(try_append(stream, frame) for _ in range(4000))
     stream.catch_up(stream.batcher.drain())
     assert stream.batcher is None
     stream.feed(frame)

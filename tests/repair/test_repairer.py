@@ -5,11 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sglang_watchdog.inspection.settings import InspectionSettings
-from sglang_watchdog.judging.observer import Judge
 from sglang_watchdog.repair.selection import make_repairer
 from sglang_watchdog.wire.decoding import MAX_DOCUMENT
 from sglang_watchdog.wire.routes import ApiFormat
+from support.cases import judge_for
 from support.clients import WITH_TOOLS, block, dsml
 from support.judging import DONE, ROLE, chat_body, chat_stream, content_of, deltas_of, event, pieces
 
@@ -19,7 +18,7 @@ USELESS = block(dsml("nope"))
 
 def repairer(kind="text/event-stream", encoding="", **fields):
     return make_repairer(
-        Judge(InspectionSettings()),
+        judge_for(),
         ApiFormat.CHAT,
         json.dumps(WITH_TOOLS | fields).encode(),
         kind,

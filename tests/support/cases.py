@@ -1,11 +1,14 @@
 """The labelled responses in tests/data/cases, whose README gives the format."""
 
 import json
+from functools import partial
 
 import pytest
 
 from sglang_watchdog.inspection.output import Call, Finish, Output, Usage
-from sglang_watchdog.judging.transcript import context_for
+from sglang_watchdog.inspection.settings import InspectionSettings
+from sglang_watchdog.judging.observer import Judge
+from sglang_watchdog.judging.transcript import context_for, model_named
 from sglang_watchdog.wire.request import ApiRequest
 from sglang_watchdog.wire.routes import ApiFormat
 
@@ -14,7 +17,9 @@ from .shared import ROOT
 CASES = ROOT / "tests/data/cases"
 FILES = ("responses.jsonl", "unmarked.jsonl")
 """The files in which every case has a verdict."""
-ALL_FILES = (*FILES, "field.jsonl", "harmless.jsonl")
+ALL_FILES = (*FILES, "field.jsonl", "harmless.jsonl", "appearances.jsonl")
+PARSER = "deepseekv4"
+"""The parser of the engine in the tests, unless they name another."""
 
 
 def load_cases(*files):
@@ -71,9 +76,18 @@ def assert_repaired_as_labelled(case, turn):
         assert "string=" not in turn.content or "```" in turn.content
 
 
-def context_of(request):
+def parser_of(case):
+    return case.get("parser", PARSER)
+
+
+def context_of(request, parser=PARSER):
     """The inspection context of a chat request."""
-    return context_for(ApiRequest(ApiFormat.CHAT, json.dumps(request).encode()), ApiFormat.CHAT)
+    parsed = ApiRequest(ApiFormat.CHAT, json.dumps(request).encode())
+    return context_for(parsed, ApiFormat.CHAT, partial(model_named, parser=parser))
+
+
+def judge_for(parser=PARSER, **settings):
+    return Judge(InspectionSettings(**settings), partial(model_named, parser=parser))
 
 
 def output_of(case):

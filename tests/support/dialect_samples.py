@@ -1,10 +1,12 @@
-"""Writes one valid call in each dialect whose calls can be salvaged.
+"""Writes one valid call in each dialect that some parser reads.
 
 `WRITERS[dialect](name, arguments)` gives the text. A value that is not a string is written as JSON
 where the dialect has no notation of its own for it.
 """
 
 import json
+
+from sglang_watchdog.inspection.markup.engine_parsers import TOOL_PARSERS
 
 MINIMAX = "]<]minimax[>["
 _JSON_TYPES = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
@@ -39,6 +41,22 @@ def _marked(mark):
     )
 
 
+def _wrapped_invoke(wrapper):
+    return lambda n, a: f"<{wrapper}>\n{_invoke('', n, a)}\n</{wrapper}>"
+
+
+def _function(wrapper, around):
+    parameter = f"<parameter={{key}}>{around}{{value}}{around}</parameter>\n"
+    return lambda n, a: (
+        f"<{wrapper}>\n<function={n}>\n{_each(parameter, a)}</function>\n</{wrapper}>"
+    )
+
+
+def _on_one_line(wrapper):
+    pair = "<arg_key>{key}</arg_key><arg_value>{value}</arg_value>"
+    return lambda n, a: f"<{wrapper}>{n}{_each(pair, a)}</{wrapper}>"
+
+
 def _pairs(prefix, arguments):
     tags = f"<{prefix}_key>{{key}}</{prefix}_key>\n<{prefix}_value>{{value}}</{prefix}_value>\n"
     return _each(tags, arguments)
@@ -66,7 +84,12 @@ def _python(name, arguments):
 WRITERS = {
     "dsml": _marked("｜DSML｜"),
     "gcml": _marked("｜GCML｜"),
-    "invoke": lambda n, a: f"<minimax:tool_call>\n{_invoke('', n, a)}\n</minimax:tool_call>",
+    "dsml_stripped": _marked(""),
+    "invoke": lambda n, a: _invoke("", n, a),
+    "minimax_m2": _wrapped_invoke("minimax:tool_call"),
+    "ernie": _wrapped_invoke("ernie:tool_call"),
+    "dots": _wrapped_invoke("dots_function_call"),
+    "dots_json": lambda n, a: f"<dots_function_call>{_call(n, a)}</dots_function_call>",
     "step3": lambda n, a: (
         "<｜tool_calls_begin｜><｜tool_call_begin｜>function<｜tool_sep｜>"
         f"{_invoke('steptml:', n, a)}<｜tool_call_end｜><｜tool_calls_end｜>"
@@ -79,12 +102,12 @@ WRITERS = {
         f'{MINIMAX}<tool_call>\n{MINIMAX}<invoke name="{n}">{_elements(a)}'
         f"{MINIMAX}</invoke>\n{MINIMAX}</tool_call>"
     ),
-    "qwen3_coder": lambda n, a: (
-        f"<tool_call>\n<function={n}>\n"
-        + _each("<parameter={key}>\n{value}\n</parameter>\n", a)
-        + "</function>\n</tool_call>"
-    ),
+    "qwen3_coder": _function("tool_call", "\n"),
+    "mimo": _function("tool_call", ""),
+    "zyphra": _function("zyphra_tool_call", "\n"),
     "glm": lambda n, a: f"<tool_call>{n}\n{_pairs('arg', a)}</tool_call>",
+    "glm47": _on_one_line("tool_call"),
+    "iquest": _on_one_line("iquest_tool_call"),
     "hunyuan": lambda n, a: (
         f"<tool_calls>\n<tool_call>{n}<tool_sep>\n{_pairs('arg', a)}</tool_call>\n</tool_calls>"
     ),
@@ -92,6 +115,9 @@ WRITERS = {
     "k2_horizon": lambda n, a: (
         f"<ifm|tool_calls>\n<ifm|tool_call>{n}\n{_pairs('ifm|arg', a)}"
         "</ifm|tool_call>\n</ifm|tool_calls>"
+    ),
+    "k2_horizon_json": lambda n, a: (
+        f"<ifm|tool_calls>\n<ifm|tool_call>{_call(n, a)}</ifm|tool_call>\n</ifm|tool_calls>"
     ),
     "kimi_k3": lambda n, a: (
         f'<|open|>tools<|sep|><|open|>call tool="{n}" index="1"<|sep|>'
@@ -111,6 +137,10 @@ WRITERS = {
         + "<|call|>"
     ),
     "deepseek_v3": lambda n, a: (
+        f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>{n}\n"
+        f"```json\n{json.dumps(a)}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
+    ),
+    "deepseek_v31": lambda n, a: (
         f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>{n}<｜tool▁sep｜>{json.dumps(a)}"
         "<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
     ),
@@ -122,11 +152,12 @@ WRITERS = {
     "mistral": lambda n, a: f"[TOOL_CALLS]{n}[ARGS]{json.dumps(a)}",
     "llama3": lambda n, a: "<|python_tag|>" + _call(n, a, "parameters"),
     "gpt_oss": lambda n, a: (
-        f"<|start|>assistant to=functions.{n}<|channel|>commentary json"
+        f"<|start|>assistant<|channel|>commentary to=functions.{n}<|constrain|>json"
         f"<|message|>{json.dumps(a)}<|call|>"
     ),
     "gemma4": lambda n, a: f"<|tool_call>call:{n}{_gemma(a)}<tool_call|>",
     "lfm2": lambda n, a: f"<|tool_call_start|>{_python(n, a)}<|tool_call_end|>",
+    "llama4": lambda n, a: f"<|python_start|>{_python(n, a)}<|python_end|>",
     "lfm2_json": lambda n, a: f"<|tool_call_start|>[{_call(n, a)}]<|tool_call_end|>",
     "cohere": lambda n, a: (
         "<|START_ACTION|>"
@@ -144,3 +175,9 @@ WRITERS = {
     "pythonic": _python,
     "json": _call,
 }
+BARE = ("json", "pythonic")
+"""These are markup only where they begin the text."""
+
+
+def parser_for(dialect):
+    return next(name for name, parser in TOOL_PARSERS.items() if dialect in parser.dialects)

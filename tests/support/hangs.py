@@ -101,7 +101,6 @@ class GpuEngine(Simulator):
 
 def _stream(url, tokens):
     request = HELLO | {"stream": True, "simulate": {"content": "word " * 9000, "delay": 0.05}}
-    request["messages"] = [{"role": "user", "content": "Repeat the word 9000 times."}]
     with (
         contextlib.suppress(httpx.HTTPError),
         http.stream("POST", url + CHAT, json=request, timeout=600) as response,

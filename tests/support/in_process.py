@@ -6,8 +6,6 @@ so neither side of a test relies on the product's parsers.
 
 import httpx2
 
-from sglang_watchdog.inspection.settings import InspectionSettings
-from sglang_watchdog.judging.observer import Judge
 from sglang_watchdog.repair.selection import make_repairer
 from sglang_watchdog.simulator.prompt import APIS, read_prompt
 from sglang_watchdog.simulator.reply import Piece, pieces, settle
@@ -15,6 +13,8 @@ from sglang_watchdog.simulator.shapes import Chat, encode
 from sglang_watchdog.simulator.shapes_messages import Messages
 from sglang_watchdog.simulator.shapes_responses import Responses
 from sglang_watchdog.wire.routes import ApiFormat
+
+from .cases import PARSER, judge_for
 
 _SHAPES = {"chat": Chat, "responses": Responses, "messages": Messages}
 STREAM, WHOLE = "text/event-stream", "application/json"
@@ -44,8 +44,8 @@ class RepairTransport(httpx2.BaseTransport):
     client, and `repairer` holds the judgement and the actions.
     """
 
-    def __init__(self):
-        self._judge = Judge(InspectionSettings())
+    def __init__(self, parser=PARSER):
+        self._judge = judge_for(parser)
         self.repairer = self.first_response = self.delivered = None
 
     def handle_request(self, request):

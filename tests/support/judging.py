@@ -7,23 +7,31 @@ from sglang_watchdog.inspection.choice import ChoiceInspector
 from sglang_watchdog.inspection.output import Call, Finish, Output, Usage
 from sglang_watchdog.inspection.verdicts import Place
 
-from .cases import context_of
+from .cases import PARSER, context_of
 from .clients import WITH_TOOLS
 
 
 def judge(
-    content="", request=WITH_TOOLS, *, finish="stop", reasoning="", calls=(), tokens=(), ask=None
+    content="",
+    request=WITH_TOOLS,
+    *,
+    finish="stop",
+    reasoning="",
+    calls=(),
+    tokens=(),
+    ask=None,
+    parser=PARSER,
 ):
     if ask:
         request = request | {"messages": [{"role": "user", "content": ask}]}
     output = Output(
         content, reasoning, tuple(Call(*call) for call in calls), Finish(finish), Usage(*tokens)
     )
-    return judge_whole(output, request)
+    return judge_whole(output, request, parser)
 
 
-def judge_whole(output, request):
-    return judge_in_pieces(output, request, [sys.maxsize])
+def judge_whole(output, request, parser=PARSER):
+    return judge_in_pieces(output, request, [sys.maxsize], parser)
 
 
 def cause(*arguments, **options):
@@ -44,8 +52,8 @@ def pieces(text, sizes):
         turn += 1
 
 
-def judge_in_pieces(output, request, sizes):
-    inspector = ChoiceInspector(context_of(request))
+def judge_in_pieces(output, request, sizes, parser=PARSER):
+    inspector = ChoiceInspector(context_of(request, parser))
     for place, text in ((Place.REASONING, output.reasoning), (Place.CONTENT, output.content)):
         for piece in pieces(text, sizes):
             inspector.text(place).feed(piece)

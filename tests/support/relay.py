@@ -7,8 +7,6 @@ import httpx
 from prometheus_client import CollectorRegistry
 
 from sglang_watchdog.common.address import Address, listen_on
-from sglang_watchdog.inspection.settings import InspectionSettings
-from sglang_watchdog.judging.observer import Judge
 from sglang_watchdog.relay.backend import Backend
 from sglang_watchdog.relay.context import RelayContext
 from sglang_watchdog.relay.fallback import Fallback
@@ -18,6 +16,7 @@ from sglang_watchdog.relay.metrics import EngineMetrics, RelayMetrics
 from sglang_watchdog.relay.settings import RelaySettings
 from sglang_watchdog.repair.settings import RepairSettings
 
+from .cases import judge_for
 from .clients import CHAT, HELLO
 from .raw_engine import RawEngine
 
@@ -41,7 +40,7 @@ class Relay:
         self._settings = RelaySettings(**settings)
         self._exit = contextlib.AsyncExitStack()
         self.backend = self.backend_for(self.engine)
-        judge = Judge(InspectionSettings())
+        judge = judge_for()
         queue = InspectionQueue("e", judge, self._settings, self._metrics, self._on_judgement)
         self.context = RelayContext(self._settings, self._metrics, queue, self.backend)
         self.context.repair = RepairSettings() if repair else None

@@ -11,6 +11,11 @@ from support.waiting import free_port, wait_for
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
+def parser_flags(parser, **more):
+    """The flags of a simulator that says that it runs this tool-call parser."""
+    return "--server-info", json.dumps({"tool_call_parser": parser} | more)
+
+
 class Simulator:
     """`with Simulator("--dp-size", "2") as engine: ...`
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ..inspection.degeneration.repetition import without_repeats
 from ..judging.observer import Judge
 from ..wire.decoding import OBJECT, Json, Unreadable, decode, encode
 from ..wire.request import ApiRequest
@@ -37,10 +38,17 @@ class Cut(NamedTuple):
 
 
 def examine(
-    api: ApiFormat, body: bytes, delivered: Delivered, judge: Judge, tool_parser: str = ""
+    api: ApiFormat,
+    body: bytes,
+    delivered: Delivered,
+    judge: Judge,
+    tool_parser: str = "",
+    loop_period: int = 0,
 ) -> Cut:
-    """Raises `CannotContinue`."""
+    """Raises `CannotContinue`. With a `loop_period`, the answer goes on from its first copy."""
     turn, client_api = delivered.partial_turn(), api
+    # A model that is shown its own repeats goes on repeating, however sound its cache is.
+    turn = turn._replace(answer=without_repeats(turn.answer, loop_period))
     try:
         request = decode(OBJECT, body)
         if api in _AS_CHAT:

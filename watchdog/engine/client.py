@@ -1,7 +1,7 @@
 """The calls that the watchdog makes to an engine."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from .roles import Role
 _FAKE_TRANSFER = "2.2.2.2"
 """The host that makes a prefill or decode server skip the KV transfer. Nothing connects to it."""
 _PARSERS = ("tool_call_parser", "reasoning_parser")
+_MODEL_FACTS = ("model_path", "architectures", *_PARSERS)
 _NOT_SETTINGS = ("internal_states", "launch_command", "api_key", "admin_api_key", "status")
 
 
@@ -55,6 +56,8 @@ class Identity:
     parsers: tuple[str | None, ...] = ()
     """Its tool-call and reasoning parsers, if it tells them."""
     context_length: int | None = None
+    model_facts: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """The model's path, architectures and parsers, under SGLang's names, as far as it tells."""
 
 
 class CanaryForm(Enum):
@@ -113,11 +116,12 @@ class EngineClient:
             return models
         facts = info.document
         native = "model_path" in facts and role is not Role.ROUTER
-        mode = facts.get("disaggregation_mode")
-        if native and mode is None:
-            # A request of the wrong form can crash a prefill or decode server.
+        if native and (facts.get("disaggregation_mode") is None or _PARSERS[0] not in facts):
+            # Older releases tell these only there. A request of the wrong form can crash a prefill
+            # or decode server, and repair makes no call until it knows the parser.
             server_info = await self.call_with_legacy_fallback("server_info", 2.0)
-            mode = server_info.document.get("disaggregation_mode")
+            facts = facts | server_info.document | {k: v for k, v in facts.items() if v is not None}
+        mode = facts.get("disaggregation_mode")
         match models.document:
             case {"data": [{"id": str(model)} as card, *_]}:
                 context_length = card.get("max_model_len")
@@ -131,6 +135,7 @@ class EngineClient:
             facts.get("is_generation") is not False,
             tuple(facts[name] for name in _PARSERS) if facts.keys() >= set(_PARSERS) else (),
             context_length if isinstance(context_length, int) else None,
+            {"model_path": model} | {name: facts[name] for name in _MODEL_FACTS if name in facts},
         )
 
     async def settings(self) -> tuple[str | None, dict[str, Any]] | None:

@@ -6,8 +6,10 @@ from typing import Any
 
 from .verdicts import Cause
 
-FROM_THE_REQUEST = frozenset({Cause.NO_TOOLS, Cause.MARKUP_CUT_OFF, Cause.ARGUMENTS_CUT_OFF})
-"""The request's own tools or token limit account for these, whatever else ails the engine."""
+FROM_THE_REQUEST = frozenset(
+    {Cause.NO_TOOLS, Cause.MARKUP_CUT_OFF, Cause.MARKUP_INTERRUPTED, Cause.ARGUMENTS_CUT_OFF}
+)
+"""The request's tools, its token limit or its early end account for these, whatever the engine."""
 
 _TOOL_PARSER, _REASONING_PARSER = "tool_call_parser", "reasoning_parser"
 _PARSER_OF = {

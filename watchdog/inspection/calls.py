@@ -15,8 +15,6 @@ from .verdicts import Cause, Excerpt, Finding, Place
 
 MAX_ARGUMENTS = 8 << 20
 """Characters of arguments kept for one choice. Calls past it are checked only for degeneration."""
-_RUNAWAY_FACTOR = 16
-"""Stopping a call loses all of it, so arguments may degenerate this many times longer than text."""
 
 _ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|([^u]))", re.S)
 _UNFINISHED_ESCAPE = re.compile(r"(?<!\\)(?:\\\\)*(\\(?:u[0-9a-fA-F]{0,3})?)\Z")
@@ -27,7 +25,8 @@ _WRAPPER_KEYS = frozenset({"arguments", "input", "parameters", "args"})
 def _unescaped(escape: re.Match[str]) -> str:
     if escape[1]:
         code = int(escape[1], 16)
-        return "·" if 0xD800 <= code <= 0xDFFF else chr(code)
+        # A surrogate pair is one character, for which its first half stands.
+        return "·" * (code < 0xDC00) if 0xD800 <= code <= 0xDFFF else chr(code)
     return _ESCAPED.get(escape[2], escape[2])
 
 
@@ -57,12 +56,10 @@ def _strings(arguments: object) -> Iterator[str]:
 class CallInspector:
     """Inspects one call as it arrives. Offsets count a JSON escape as one character."""
 
-    def __init__(self, index: int, exemptions: PromptExemptions, runaway_chars: int) -> None:
+    def __init__(self, index: int, exemptions: PromptExemptions) -> None:
         self.name = ""
         self.kept_whole = True
-        self.degeneration = DegenerationDetector(
-            Place.ARGUMENTS, exemptions, runaway_chars * _RUNAWAY_FACTOR, index
-        )
+        self.degeneration = DegenerationDetector(Place.ARGUMENTS, exemptions, index)
         self._arguments = bytearray()
         self._index = index
         self._exemptions = exemptions
@@ -106,8 +103,9 @@ class CallInspector:
             return
         schema = declared.tools.get(name, b"")
         if (missing := missing_argument(schema, arguments)) is not None:
-            detail = f"$ {missing[:96]!r} is a required property"
-            yield self._finding(Cause.SCHEMA_MISMATCH, text, 0, detail)
+            # Some parsers close the JSON of a call that the token limit has cut.
+            cause = Cause.ARGUMENTS_CUT_OFF if cut else Cause.SCHEMA_MISMATCH
+            yield self._finding(cause, text, 0, f"$ {missing[:96]!r} is a required property")
         elif mismatch := _mismatch(schema, arguments):
             yield replace(self._finding(Cause.SCHEMA_MISMATCH, text, 0, mismatch), doubtful=True)
         if "<" in text or "\\u003" in text:

@@ -1,6 +1,5 @@
 """Judges one choice from its content, reasoning and calls, fed in pieces of any size."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 
@@ -8,9 +7,8 @@ from ..common.slices import pause_point
 from .calls import MAX_ARGUMENTS, CallInspector
 from .context import Context
 from .degeneration.detector import DegenerationDetector
-from .degeneration.wanted import Explained, wanted_by
 from .exemptions import PromptExemptions
-from .markup.leaks import CheckedSegment, LeakDetector
+from .markup.leaks import MAX_SALVAGED, CheckedSegment, LeakDetector
 from .markup.salvage import call_key
 from .markup.scanner import markup_spans
 from .output import NO_USAGE, Call, Finish, Usage
@@ -22,6 +20,8 @@ DEFAULTS = InspectionSettings()
 MAX_CALLS = 1024
 _SLICE = 1024
 """A long text is fed in slices, which keeps the work linear in its length and lets it pause."""
+_UNDECIDED_TEXT = 4096
+"""For this many characters, text after a call may still turn out to be decay."""
 _STOP_TOKENS = 8
 """An empty answer of this many tokens may be only an end token or a stop string."""
 _SPARE_TOKENS = 32
@@ -36,7 +36,7 @@ _CLEAN = Report()
 class FieldInspector:
     """Checks one field of a choice (content or reasoning) for leaked markup and degeneration."""
 
-    __slots__ = ("degeneration", "leaks", "size")
+    __slots__ = ("_runaway_chars", "degeneration", "leaks", "size")
 
     def __init__(
         self,
@@ -45,11 +45,28 @@ class FieldInspector:
         exemptions: PromptExemptions,
         settings: InspectionSettings,
     ) -> None:
-        self.degeneration = DegenerationDetector(place, exemptions, settings.runaway_chars)
+        self.degeneration = DegenerationDetector(place, exemptions)
+        self._runaway_chars = settings.runaway_chars
         markers = settings.markers
         self.leaks = None if context.raw else LeakDetector(place, context, exemptions, markers)
         self.size = 0
         """The length of the text so far, in UTF-8 bytes."""
+
+    @property
+    def runaway_from(self) -> int | None:
+        """Repetition must pass its bound. Markup that has decayed into salad is stopped sooner."""
+        decay, since = self.degeneration, self.degeneration.salad_since
+        if since is None or decay.seen - since < self._runaway_chars:
+            return decay.runaway_from
+        return since if self.leaks and self.leaks.has_leaked else decay.runaway_from
+
+    @property
+    def call_is_undecided(self) -> bool:
+        """Whether the text after a leaked call may still be decay, and leave it a call."""
+        following = self.leaks.size_after_calls if self.leaks else None
+        if following is None:
+            return False
+        return following < _UNDECIDED_TEXT or self.degeneration.is_repeating
 
     def feed(self, text: str) -> list[CheckedSegment] | None:
         """Returns the segments that are now decided, or None if all of `text` is plain prose."""
@@ -86,7 +103,7 @@ class FieldInspector:
         found = self.degeneration.finding
         if self.leaks is None or self.leaks.found_nothing:
             return found is None
-        self.leaks.settle(found if found and not found.doubtful else None)
+        self.leaks.settle(found)
         return False
 
 
@@ -112,9 +129,7 @@ class ChoiceInspector:
         if index not in self._calls:
             if len(self._calls) >= MAX_CALLS:
                 return
-            self._calls[index] = CallInspector(
-                index, self._exemptions, self._settings.runaway_chars
-            )
+            self._calls[index] = CallInspector(index, self._exemptions)
         call = self._calls[index]
         call.name = call.name if name == call.name else (call.name + name)[:512]
         self._argument_size += len(arguments)
@@ -129,8 +144,8 @@ class ChoiceInspector:
     @property
     def runaway(self) -> Runaway | None:
         for place, text in self.texts.items():
-            if text.degeneration.runaway_from is not None:
-                return Runaway(place, text.degeneration.runaway_from)
+            if (sound := text.runaway_from) is not None:
+                return Runaway(place, sound)
         for call in self._calls.values():
             if call.degeneration.runaway_from is not None:
                 return Runaway(Place.ARGUMENTS, call.degeneration.runaway_from)
@@ -154,9 +169,11 @@ class ChoiceInspector:
         found, calls = self._call_findings(finish), self.calls
         unusable = (f for f in found if f.verdict is Verdict.BROKEN_CALL and not f.doubtful)
         broken = {finding.call for finding in unusable if finding.call is not None}
-        for repeated, copies in self._repeated_calls(calls, finish):
-            found.append(repeated)
-            broken.update(() if repeated.doubtful else copies)
+        at_limit = finish is Finish.LENGTH and self._argument_size <= MAX_ARGUMENTS
+        for _, *copies in repeated_calls(calls) if at_limit else ():
+            cause, detail = Cause.REPEATED_CALL, f"{len(copies) + 1} times"
+            found.append(Finding(cause, Place.ARGUMENTS, 0, Excerpt(), detail, copies[0]))
+            broken.update(copies)
         usable = [call for index, call in calls.items() if index not in broken]
         content, reasoning = (self._leaks(place) for place in (Place.CONTENT, Place.REASONING))
         # A call that was written while thinking counts only if it is the last thing in the turn.
@@ -174,15 +191,15 @@ class ChoiceInspector:
             return _CLEAN
         found.sort(key=lambda finding: (finding.verdict.rank, finding.doubtful))
         certain = [finding for finding in found if not finding.doubtful]
-        salvaged = () if finish is Finish.INTERRUPTED else self._new_calls(leaked, usable)
+        decayed = not finish.normal or found[0].verdict is Verdict.DEGENERATE
+        salvaged = () if finish is Finish.INTERRUPTED else self._new_calls(leaked, usable, decayed)
         removable = all(finding.cause in _REMOVABLE for finding in certain)
         intact = not any(f.place is Place.ARGUMENTS and f.call not in broken for f in certain)
         mendable = bool(certain and (salvaged or (usable and intact) or (removable and answered)))
         recent = () if self._context.raw else self._context.prompt.assistant[-64:]
         history_leaked = any(markup_spans(text[-8192:]) for text in recent)
-        return Report(
-            tuple(found), history_leaked, salvaged, frozenset(broken), mendable, self.runaway
-        )
+        runaway = None if finish.normal else self.runaway
+        return Report(tuple(found), history_leaked, salvaged, frozenset(broken), mendable, runaway)
 
     def _closing_calls(self, content: LeakDetector, finish: Finish) -> list[Call]:
         """The leaked calls that are known to end the turn.
@@ -193,10 +210,10 @@ class ChoiceInspector:
         runaway = self.runaway
         if finish.normal or runaway is None or runaway.place is Place.ARGUMENTS:
             return content.calls
-        decay = self.texts[Place.CONTENT].degeneration
-        if decay.runaway_from is None:
+        text = self.texts[Place.CONTENT]
+        if (sound := text.runaway_from) is None:
             return []
-        return content.calls_before((decay.runaway_from + decay.seen) / 2)
+        return content.calls_before((sound + text.degeneration.seen) / 2)
 
     def _call_findings(self, finish: Finish) -> list[Finding]:
         last = max(self._calls, default=0)
@@ -205,21 +222,6 @@ class ChoiceInspector:
             for index, call in self._calls.items()
             for finding in call.findings(self._context.declared, finish, last=index == last)
         ]
-
-    def _repeated_calls(
-        self, calls: dict[int, Call], finish: Finish
-    ) -> Iterator[tuple[Finding, list[int]]]:
-        """Each finding comes with the indexes of the copies."""
-        if self._argument_size > MAX_ARGUMENTS:
-            return
-        for _, *copies in repeated_calls(calls, at_limit=finish is Finish.LENGTH):
-            explained = wanted_by(self._context).explains_count(count := len(copies) + 1)
-            if explained is not Explained.YES:
-                cause, detail, doubt = Cause.REPEATED_CALL, f"{count} times", bool(explained)
-                yield (
-                    Finding(cause, Place.ARGUMENTS, 0, Excerpt(), detail, copies[0], doubt),
-                    copies,
-                )
 
     def _leaks(self, place: Place) -> LeakDetector | None:
         return self.texts[place].leaks if place in self.texts else None
@@ -235,13 +237,16 @@ class ChoiceInspector:
                 found.append(finding)
         return found
 
-    def _new_calls(self, leaked: list[Call], parsed: list[Call]) -> tuple[Call, ...]:
+    def _new_calls(self, leaked: list[Call], parsed: list[Call], decayed: bool) -> tuple[Call, ...]:
+        """Equal calls are all meant, unless the turn has `decayed` or has not come to its end."""
         if not leaked:
             return ()
         known = {call_key(call) for call in parsed}
-        new = {key: call for call in leaked if (key := call_key(call)) not in known}
+        new = [call for call in leaked if call_key(call) not in known]
+        if decayed:
+            new = list({call_key(call): call for call in new}.values())
         room = len(new) if self._context.declared.parallel else 0 if parsed else 1
-        return tuple(new.values())[:room]
+        return tuple(new[:room]) if len(new) <= MAX_SALVAGED else ()
 
     def _swallowed(self, answered: bool, usage: Usage) -> list[Finding]:
         """Finds output that the engine generated but did not return."""

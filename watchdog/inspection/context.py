@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from .served_model import ServedModel
+
 
 @dataclass(frozen=True, slots=True)
 class DeclaredTools:
@@ -38,23 +40,22 @@ class Prompt:
 class Context:
     """What is known of one request. All its choices share it.
 
-    The tools and the prompt are read at most once, and for most responses never. `raw` marks a
-    route on which no parser runs, so that markup is expected. `model` is any text that names the
-    model; it tells which version of the markup the model should write.
+    The tools, the prompt and the model are read at most once, and for most responses never. `raw`
+    marks a route on which no parser runs, so that markup is expected.
     """
 
     def __init__(
         self,
         declared: Callable[[], DeclaredTools] = DeclaredTools,
         prompt: Callable[[], Prompt] = Prompt,
+        model: Callable[[], ServedModel] = ServedModel,
         *,
         raw: bool = False,
-        model: str = "",
     ) -> None:
         self._read_declared = declared
         self._read_prompt = prompt
+        self._read_model = model
         self.raw = raw
-        self.model = model
 
     @cached_property
     def declared(self) -> DeclaredTools:
@@ -63,3 +64,7 @@ class Context:
     @cached_property
     def prompt(self) -> Prompt:
         return self._read_prompt()
+
+    @cached_property
+    def model(self) -> ServedModel:
+        return self._read_model()

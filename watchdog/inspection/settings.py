@@ -16,4 +16,4 @@ class InspectionSettings(Section):
     """Further literal strings that count as leaked markup unless they are quoted or echoed."""
 
     runaway_chars: int = Field(default=2048, ge=512, le=32768)
-    """How many characters of degenerate text make a runaway, which repair mode stops."""
+    """How many characters of attribute salad make leaked markup a runaway, which repair stops."""

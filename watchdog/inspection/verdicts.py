@@ -36,11 +36,14 @@ class Cause(StrEnum):
     SCRIPT_SALAD = "script_salad"
     MOJIBAKE = "mojibake"
     TOKEN_SALAD = "token_salad"
+    JUNK_FRAGMENT = "junk_fragment"
+    WORD_RUN = "word_run"
     REPEATED_CALL = "repeated_call"
 
     UNPARSED_CALL = "unparsed_call"
     WRONG_DIALECT = "wrong_dialect"
     MARKUP_CUT_OFF = "markup_cut_off"
+    MARKUP_INTERRUPTED = "markup_interrupted"
     DAMAGED_MARKUP = "damaged_markup"
     NO_TOOLS = "no_tools"
     CALL_IN_REASONING = "call_in_reasoning"
@@ -86,15 +89,21 @@ _ADVICE = {
         "model.",
         Cause.TOKEN_SALAD: "Unless the temperature is very high, suspect the KV cache or the KV "
         "transfer: replay with the prefix cache bypassed.",
+        Cause.JUNK_FRAGMENT: "Suspect the KV cache, its data type or the quantization: replay with "
+        "the prefix cache bypassed.",
+        Cause.WORD_RUN: "Check for a repetition or frequency penalty, which bans the small words "
+        "in a long answer. Without one, suspect the KV cache.",
         Cause.REPEATED_CALL: "Check for greedy sampling, and that the model's end-of-turn token "
         "stops generation.",
     },
     Verdict.LEAK: {
         Cause.UNPARSED_CALL: "The call is well formed. If no call is ever parsed, check that "
         "--tool-call-parser is set and matches the model.",
-        Cause.WRONG_DIALECT: "The markup is not what this model version should write: check the "
-        "chat template, and --tool-call-parser, which also picks the prompt encoder.",
+        Cause.WRONG_DIALECT: "The markup is not in this model's format: check the chat template, "
+        "and --tool-call-parser, which also picks the prompt encoder.",
         Cause.MARKUP_CUT_OFF: "The output ended inside a call: raise max_tokens.",
+        Cause.MARKUP_INTERRUPTED: "The client hung up, or the request was aborted, inside a call: "
+        "see whether whole responses leak too.",
         Cause.DAMAGED_MARKUP: "The model misspelt its own markup: check sampling and "
         "quantization, or constrain it with strict tools.",
         Cause.NO_TOOLS: "No parser runs without tools or with tool_choice none: check that the "
@@ -181,7 +190,7 @@ class Finding:
 
 
 class Runaway(NamedTuple):
-    """Text that has certainly degenerated. The first `sound` characters of the field are good."""
+    """Degenerate text that does not end. The first `sound` characters of the field are good."""
 
     place: Place
     sound: int

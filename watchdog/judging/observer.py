@@ -9,7 +9,7 @@ from ..wire.compression import Inflater, is_plain
 from ..wire.decoding import MAX_DOCUMENT, TooLarge, Unreadable
 from ..wire.routes import ApiFormat
 from .judgement import Judgement, Skip
-from .transcript import JudgedRequest, Transcript
+from .transcript import JudgedRequest, ModelLookup, Transcript, model_named
 
 
 class Observer:
@@ -75,11 +75,10 @@ class Observer:
 class Judge:
     """Makes an observer for each response."""
 
-    def __init__(self, settings: InspectionSettings) -> None:
+    def __init__(self, settings: InspectionSettings, model: ModelLookup = model_named) -> None:
         compile_patterns(settings.markers)
         self.settings = settings
-        self.model = ""
-        """The model's name as the engine reports it; clients often use an alias."""
+        self.model = model
 
     def observer(
         self, api: ApiFormat, request: bytes, content_type: str, encoding: str = ""

@@ -1,9 +1,12 @@
 """Gathers the deltas of one response into inspected choices, and those into a judgement."""
 
+from collections.abc import Callable
+
 from ..inspection import output
 from ..inspection.choice import ChoiceInspector
 from ..inspection.context import Context, DeclaredTools, Prompt
 from ..inspection.output import Finish, Output
+from ..inspection.served_model import ServedModel
 from ..inspection.settings import InspectionSettings
 from ..inspection.verdicts import Place, Report, Verdict
 from ..wire.decoding import TooLarge, UnknownEncoding, Unreadable
@@ -25,21 +28,30 @@ def place_of(text: Text) -> Place:
     return _PLACES[text.reasoning]
 
 
-def context_for(request: ApiRequest, api: ApiFormat, engine_model: str = "") -> Context:
+ModelLookup = Callable[[str], ServedModel]
+"""Gives the model that has answered a request, which asked for the model of this name."""
+
+
+def model_named(name: str, parser: str | None = None) -> ServedModel:
+    """Where no engine can be asked, the name in the request is all that is known."""
+    return ServedModel.of([{"model_path": name}], parser)
+
+
+def context_for(request: ApiRequest, api: ApiFormat, model: ModelLookup = model_named) -> Context:
     def declared() -> DeclaredTools:
         return DeclaredTools(request.schemas, request.allowed, request.parallel, request.structured)
 
     def prompt() -> Prompt:
         return Prompt(**request.texts, tool_descriptions=request.descriptions)
 
-    return Context(declared, prompt, raw=api.raw, model=engine_model or request.model)
+    return Context(declared, prompt, lambda: model(request.model), raw=api.raw)
 
 
 class JudgedRequest:
     """The request whose response is judged. If it is unreadable, its tools are unknown."""
 
     def __init__(
-        self, api: ApiFormat, body: bytes, settings: InspectionSettings, model: str
+        self, api: ApiFormat, body: bytes, settings: InspectionSettings, model: ModelLookup
     ) -> None:
         self.api = api
         self.settings = settings
@@ -47,7 +59,9 @@ class JudgedRequest:
         try:
             self.parsed = request = ApiRequest(api, body)
         except Unreadable:
-            self.context = Context(lambda: DeclaredTools(known=False), raw=api.raw)
+            self.context = Context(
+                lambda: DeclaredTools(known=False), model=lambda: model(""), raw=api.raw
+            )
             self.facts = RequestFacts()
         else:
             self.context = context_for(request, api, model)
@@ -58,19 +72,22 @@ class JudgedRequest:
                 request.dp_rank,
                 request.conversation,
                 request.user,
+                request.token_limit,
+                request.has_stop,
+                request.keeps_thinking,
             )
 
 
 class ChoiceTranscript:
     """The inspector of one choice, and the part of its output that is kept as evidence."""
 
-    __slots__ = ("finish", "ids", "inspector", "kept", "reason", "truncated")
+    __slots__ = ("finish", "hit_stop", "ids", "inspector", "kept", "reason", "truncated")
 
     def __init__(self, request: JudgedRequest) -> None:
         self.inspector = ChoiceInspector(request.context, request.settings)
         self.kept = (bytearray(), bytearray())
         """The content and the reasoning, in UTF-8."""
-        self.truncated = False
+        self.truncated = self.hit_stop = False
         self.ids: dict[int, str] = {}
         self.reason: str | None = None
         self.finish = _INTERRUPTED
@@ -79,8 +96,9 @@ class ChoiceTranscript:
         content, reasoning = self.kept
         calls = tuple(self.inspector.calls.values())
         produced = Output(content.decode(), reasoning.decode(), calls, self.finish, usage)
+        other = self.inspector.other_output
         return JudgedChoice(
-            index, produced, report, self.reason, self.truncated, self.inspector.other_output
+            index, produced, report, self.reason, self.truncated, other, self.hit_stop
         )
 
 
@@ -117,7 +135,7 @@ class Transcript:
             self.keep(delta).inspector.text(place_of(delta)).feed(delta.text)
         elif type(delta) is Stop:
             choice = self.choice(delta.choice)
-            choice.reason = delta.reason
+            choice.reason, choice.hit_stop = delta.reason, delta.by_stop_string
             choice.finish = _FINISHES.get(delta.reason, _INTERRUPTED)
         elif type(delta) is Usage:
             self.usage = merge_usage(self.usage, delta)

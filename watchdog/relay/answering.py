@@ -374,8 +374,8 @@ class Answering(Exchange, ABC):
         self._send(ending.data)
         if ending.continues:
             first, words = self._filter, self._sound_words
-            assert isinstance(first, RepairFilter) and words and words.cut
-            second = SecondPartFilter(first, words.cut, self._context, self.response)
+            assert isinstance(first, RepairFilter) and words
+            second = SecondPartFilter(first, words, self._context, self.response)
             self._filter = second
             self._continue_bad_turn(second)
         elif ending.retry_body is not None:

@@ -9,10 +9,10 @@ from ..continuation.cut import Cut, examine
 from ..continuation.delivered import Delivered
 from ..continuation.joining import Spent
 from ..continuation.obstacles import CannotContinue
-from ..inspection.degeneration.loops import without_repeats
 from ..judging.judgement import Judgement
 from ..repair.actions import Action, Ending, RepairOutcome
 from ..repair.base import MayRetry
+from ..wire.decoding import MAX_DOCUMENT
 from ..wire.errors import error_event
 from ..wire.preamble import carries_output
 from ..wire.responses import next_sequence_number
@@ -29,26 +29,25 @@ from .repair_filter import RepairFilter
 class SoundWords:
     """Tells repair whether the client's text can be continued, and keeps the `cut` if it can."""
 
-    __slots__ = ("_api", "_body", "_context", "_delivered", "cut")
+    __slots__ = ("_api", "_body", "_context", "_delivered", "after_loop", "cut")
 
     def __init__(
         self, context: RelayContext, api: ApiFormat, body: bytes, delivered: Delivered
     ) -> None:
         self._context, self._api, self._body, self._delivered = context, api, body, delivered
         self.cut: Cut | None = None
+        self.after_loop = False
 
     def can_continue(self, period: int) -> bool:
         judge, parser = self._context.inspection.judge, self._context.backend.tool_parser
         try:
-            cut = examine(self._api, self._body, self._delivered, judge, parser)
+            self.cut = examine(self._api, self._body, self._delivered, judge, parser, period)
         except CannotContinue:
             return False
         except Exception as error:
             self._context.inspection.fault(error)
             return False
-        # A model that is shown its own repeats goes on repeating, however sound its cache is.
-        answer = without_repeats(cut.turn.answer, period)
-        self.cut = cut._replace(turn=cut.turn._replace(answer=answer))
+        self.after_loop = period > 0
         return True
 
 
@@ -61,10 +60,18 @@ class SecondPartFilter(ResponseFilter):
     retrying = True
 
     def __init__(
-        self, first: RepairFilter, cut: Cut, context: RelayContext, response: ClientResponse
+        self,
+        first: RepairFilter,
+        words: SoundWords,
+        context: RelayContext,
+        response: ClientResponse,
     ) -> None:
+        assert words.cut
         self.head = first.head
-        self.cut = cut
+        self.cut = words.cut
+        self._on_trial = bytearray() if words.after_loop else None
+        """After a loop, the rest waits here for its verdict. If it loops too, the model may mean
+        to, and the client must not get the same copies again."""
         self.spent = Spent()
         """Set once the request for the rest has been planned."""
         self._first = first
@@ -90,10 +97,18 @@ class SecondPartFilter(ResponseFilter):
         assert self._second
         _, joined = self._second
         released = joined.feed(data)
+        self.runaway, self.crashed = joined.runaway, joined.crashed
+        if self._on_trial is not None and len(self._on_trial) < MAX_DOCUMENT and not self.crashed:
+            self._on_trial += released
+            return b""
+        released = self._take_trial() + released
         if released and not self._has_added:
             self._has_added = carries_output(self.cut.client_api, released)
-        self.runaway, self.crashed = joined.runaway, joined.crashed
         return released
+
+    def _take_trial(self) -> bytes:
+        held, self._on_trial = self._on_trial, None
+        return bytes(held or b"")
 
     def end(self, *, complete: bool, may_retry: MayRetry) -> Ending:
         assert self._second
@@ -106,7 +121,7 @@ class SecondPartFilter(ResponseFilter):
         if outcome is not RepairOutcome.SUCCEEDED and not self._has_added:
             return self._first_ending()
         first.actions += [each for each in inner.repairer.actions if each[0] is not Action.RETRY]
-        return Ending(rest)
+        return Ending(self._take_trial() + rest)
 
     def retry_failed(self) -> Ending:
         self._ended = True

@@ -14,7 +14,7 @@ from .choice import RepairedChoice
 
 MayRetry = Callable[[], bool]
 CanContinue = Callable[[int], bool]
-"""Whether the turn can go on from what the client has. It is given the period of the repeat in
+"""Whether the turn can go on from what the client has. It is given the period of the loop in
 which that text ends, or 0."""
 
 
@@ -128,7 +128,7 @@ class Repairer(ABC):
     def _has_sound_beginning(self, choice: RepairedChoice) -> bool:
         if self._can_continue is None or choice.released_degenerate_text:
             return False
-        return self._can_continue(choice.held_period)
+        return self._can_continue(choice.loop_period)
 
     def _note_actions(self, repaired: Mapping[int, RepairedChoice]) -> None:
         done = [action for choice in repaired.values() for action in choice.actions]

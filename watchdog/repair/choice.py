@@ -14,9 +14,6 @@ from .actions import Action
 
 MAX_HELD = 2 << 20
 """The most characters that may be held back. Past this, they are released at once."""
-MAX_SUSPECT = 4096
-"""The most characters of a repeat that are held on suspicion. Past this, the turn holds no more."""
-_EXACT_REPEATS = (Cause.LOOP, Cause.FLOOD)
 
 
 class RepairedChoice(NamedTuple):
@@ -27,17 +24,16 @@ class RepairedChoice(NamedTuple):
     actions: list[Action]
     released: int = 0
     """How many characters of the engine's content were released before the end."""
-    held_period: int = 0
-    """The period of the repeat that was being held at the end, if there was one."""
+    loop_period: int = 0
+    """Not 0 if the content ends in a loop of exact copies, from whose first it can go on."""
 
     @property
     def released_degenerate_text(self) -> bool:
-        """Whether a fault of this kind began in the released content, and was not being held."""
-        return any(
+        """Whether the client has degenerate content, other than such a loop."""
+        return not self.loop_period and any(
             finding.verdict is Verdict.DEGENERATE
             and finding.place is Place.CONTENT
             and finding.offset < self.released
-            and not (finding.doubtful or (self.held_period and finding.cause in _EXACT_REPEATS))
             for finding in self.report.findings
         )
 
@@ -46,13 +42,7 @@ class ChoiceRepairer:
     """Repairs one choice. If `streaming`, prose is released at once, otherwise only by `finish`."""
 
     def __init__(
-        self,
-        index: int,
-        choice: ChoiceTranscript,
-        *,
-        streaming: bool,
-        may_retry: bool = True,
-        may_continue: bool = False,
+        self, index: int, choice: ChoiceTranscript, *, streaming: bool, may_retry: bool = True
     ) -> None:
         self._index = index
         self._choice = choice
@@ -68,9 +58,6 @@ class ChoiceRepairer:
         self._place = Place.REASONING
         self._answering = not may_retry
         """The answer has begun, or no retry is possible anyway, so blank text need not wait."""
-        self._holds_repeats = may_continue
-        self.suspect_period = 0
-        """Not 0 while the content ends in a suspect repeat, so that more of it will be held."""
 
     @property
     def holding(self) -> bool:
@@ -80,28 +67,21 @@ class ChoiceRepairer:
     def may_batch(self, place: Place) -> bool:
         """Whether more prose in this field would be released unchanged, and so may be batched."""
         begun = place is Place.REASONING or self._answering
-        waits = self._thinking or self.suspect_period or self.holding
-        return begun and place is self._place and not waits
+        return begun and place is self._place and not (self._thinking or self.holding)
 
     def feed(self, delta: Text) -> list[Text] | None:
         """Returns the text to release now, or None to release `delta` itself unchanged."""
         place, text = place_of(delta), delta.text
-        field = self._inspector.text(place)
-        segments = field.feed(text)
+        segments = self._inspector.text(place).feed(text)
         if segments is None and place is self._place and not (self._must_hold or self._thinking):
-            if field.degeneration.repeat:
-                self._must_hold = self._follow_repeat(place)
             return None
         if place is not self._place:
             self._place = place
             if place is Place.CONTENT and Place.REASONING in self._inspector.texts:
                 self._hold(Place.REASONING, self._inspector.text(Place.REASONING).flush())
         self._hold(place, [text] if segments is None else segments)
-        # The text that raises a suspicion passes, since a batch has been sent before it is fed.
-        if self.suspect_period and self._follow_repeat(place):
-            return []
         texts = self._release() if self._streaming else []
-        self._must_hold = bool(self._held) or not self._streaming or self._follow_repeat(place)
+        self._must_hold = bool(self._held) or not self._streaming
         return None if texts == [delta] else _joined(texts)
 
     def finish(self, finish: Finish, usage: Usage) -> RepairedChoice:
@@ -127,7 +107,7 @@ class ChoiceRepairer:
         ended = finish is Finish.STOP or (repeated and finish is Finish.LENGTH)
         if report.salvaged or (calls and certain and ended):
             finish = Finish.TOOL_CALLS
-        elif report.runaway and not (calls and finish.normal):
+        elif report.runaway:
             finish = Finish.LENGTH
         elif report.broken and not calls and finish is Finish.TOOL_CALLS:
             finish = Finish.STOP
@@ -140,25 +120,15 @@ class ChoiceRepairer:
             Action.STOP_RUNAWAY: report.runaway is not None and finish is Finish.LENGTH,
         }
         actions = [each for each in applies if applies[each]]
-        return RepairedChoice(report, finish, rewrite, actions, released, self.suspect_period)
+        content = self._inspector.texts.get(Place.CONTENT)
+        period = content.degeneration.loop_period if content else 0
+        return RepairedChoice(report, finish, rewrite, actions, released, period)
 
     def abandon(self) -> list[Text]:
         """Returns all the text that is held, unrepaired."""
         self._flush()
         held, self._held = self._held, []
         return _joined([Text(self._index, _text(i), place is Place.REASONING) for place, i in held])
-
-    def _follow_repeat(self, place: Place) -> bool:
-        """Whether the content ends in a suspect repeat, of which more may be held."""
-        self.suspect_period = 0
-        if self._holds_repeats and place is Place.CONTENT and not self._thinking:
-            detector = self._inspector.text(place).degeneration
-            # A runaway ends the stream with the engine's current read, so that bounds it.
-            if self._held_size > MAX_SUSPECT and detector.runaway_from is None:
-                self._holds_repeats = False
-            else:
-                self.suspect_period = detector.suspect_period(MAX_SUSPECT)
-        return bool(self.suspect_period)
 
     def _released_content(self) -> int:
         content = self._inspector.texts.get(Place.CONTENT)
@@ -176,8 +146,8 @@ class ChoiceRepairer:
     def _release(self) -> list[Text]:
         """Releases everything up to the last prose. The rest may yet lead to a call or a retry."""
         held, full = self._held, self._held_size > MAX_HELD
-        end, leaks = len(held), self._inspector.text(self._place).leaks
-        if leaks and leaks.undecided and not full:
+        end = len(held)
+        if self._inspector.text(self._place).call_is_undecided and not full:
             end = next((i for i in range(self._seen, end) if isinstance(held[i][1], Leak)), end)
             end = 0 if self._holds_leak else end
         while end > self._seen and not full and not self._may_end_on(*held[end - 1]):

@@ -5,7 +5,6 @@ inspected later, in a batch. Anything else takes the full path.
 """
 
 import re
-import sys
 
 from msgspec.json import Decoder
 
@@ -16,17 +15,14 @@ from ..wire.text_batching import Lane, TextBatcher
 
 _STRING = Decoder(str)
 _NEEDS_DECODING = frozenset(b"\\") | {start.encode()[0] for start in MARKUP_STARTS}
-MAX_UNREAD_CONTENT = 256
-"""Bytes of text in a batch where a loop is to be held. With more, it is noticed too late."""
 
 
 class PlainTextLane(Lane):
-    __slots__ = ("_check_shape", "max_unread", "preceding")
+    __slots__ = ("_check_shape", "preceding")
 
     def __init__(self, shape: re.Pattern[bytes]) -> None:
         super().__init__(shape)
         self._check_shape, self.check = self.check, PlainTextLane._is_plain  # type: ignore[assignment]
-        self.max_unread = sys.maxsize
         self.preceding = ""
         """The last two characters before this batch, to catch markup that spans two batches."""
 
@@ -38,9 +34,7 @@ class PlainTextLane(Lane):
     def _is_plain(self, frame: re.Match[bytes]) -> bool:
         if self._check_shape and not self._check_shape(self, frame):
             return False
-        if len(text := frame["text"]) + len(self.text) > self.max_unread:
-            return False
-        if _NEEDS_DECODING.isdisjoint(text):
+        if _NEEDS_DECODING.isdisjoint(text := frame["text"]):
             return True
         try:
             piece = _STRING.decode(b'"%b"' % text)

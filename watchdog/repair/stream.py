@@ -19,7 +19,7 @@ from ..wire.text_batching import TextBatcher
 from .actions import Action, Ending, RepairOutcome
 from .base import CanContinue, MayRetry, Repairer
 from .choice import ChoiceRepairer, RepairedChoice
-from .fast_frames import MAX_UNREAD_CONTENT, ArgumentBatcher, PlainTextLane
+from .fast_frames import ArgumentBatcher, PlainTextLane
 from .held_frames import Frame, HeldFrames
 
 _FRAMES_PER_BATCH = 32
@@ -36,8 +36,6 @@ class EngineStream:
         self.choices: dict[int, ChoiceRepairer] = {}
         self.repaired: dict[int, RepairedChoice] = {}
         self.single_choice = request.parsed is not None and request.parsed.choices == 1
-        self.may_continue = False
-        """Whether a turn that goes bad can be continued, which makes a repeat worth holding."""
         self.held = HeldFrames()
         self.plain_text = TextBatcher(PlainTextLane)
         self.arguments = ArgumentBatcher()
@@ -50,11 +48,7 @@ class EngineStream:
         if index not in self.choices:
             choice = self.transcript.choice(index)
             self.choices[index] = ChoiceRepairer(
-                index,
-                choice,
-                streaming=True,
-                may_retry=self.single_choice,
-                may_continue=self.may_continue,
+                index, choice, streaming=True, may_retry=self.single_choice
             )
         return self.choices[index]
 
@@ -90,7 +84,7 @@ class StreamRepairer(Repairer):
     def allow_continuation(self, can_continue: CanContinue) -> None:
         parsed = self._request.parsed
         if parsed and self._first.single_choice and not parsed.paired:
-            self._can_continue, self._first.may_continue = can_continue, True
+            self._can_continue = can_continue
 
     def catch_up(self, batch: bytes) -> None:
         stream = self._current
@@ -102,8 +96,6 @@ class StreamRepairer(Repairer):
                 if isinstance(delta, Text):
                     self._writer.note_sent_text(delta, frame)
                     self._repair(stream, delta)
-                    if stream.choices[delta.choice].suspect_period:
-                        stream.plain_text.close(delta.choice)
                 else:
                     if not arguments:
                         self._writer.note_frame(frame, sent=True)
@@ -261,8 +253,6 @@ class StreamRepairer(Repairer):
                     lane = plain_text.open(text.choice, frame.data)
                     if isinstance(lane, PlainTextLane):
                         lane.preceding = text.text[-2:]
-                        if stream.may_continue and not text.reasoning:
-                            lane.max_unread = MAX_UNREAD_CONTENT
         return plain_text if plain_text.lanes and not held else None
 
     def _repair(self, stream: EngineStream, text: Text) -> list[Text] | None:

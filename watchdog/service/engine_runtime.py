@@ -17,6 +17,7 @@ from ..health.metrics import HealthMetrics
 from ..health.monitor import Hooks, Monitor
 from ..health.state_log import StateLog
 from ..incidents.service import IncidentService
+from ..inspection.served_model import ServedModel
 from ..integrity.metrics import IntegrityMetrics
 from ..judging.judgement import Judgement
 from ..judging.observer import Judge
@@ -44,6 +45,11 @@ from .recovery_relay import RecoveryRelay
 from .routed_service import Member, Router, Service, judge_service, take_stale, worth_waiting_for
 from .stalls import stall_of
 
+_FORMAT_UNKNOWN = (
+    "The model's format is not known, so repair makes no calls from leaked markup: "
+    "set repair.parser."
+)
+
 log = structlog.get_logger()
 
 
@@ -68,7 +74,7 @@ class EngineRuntime:
         self.name, self.upstream = own.name, own.upstream
         self._own = own
         self._services = services
-        self._judge = Judge(config.inspection)
+        self._judge = Judge(config.inspection, lambda _: self.served_model())
         self._state_log = StateLog()
         self._saving: asyncio.Task[None] | None = None
         metrics = EngineMetrics(services.relay_metrics, own.name)
@@ -128,7 +134,7 @@ class EngineRuntime:
 
     def reconfigure(self, own: EngineConfig, config: Config) -> None:
         self._own = own
-        self._judge.settings = config.inspection
+        self._judge.settings, self._parser = config.inspection, config.repair.parser
         self._relay.reconfigure(config.relay, config.repair if config.mode is Mode.REPAIR else None)
         self.monitor.settings = config.health
         self._spike_threshold = config.spikes.threshold
@@ -188,6 +194,15 @@ class EngineRuntime:
         paired = [each for each in others if each.role.is_disaggregated]
         return paired if paired and self._own.peers is None else others
 
+    def served_model(self) -> ServedModel:
+        """A router serves the model of the engines behind it, and a fallback must have the same."""
+        described = [
+            {**(engine._arguments or {}), **identity.model_facts}
+            for engine in (*self.engines_behind(), self)
+            if (identity := engine.monitor.identity or engine._identity)
+        ]
+        return ServedModel.of(described, self._parser)
+
     def routers_before(self) -> list["EngineRuntime"]:
         return [each for each in self._services.engines.values() if self in each.engines_behind()]
 
@@ -203,6 +218,9 @@ class EngineRuntime:
     def status(self) -> dict[str, Any]:
         described = self.monitor.described().as_json()
         del described["evidence"]["log"]  # The log may hold text, and this route needs no token.
+        repairs = self._relay.repair and self._relay.inspects and self.monitor.identity
+        if repairs and not self.served_model().is_known:
+            described["notes"] = [*described["notes"], _FORMAT_UNKNOWN]
         return {
             "name": self.name,
             **described,
@@ -355,7 +373,6 @@ class EngineRuntime:
             self._saving = asyncio.create_task(self._save_evidence())
 
     def _on_start(self, identity: Identity, version: str | None, arguments: dict[str, Any]) -> None:
-        self._judge.model = identity.model_path
         if self._arguments is not None and flags_differ(self._arguments, arguments):
             for engine in (self, *self.routers_before()):
                 engine.degradation.detector.forget_record()

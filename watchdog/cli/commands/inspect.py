@@ -39,7 +39,7 @@ def inspect(
     from ...api import judge_saved
     from ...config.sources import load_config
 
-    settings, asked = load_config(config).inspection, _read_request(request) if request else None
+    settings, asked = load_config(config), _read_request(request) if request else None
     results: list[dict[str, Any]] = []
     problems: list[str] = []
     for path in files or [Path("-")]:
@@ -49,7 +49,7 @@ def inspect(
                 if isinstance(saved, UserError):
                     problems.append(str(saved))
                     continue
-                judgement = judge_saved(saved, asked, settings)
+                judgement = judge_saved(saved, asked, settings.inspection, settings.repair.parser)
                 results.append(_result(name, saved.line, judgement))
                 if judgement.verdict is None:
                     reason = str(judgement.skipped).replace("_", " ")

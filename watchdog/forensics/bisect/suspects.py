@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from ...common.errors import UserError
 from ...engine.command import option
-from ..doctor.families import family_of
+from ...inspection.families import family_of
 from ..doctor.flag_checks import Setup
 from .command_line import Edit, present, read_edit
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...common.durations import format_duration
 from ...engine.weight_cache import DAEMON_MODULE
-from .families import Family, family_of, foreign_maker
+from ...inspection.families import Family, family_of, foreign_maker
 
 _TRACKER = "https://github.com/sgl-project/sglang"
 _SLOW_LOAD = 60.0

@@ -1,8 +1,12 @@
 """Sends a generation request to an engine, and judges the answer as the relay would."""
 
+import asyncio
 from typing import Any, NamedTuple, Self
 
 from ...common.http import HttpClient, HttpError
+from ...engine.client import EngineClient, Identity
+from ...engine.roles import Role
+from ...inspection.served_model import ServedModel
 from ...inspection.settings import InspectionSettings
 from ...judging.judgement import Judgement
 from ...judging.observer import Judge
@@ -21,7 +25,8 @@ class Sender:
     def __init__(self, api_key: str | None, timeout: float, settings: InspectionSettings) -> None:
         self._api_key = api_key
         self._timeout = timeout
-        self._judge = Judge(settings)
+        self._settings = settings
+        self._judges: dict[str, asyncio.Task[Judge]] = {}
         # If the requests pass through a relay, it neither counts them in a spike nor repairs them.
         self._http = HttpClient(
             {"X-Watchdog-Replay": "1", "X-Watchdog-Repair": "off", REPLAY_HEADER.decode(): "1"}
@@ -39,7 +44,9 @@ class Sender:
         """A `salted` request asks to bypass the prefix cache. Its usage says whether it did."""
         api, url, body = api_for("POST", path), upstream + path, encode(request)
         assert api is not None
-        headers = {}
+        if upstream not in self._judges:
+            self._judges[upstream] = asyncio.create_task(self._judge_for(upstream))
+        judge, headers = await asyncio.shield(self._judges[upstream]), {}
         if salted:
             body = with_fresh_salt(body)
             headers[SALT_HEADER.decode()] = (own_salt(body) or b"").decode()
@@ -50,7 +57,7 @@ class Sender:
                 if response.status != 200:
                     hint = "; set SGLANG_WATCHDOG_API_KEY" if response.status in (401, 403) else ""
                     return Sent(problem=f"HTTP {response.status}{hint}")
-                observer = self._judge.observer(api, body, response.content_type)
+                observer = judge.observer(api, body, response.content_type)
                 async for data in response.content.iter_any():
                     observer.feed(data)
         except HttpError as error:
@@ -59,3 +66,13 @@ class Sender:
         if not judgement.verdict:
             return Sent(problem=str(judgement.skipped).replace("_", " "))
         return Sent(judgement)
+
+    async def _judge_for(self, upstream: str) -> Judge:
+        """The engine is asked once which model it serves, since that decides what is markup."""
+        client = EngineClient(upstream, self._api_key)
+        try:
+            found = await client.identify(Role.REGULAR)
+        finally:
+            await client.close()
+        model = ServedModel.of([found.model_facts] if isinstance(found, Identity) else [])
+        return Judge(self._settings, lambda _: model)

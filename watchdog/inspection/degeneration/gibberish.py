@@ -1,4 +1,7 @@
-"""Finds gibberish: loose tag attributes, words of mixed scripts, and mojibake."""
+"""Finds gibberish by its form: loose attributes, mojibake, mixed scripts and decayed wording.
+
+Good text can look like any of these, so such a finding is asked for again and is never cut.
+"""
 
 import re
 import unicodedata
@@ -6,8 +9,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ..verdicts import Cause
-
-BYTE_LEVEL = "byte-level token symbols"
+from .salad import salad_passages
+from .wording import junk_fragment, word_run
 
 _WELL_FORMED = re.compile(
     r"""(?:invoke|parameter)\s+name="[^"<>\n]*"(?:\s+string="[^"<>\s]*")?\s*/?>"""
@@ -32,6 +35,8 @@ _SCRIPTS = {
     )
     for name in names.split()
 }  # fmt: skip
+_INTRUDER = re.compile(r"([A-Z])\.? \1\1+((?!\1)([A-Z])\3{1,11})(?=\1*\.? \1+\.? \1)")
+"""Among words of one script, a word that goes on in another. It reads `_SCRIPT_OF`'s letters."""
 _EAST_ASIAN = {_SCRIPTS[name] for name in ("LATIN", "CJK", "HANGUL")}
 
 
@@ -56,13 +61,35 @@ class Gibberish(NamedTuple):
     cause: Cause
     start: int
     detail: str
+    lead: int = 0
+    """How many characters after `start` may still be sound, since only its passage is known."""
+
+    @property
+    def typical(self) -> int:
+        return self.start + self.lead
 
 
-def find_gibberish(text: str) -> Gibberish | None:
+def find_gibberish(text: str, recent: int, *, at_limit: bool) -> Gibberish | None:
+    """Judges the last `recent` characters. The measures of wording read what precedes too."""
+    skipped = max(len(text) - recent, 0)
+    if found := _in_passage(text[skipped:]):
+        return found._replace(start=skipped + found.start)
+    if (at := junk_fragment(text)) is not None:
+        return Gibberish(Cause.JUNK_FRAGMENT, at, "one fragment crowds out the words")
+    if (at := word_run(text, at_limit=at_limit)) is not None:
+        return Gibberish(Cause.WORD_RUN, at, "words without a sentence", 200)
+    return None
+
+
+def _in_passage(text: str) -> Gibberish | None:
     found = _attributes(text) if '">' in text else None
-    if found or text.isascii():
+    if not (found or text.isascii()):
+        found = _mojibake(text) or _scripts(text)
+    if found:
         return found
-    return _mojibake(text) or _scripts(text)
+    for start, end in salad_passages(text):
+        return Gibberish(Cause.TOKEN_SALAD, start, "unlike language or code", (end - start) // 2)
+    return None
 
 
 def _attributes(text: str) -> Gibberish | None:
@@ -89,7 +116,7 @@ def _mojibake(text: str) -> Gibberish | None:
         plain = _TOKEN_NAME.sub(lambda token: " " * len(token[0]), text)
         joints = list(_BYTE_LEVEL.finditer(plain))
         if len(joints) >= max(6, text.count(" ") // 2):
-            return Gibberish(Cause.MOJIBAKE, joints[0].start(), BYTE_LEVEL)
+            return Gibberish(Cause.MOJIBAKE, joints[0].start(), "byte-level token symbols")
     misread = list(_MISREAD.finditer(text))
     if len(misread) >= max(8, len(text) // 80):
         return Gibberish(Cause.MOJIBAKE, misread[0].start(), "UTF-8 read as single bytes")
@@ -99,9 +126,16 @@ def _mojibake(text: str) -> Gibberish | None:
 def _scripts(text: str) -> Gibberish | None:
     """Real text changes script between words. Gibberish mixes many scripts inside its words."""
     count = len(set("".join(set(text)).translate(_SCRIPT_OF)) - {" ", "."})
-    if count < 3:
+    if count < 2:
         return None
     scripts = text.translate(_SCRIPT_OF)
+    intruders = {
+        text[slice(*found.span(2))]: found.start() for found in _INTRUDER.finditer(scripts)
+    }
+    if len(intruders) >= 4:
+        return Gibberish(Cause.SCRIPT_SALAD, min(intruders.values()), "foreign tokens inside words")
+    if count < 3:
+        return None
     glued: list[tuple[int, frozenset[str]]] = []
     spaced: list[tuple[int, frozenset[str]]] = []
     for left, right in pairwise(_RUNS.finditer(scripts)):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache
 
+from ..sentences import SENTENCE
 from . import tokens
 from .brackets import BracketCounter, Ending
 from .dialects import DIALECTS
@@ -16,7 +17,7 @@ MAX_GAP = 120
 """This many characters without markup end a block."""
 
 _OPENERS = [(dialect, re.compile(dialect.opener)) for dialect in DIALECTS]
-_HEADERS = [(dialect.name, re.compile(dialect.header)) for dialect in DIALECTS if dialect.header]
+_HEADERS = [dialect.header for dialect in DIALECTS if dialect.header]
 LOOSE_ATTRIBUTE = r'\b(?:name|string|index)="|">'
 _NAMED_GROUP = re.compile(r"\(\?P<\w+>")
 _TOKENS = (
@@ -28,7 +29,7 @@ _TOKENS = (
 )
 _NEXT = re.compile(
     "(?P<call>{})|(?P<tag>{})|(?P<end>`|~~~|{})|(?P<debris>(?:{})[^\n<`]{{0,80}})".format(
-        _NAMED_GROUP.sub("(?:", "|".join(dialect.opener for dialect in DIALECTS)),
+        _NAMED_GROUP.sub("(?:", "|".join(dict.fromkeys(dialect.opener for dialect in DIALECTS))),
         "|".join(dialect.tag for dialect in DIALECTS),
         "|".join(_TOKENS).replace(r"\A", NEVER),
         LOOSE_ATTRIBUTE,
@@ -37,7 +38,6 @@ _NEXT = re.compile(
 _CLOSER = re.compile(
     r"</|<tool_call\||<[|｜](?:tool.calls?.end|call|end|END|tools_suffix|\w{6}_end)"
 )
-_SENTENCE = re.compile(r"(?:[^\W\d_]+,? ){4}")
 _DEBRIS = re.compile(LOOSE_ATTRIBUTE)
 
 
@@ -91,7 +91,7 @@ class Block:
 
 def _is_prose(line: str) -> bool:
     if _DEBRIS.search(line):
-        return _SENTENCE.search(line) is not None
+        return SENTENCE.search(line) is not None
     return any(character.isalpha() for character in line)
 
 
@@ -120,8 +120,8 @@ class BlockReader:
         self._call: BlockPart | None = None
         self._body: list[str] = []
         self._brackets = BracketCounter(block.dialect.notation)
-        self._headed: set[str] = set()
-        """The dialects whose header this block has had."""
+        self._header = ""
+        """The pattern of the last header that this block has had."""
         if block.dialect.bare:
             self._call = BlockPart(PartKind.CALL, "", block.dialect)
 
@@ -158,7 +158,7 @@ class BlockReader:
         self._add_gap(text[position:gap_end])
         if found.lastgroup == "tag":
             parts.append(BlockPart(PartKind.TAG, found[0]))
-            self._headed.update(name for name, header in _HEADERS if header.fullmatch(found[0]))
+            self._header = next((h for h in _HEADERS if re.fullmatch(h, found[0])), self._header)
         elif found.lastgroup == "call":
             self._begin_call(text, found.start())
         return found.end(), False
@@ -171,21 +171,23 @@ class BlockReader:
             parts.append(BlockPart(PartKind.GAP, text))
 
     def _begin_call(self, text: str, position: int) -> None:
-        for dialect, pattern in _OPENERS:
-            if opener := pattern.match(text, position):
-                groups = opener.groupdict()
-                self._call = BlockPart(PartKind.CALL, opener[0], dialect, groups.get("name"))
-                self._brackets = BracketCounter(dialect.notation)
-                if groups.get("empty"):
-                    self._end_call("", complete=True)
-                return
+        fitting = [(d, found) for d, opener in _OPENERS if (found := opener.match(text, position))]
+        dialect, opener = min(fitting, key=lambda each: self._lacks_header(each[0]))
+        groups = opener.groupdict()
+        self._call = BlockPart(PartKind.CALL, opener[0], dialect, groups.get("name"))
+        self._brackets = BracketCounter(dialect.notation)
+        if groups.get("empty"):
+            self._end_call("", complete=True)
+
+    def _lacks_header(self, dialect: Dialect) -> bool:
+        return dialect.header not in ("", self._header)
 
     def _end_call(self, closer: str, *, complete: bool) -> None:
         call, self._call = self._call, None
         if call:
             body, self._body = "".join(self._body), []
             call.text += body + closer
-            if call.dialect and call.dialect.header and call.dialect.name not in self._headed:
+            if call.dialect and self._lacks_header(call.dialect):
                 complete = False
             call.body = body if complete and not self.tainted else None
             self.block.parts.append(call)

@@ -18,32 +18,38 @@ def _wrapped_json(
     return Dialect(name, signature=tag, tag=tag, opener=opener + JSON_NEXT, notation=notation)
 
 
-BARE_JSON = Dialect(
-    "json",
-    signature=rf"(?<=(?:\A|\n) {{0,3}})(?:\[{SPACE})?\{{{SPACE}"
-    rf'(?:(?:"type": ?"function",{SPACE})?(?:"function": ?\{{{SPACE})?'
-    rf'"name": ?"(?P<tool>{NAME})",{SPACE})?'
-    r'"(?:arguments|parameters|tool_calls)" ?:',
-    tag=NEVER,
-    opener=NEVER,
-    bare=True,
+_DEEPSEEK_CALL, _DEEPSEEK_SEP = _DEEPSEEK.format("call▁begin"), _DEEPSEEK.format("sep")
+_DEEPSEEK_V31 = Dialect(
+    "deepseek_v31",  # Step 3 spells the same tokens with underscores.
+    signature=_DEEPSEEK.format("(?:(?:calls?|outputs?)▁(?:begin|end)|sep)")
+    + r"|<｜tool_(?:calls?_(?:begin|end)|sep)｜>",
+    tag=rf"(?:```{SPACE})?<[|｜]tool▁[a-z▁]{{3,16}}[|｜]>|<｜tool_[a-z_]{{3,16}}｜>",
+    opener=rf"{_DEEPSEEK_CALL}(?P<name>{NAME}){_DEEPSEEK_SEP}{JSON_NEXT}",
+)
+_HERMES = Dialect(
+    "hermes",  # Qwen 2.5 and 3 too.
+    signature=rf"</?tool_call>|<function_call>{SPACE}\{{",
+    tag=r"</?(?:tool|function)_call>",
+    opener=f"<tool_call>{JSON_NEXT}",
+)
+_PYTHON_NEXT = rf"{SPACE}(?=(?:\[{SPACE})?{_FUNCTION}\()"
+_LFM2 = Dialect(
+    "lfm2",  # Its closer is also one of Kimi's tokens.
+    signature=_PYTHON_TAG,
+    tag=_PYTHON_TAG,
+    opener=rf"<\|tool_call_start\|>{_PYTHON_NEXT}",
+    notation=Notation.PYTHON,
 )
 BRACKET_DIALECTS = (
-    Dialect(
-        "deepseek_v3",  # R1 and V3.1 too; Step 3 spells the same tokens with underscores.
-        signature=_DEEPSEEK.format("(?:(?:calls?|outputs?)▁(?:begin|end)|sep)")
-        + r"|<｜tool_(?:calls?_(?:begin|end)|sep)｜>",
-        tag=rf"(?:```{SPACE})?<[|｜]tool▁[a-z▁]{{3,16}}[|｜]>|<｜tool_[a-z_]{{3,16}}｜>",
-        opener=_DEEPSEEK.format("call▁begin")
-        + rf"(?:function{_DEEPSEEK.format('sep')})?(?P<name>{NAME})"
-        + rf"(?:{_DEEPSEEK.format('sep')}|{SPACE}```json){JSON_NEXT}",
+    _DEEPSEEK_V31.variant(
+        "deepseek_v3",  # R1 too.
+        opener=rf"{_DEEPSEEK_CALL}function{_DEEPSEEK_SEP}(?P<name>{NAME}){SPACE}```json{JSON_NEXT}",
     ),
-    Dialect(
-        "hermes",  # Qwen 2.5 and 3 too, and the JSON that other families allow in their tags.
-        signature=rf"</?tool_call>|<function_call>{SPACE}\{{",
-        tag=r"</?(?:tool|function)_call>",
-        opener=rf"<(?:tool_calls?|(?:dots_)?function_call|ifm\|tool_call)>{JSON_NEXT}",
-    ),
+    _DEEPSEEK_V31,
+    _HERMES,
+    _HERMES.variant("dots_json", opener=f"<dots_function_call>{JSON_NEXT}"),
+    _HERMES.variant("k2_horizon_json", opener=rf"<ifm\|tool_call>{JSON_NEXT}"),
+    _HERMES.variant("tagged_json", opener=f"<(?:tool_calls|function_call)>{JSON_NEXT}"),
     Dialect(
         "kimi",
         signature=r"<\|tool_call(?:s_section|_argument)?_(?:begin|end)\|>",
@@ -82,7 +88,6 @@ BRACKET_DIALECTS = (
         signature=r"=(?<=(?:commentary|analysis|assistant) to=)functions\.",
         tag=r"=functions\.",
         opener=rf"=functions\.(?P<name>{NAME}) ?(?:json|code)?{JSON_NEXT}",
-        salvageable=False,
     ),
     Dialect(
         "gemma4",
@@ -91,13 +96,8 @@ BRACKET_DIALECTS = (
         opener=rf"<\|tool_call>{SPACE}call:(?P<name>{NAME})(?=\{{)",
         notation=Notation.GEMMA,
     ),
-    Dialect(
-        "lfm2",  # Llama 4 too. The closer of LFM2 is also one of Kimi's tokens.
-        signature=_PYTHON_TAG,
-        tag=_PYTHON_TAG,
-        opener=rf"<\|(?:tool_call|python)_start\|>{SPACE}(?=(?:\[{SPACE})?{_FUNCTION}\()",
-        notation=Notation.PYTHON,
-    ),
+    _LFM2,
+    _LFM2.variant("llama4", opener=rf"<\|python_start\|>{_PYTHON_NEXT}"),
     Dialect("lfm2_json", NEVER, NEVER, opener=rf"<\|tool_call_start\|>{JSON_NEXT}"),
     _wrapped_json("cohere", r"<\|START_ACTION\|>", r"<\|END_ACTION\|>"),
     _wrapped_json("apertus", r"<\|tools_prefix\|>", r"<\|tools_suffix\|>", Notation.KEYED_JSON),
@@ -123,12 +123,18 @@ BRACKET_DIALECTS = (
     ),
     Dialect(
         "pythonic",
-        signature=r"(?<=(?:\A|\n) {0,3}|[.!?:] )"
-        rf"\[{SPACE}(?P<tool>{_FUNCTION})\({SPACE}(?:\w{{1,64}} ?=|\) ?[,\]])",
+        signature=rf"\A\[{SPACE}(?P<tool>{_FUNCTION})\({SPACE}(?:\w{{1,64}} ?=|\) ?[,\]])",
         tag=NEVER,
         opener=NEVER,
         notation=Notation.PYTHON,
         bare=True,
     ),
-    BARE_JSON,
+    Dialect(
+        "json",  # Llama 3 may leave out its token.
+        signature=rf'\A\{{{SPACE}(?:"type": ?"function",{SPACE})?'
+        rf'"name": ?"(?P<tool>{NAME})",{SPACE}"(?:arguments|parameters)" ?:',
+        tag=NEVER,
+        opener=NEVER,
+        bare=True,
+    ),
 )

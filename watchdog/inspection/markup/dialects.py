@@ -1,17 +1,7 @@
 """The table of all tool-call formats, and the cheap tests for where one could begin."""
 
-from .bracket_dialects import BARE_JSON, BRACKET_DIALECTS
-from .tag_dialects import DSML, INVOKE, TAG_DIALECTS
-
-__all__ = [
-    "BARE_JSON",
-    "CANDIDATE",
-    "DIALECTS",
-    "DSML",
-    "INVOKE",
-    "MARKUP_STARTS",
-    "VERSIONS",
-]
+from .bracket_dialects import BRACKET_DIALECTS
+from .tag_dialects import TAG_DIALECTS
 
 DIALECTS = (*TAG_DIALECTS, *BRACKET_DIALECTS)
 """Where two patterns match at the same place, the earlier dialect wins."""
@@ -24,9 +14,10 @@ VERSIONS = (
 )
 """For each DeepSeek version: a label, markup unique to it, and a pattern for its model names."""
 
-MARKUP_STARTS = "<|[]{=｜‖◁"
-"""Markup can begin only at one of these characters, except at the very start of a text."""
-CANDIDATE = r"<[^\s\d=<>-]|< [|｜‖│/cipD]|< ?\Z|[|｜‖](?:[|｜‖D]|\Z)|\[(?:[TIe/{\s]|\Z)|\](?:<|\Z)"
-CANDIDATE += r'|\{(?<!\S\{)(?<!\S \{)(?:[\s"]|\Z)|=(?<![^o]=)(?<![^t]o=)(?:f|\Z)|◁'
-CANDIDATE += r"|\[(?<!\S\[)[A-Za-z_][\w.-]{0,95}(?:\(|\Z)"
+TEXT_STARTS = (" ", "t", "a", "{", "[")
+"""Where they begin a text, these may begin `RECIPIENT`, `STRIPPED_OPEN` or a bare dialect."""
+MARKUP_STARTS = "<|[]=｜‖◁"
+"""Anywhere else, markup can begin only at one of these characters."""
+CANDIDATE = r"<[^\s\d=<>-]|< [|｜‖│/cipD]|< ?\Z|[|｜‖](?:[|｜‖D]|\Z)|\[(?:[TIe/]|\Z)|\](?:<|\Z)"
+CANDIDATE += r"|=(?<![^o]=)(?<![^t]o=)(?:f|\Z)|◁"
 """A cheap test for where a signature could begin. Most text never reaches the full patterns."""

@@ -1,40 +1,64 @@
 """What each of SGLang's parsers reads, in our terms. The names are those of 0.5.23 and 1.0.1.
 
-A test against the real engine fails when SGLang has a parser that is not listed here.
+Tests against the real engine fail if it has another parser, or if one reads a dialect differently.
 """
 
-_TOOL_PARSERS_BY_DIALECT = {
-    "apertus": "apertus2509",
-    "beam": "beam",
-    "cohere": "cohere_command4",
-    "deepseek_v3": "deepseekv3 deepseekv31",
-    "dsml": "deepseekv32 deepseekv4 deepseekv41",
-    "gcml": "gigachat35 gigachat4",
-    "gemma4": "gemma4",
-    "gigachat3": "gigachat3",
-    "glm": "flint glm glm45 glm47 iquest_q1 ling3 poolside_v1 spark25",
-    "gpt_oss": "gpt-oss",
-    "hermes": "hermes qwen qwen25 trinity",
-    "hunyuan": "hunyuan",
-    "inkling": "inkling inkling2",
-    "internlm": "interns1",
-    "invoke": "dots ernie55 minimax-m2",
-    "json": "ergo",  # Its parser reads token ids, and only the JSON between them is text.
-    "k2_horizon": "k2_horizon",
-    "kimi": "kimi_k2",
-    "kimi_k3": "kimi_k3",
-    "lfm2": "lfm2",
-    "llama3": "llama3",
-    "minicpm5": "minicpm5",
-    "minimax_m3": "minimax-m3",
-    "mistral": "mistral",
-    "muse": "muse",
-    "pythonic": "pythonic",
-    "qwen3_coder": "granite_toolcall_parser mimo nanbeige qwen3_coder qwen4 step3p5 step5 "
-    "zyphra_xml",
-    "step3": "step3",
-    "xing": "xing4_0",
-}
+from typing import NamedTuple
+
+
+class ToolParser(NamedTuple):
+    dialects: frozenset[str]
+    """The names of the dialects from which it makes calls."""
+    vocabularies: tuple[str, ...]
+    """The keys in `tokens.VOCABULARIES` that hold the control tokens of its models."""
+
+
+# Each row has parsers, their dialects and their vocabularies.
+_TOOL_PARSERS = (
+    ("apertus2509", "apertus", "apertus"),
+    ("beam", "beam", "harmony"),
+    ("cohere_command4", "cohere", "cohere"),
+    ("deepseekv3", "deepseek_v3", "deepseek think"),
+    ("deepseekv31", "deepseek_v31", "deepseek think"),
+    ("deepseekv32 deepseekv4 deepseekv41", "dsml dsml_stripped", "deepseek think"),
+    ("dots", "dots dots_json invoke", "think"),
+    ("ergo", "", "ergo"),  # It reads token ids, so no text is a call.
+    ("ernie55", "ernie invoke", "ernie"),
+    ("flint ling3 poolside_v1", "glm glm47", "think"),
+    ("gemma4", "gemma4", "gemma"),
+    ("gigachat3", "gigachat3", "gigachat"),
+    ("gigachat35 gigachat4", "gcml", "gigachat think"),
+    ("glm glm45", "glm", "glm think"),
+    ("glm47", "glm47", "glm think"),
+    ("gpt-oss", "gpt_oss", "harmony"),
+    ("hermes qwen qwen25 trinity", "hermes", "chatml think"),
+    ("hunyuan", "hunyuan", "hunyuan think"),
+    ("inkling inkling2", "inkling", "inkling"),
+    ("interns1", "internlm", "chatml think"),
+    ("iquest_q1", "iquest", "think"),
+    ("k2_horizon", "k2_horizon k2_horizon_json", "k2_horizon"),
+    ("kimi_k2", "kimi", "chatml kimi think"),
+    ("kimi_k3", "kimi_k3", "kimi_k3"),
+    ("lfm2", "lfm2 lfm2_json", "chatml think"),
+    ("llama3", "llama3 json", "llama"),
+    ("mimo", "mimo", "chatml think"),
+    ("minicpm5", "minicpm5", "chatml think"),
+    ("minimax-m2", "minimax_m2 invoke", "minimax think"),
+    ("minimax-m3", "minimax_m3", "minimax"),
+    ("mistral", "mistral", "mistral"),
+    ("muse", "muse", "llama muse"),
+    ("pythonic", "pythonic llama4", "llama"),
+    (
+        "qwen3_coder granite_toolcall_parser nanbeige step3p5 step5",
+        "qwen3_coder mimo",
+        "chatml think",
+    ),
+    ("qwen4", "qwen3_coder", "chatml think"),
+    ("spark25", "glm47", "think"),
+    ("step3", "step3", "deepseek think"),
+    ("xing4_0", "xing hermes", "think"),
+    ("zyphra_xml", "zyphra", "chatml think"),
+)
 _REASONING_PARSERS_BY_TAGS = {
     ("<think>", "</think>"): "deepseek-r1 deepseek-v3 deepseek-v4 deepseek-v41 dots flint "
     "gigachat35 gigachat4 glm45 granite_thinking_parser hunyuan interns1 iquest_q1 kimi_k2 ling3 "
@@ -56,16 +80,15 @@ _REASONING_PARSERS_BY_TAGS = {
 }
 
 TOOL_PARSERS = {
-    parser: dialect
-    for dialect, parsers in _TOOL_PARSERS_BY_DIALECT.items()
+    parser: ToolParser(frozenset(dialects.split()), tuple(vocabularies.split()))
+    for parsers, dialects, vocabularies in _TOOL_PARSERS
     for parser in parsers.split()
 }
-"""The name of the dialect that each tool-call parser reads."""
 REASONING_PARSERS = {
     parser: tags
     for tags, parsers in _REASONING_PARSERS_BY_TAGS.items()
     for parser in parsers.split()
 }
 """The tags that open and close thinking for each reasoning parser."""
-WITHOUT_FORMAT = frozenset({"response_template"})
+WITHOUT_FORMAT = frozenset({"auto", "response_template"})
 """Parsers that take their format from the model's own files."""

@@ -7,21 +7,20 @@ from dataclasses import dataclass, replace
 from ..context import Context
 from ..exemptions import PromptExemptions
 from ..output import Call, Finish
+from ..sentences import ends_sentence
 from ..verdicts import Cause, Excerpt, Finding, Place
 from .blocks import Block, BlockPart, PartKind
-from .dialects import BARE_JSON, DSML, INVOKE, VERSIONS
+from .dialects import VERSIONS
+from .echoes import Held
 from .nesting import unwrapped
-from .position import Talk, TextAfterMarkup, ends_sentence, has_sentence_beside_debris, is_enclosed
+from .position import Talk, TextAfterMarkup, is_enclosed
 from .salvage import ParsedCall, deliverable, parse_calls
 from .scanner import Scanner, Segment, SpecialToken, TokenKind
 from .thinking import LOOKAHEAD, Thinking
 
 MAX_SALVAGED = 128
-_UNDECIDED_TEXT = 4096
-"""For this many characters, text after a call may still turn out to be decay."""
+"""One more than this is read, which shows that a turn has too many calls."""
 _FIRST_TAG = re.compile(r".{2,48}?[>\]]")
-_JSON_NAME = re.compile(r'"name": ?"([^"]{1,96})"')
-_EXAMPLE = re.compile(r"example|e\.g\.|like this|would|format|sample|syntax|例", re.I)
 _REGULAR = re.compile(
     r"<｜DSML｜( calls|tool_calls|function_calls)>(?!.*(?:｜｜|</(?:invoke"
     r"|parameter)>)).*</｜DSML｜\1>",
@@ -39,10 +38,18 @@ class Leak:
     all_parsed: bool = False
     """Whether every call in the block could be parsed."""
     begins_sentence: bool = True
+    foreign: bool = False
+    """It has a call that is not in the served model's format, so all of it stays text."""
 
     @property
     def end(self) -> int:
         return self.block.offset + len(self.block.text)
+
+    @property
+    def is_closed(self) -> bool:
+        """Whether its calls are whole, and a closing wrapper has ended them."""
+        last = self.block.parts[-1]
+        return self.all_parsed and last.kind is PartKind.TAG and last.text.endswith(">")
 
 
 CheckedSegment = str | SpecialToken | Leak
@@ -70,27 +77,33 @@ class LeakDetector:
         self._first: Leak | None = None
         self._last: Leak | None = None
         """The last leak that was not enclosed."""
-        self._ends_open = self._after_markup = False
+        self._after_markup = False
         self._tokens: dict[Cause, Finding] = {}
         self._thinking = Thinking()
         self._unread: list[Segment] = []
         """A token waits here for the text after it, which shows whether it is only named."""
-        self._bare: list[Block | str] = []
-        """A format without special tokens waits here: it is markup only if no prose follows."""
+        self._foreign_at = -1
+        """Where the last foreign leak began."""
 
     @property
     def holding(self) -> bool:
-        return self.scanner.holding or bool(self._bare or self._unread)
+        return self.scanner.holding or bool(self._unread)
 
     @property
-    def undecided(self) -> bool:
-        """Whether the text after a call may still be decay, so that its markup is to be removed."""
-        return bool(self._calls) and self._following.size < _UNDECIDED_TEXT
+    def has_leaked(self) -> bool:
+        """Whether there has been markup outside any quotation, even if its block is still open."""
+        reader = self.scanner.reader
+        return self._last is not None or bool(reader and not reader.block.enclosed)
+
+    @property
+    def size_after_calls(self) -> int | None:
+        """How much text has come since the last markup. None if no call could be made."""
+        return self._following.size if self._calls else None
 
     def try_feed_prose(self, text: str) -> bool:
         """The fast path: consumes `text` and returns True only if it is plain prose."""
         settled = self.has_prose and not self._after_markup
-        in_prose = not (self._last or self._bare or self._unread) and (settled or text.strip())
+        in_prose = not (self._last or self._unread) and (settled or text.strip())
         if not (in_prose and self.scanner.try_feed_prose(text)):
             return False
         self.has_prose, self._after_markup = True, False
@@ -107,18 +120,8 @@ class LeakDetector:
                 if len(following) < LOOKAHEAD and not final:
                     self._unread = items[index:]
                     break
-            bare = isinstance(item, Block) and item.dialect.bare
-            blank = isinstance(item, str) and item.isspace() and 0 < len(self._bare) < MAX_SALVAGED
-            if (bare or blank) and not isinstance(item, SpecialToken):
-                self._bare.append(item)
-                continue
-            segments += self._release_bare(as_calls=isinstance(item, SpecialToken))
             segments.append(self._check(item, following[:LOOKAHEAD]))
-        return segments + self._release_bare(as_calls=True) if final else segments
-
-    def _release_bare(self, *, as_calls: bool) -> list[CheckedSegment]:
-        held, self._bare = self._bare, []
-        return [self._check(i if as_calls or isinstance(i, str) else i.text) for i in held]
+        return segments
 
     def _check(self, segment: Segment, following: str = "") -> CheckedSegment:
         if isinstance(segment, str):
@@ -142,7 +145,11 @@ class LeakDetector:
         if cause is Cause.THINKING_IN_CONTENT and self._place is Place.REASONING:
             return token
         acts = token.kind is TokenKind.CUSTOM or self._thinking.acts(
-            token, following, answer_began=self.has_prose, after_markup=self._after_markup
+            token,
+            following,
+            own=self._context.model.has_token(token.text),
+            answer_began=self.has_prose,
+            after_markup=self._after_markup,
         )
         self._note_token(cause, token, doubtful=not acts)
         if self._thinking.is_debris:
@@ -160,41 +167,40 @@ class LeakDetector:
 
     def _check_block(self, block: Block) -> Leak | str:
         declared = self._context.declared
-        calls = block.calls[:MAX_SALVAGED]
-        parsed = {id(part): parse_calls(part, declared)[:MAX_SALVAGED] for part in calls}
+        calls = block.calls[: MAX_SALVAGED + 1]
+        parsed = {id(part): parse_calls(part, declared)[: MAX_SALVAGED + 1] for part in calls}
         marked = calls or [part for part in block.parts if part.kind is PartKind.TAG]
         own = {id(part) for part in marked if not self._is_echo(part, parsed.get(id(part), []))}
-        if not own or _is_illustration(block, self._context) or self._is_prompted(block):
-            return block.text
-        # A Python list is ordinary code too. It is markup only if it parses and begins the answer.
-        is_code = block.dialect.bare and block.dialect is not BARE_JSON
-        if is_code and (self.has_prose or not all(parsed.values())):
+        # JSON and Python lists are ordinary code too, so they are markup only if they parse.
+        if not own or self._is_prompted(block) or (block.dialect.bare and not all(parsed.values())):
             return block.text
         leak = Leak(block, bool(calls) and all(parsed[key] for key in own))
+        dialects = {part.dialect.name for part in calls if part.dialect}
+        leak.foreign = not all(map(self._context.model.calls_in, dialects))
         self._first = self._first or leak
         if block.enclosed:
             return block.text
-        self._last, last = leak, block.parts[-1]
-        self._ends_open = last.body is None and "/" not in last.text[:3]
-        alone, offset = self._after_markup or ends_sentence(block.preceding), block.offset
-        leak.begins_sentence = alone
+        self._last = leak
+        self._foreign_at = block.offset if leak.foreign else self._foreign_at
+        leak.begins_sentence = self._after_markup or ends_sentence(block.preceding)
+        enclosed, offset = False, block.offset
         for index, part in enumerate(block.parts):
             if part.kind is not PartKind.GAP:
                 self._following.note_markup(offset + len(part.text))
-            elif _is_prose(block, index):
+            elif replace(block, parts=block.parts[index - 1 : index + 2]).prose():
                 self._following.note_text(part.text)
                 line = part.text.rpartition("\n")[2] if "\n" in part.text else ""
-                alone = ends_sentence(part.text) and not is_enclosed(line, part.text)
-            if alone and id(part) in own and part.dialect and part.dialect.salvageable:
+                enclosed = is_enclosed(line, part.text)
+            if id(part) in own and not (enclosed or leak.foreign):
                 found = filter(None, map(self._deliverable, parsed.get(id(part), ())))
                 self._calls += [(offset, call) for call in found]
-                del self._calls[MAX_SALVAGED:]
+                del self._calls[MAX_SALVAGED + 1 :]
             offset += len(part.text)
         return leak
 
     def _is_echo(self, part: BlockPart, calls: list[ParsedCall]) -> bool:
         exemptions = self._exemptions
-        held = bool(calls) and all(exemptions.holds_call(*call) for call in calls)
+        held = bool(calls) and all(exemptions.holds_call(*call) is Held.AS_MARKUP for call in calls)
         return held or exemptions.echoed(part.text.rstrip(">"))
 
     def _is_prompted(self, block: Block) -> bool:
@@ -229,6 +235,8 @@ class LeakDetector:
 
     def calls_before(self, end: float) -> list[Call]:
         after = max(self.talk.offset, -1 if self.ends_in_thought else self._thought_until)
+        if self._foreign_at > after:
+            return []  # The model may have meant that call too, so the turn is asked for again.
         return [call for offset, call in self._calls if after < offset < end]
 
     @property
@@ -256,6 +264,8 @@ class LeakDetector:
     def without_markup(self, leak: Leak) -> str:
         """The text of a leak, less its calls and debris. What was only written about stays."""
         block, kept, size = leak.block, 0, 0
+        if leak.foreign:
+            return block.text
         for part in block.parts if self._is_talk(leak) else ():
             if block.offset + size > self.talk.offset:
                 break
@@ -281,28 +291,16 @@ class LeakDetector:
         declared, model = self._context.declared, self._context.model
         if declared.known and (not declared.tools or declared.allowed == frozenset()):
             return Cause.NO_TOOLS
+        # Markup that lasts to an ending which the model did not choose may have been going well.
+        last, talk = self._last, self.talk
+        has_ended = last is None or last.is_closed or (talk.is_prose and talk.offset >= last.end)
+        if not (finish.normal or has_ended):
+            return Cause.MARKUP_CUT_OFF if finish is Finish.LENGTH else Cause.MARKUP_INTERRUPTED
         if self._place is Place.REASONING:
             return Cause.CALL_IN_REASONING
-        if finish is Finish.LENGTH and self._ends_open:
-            return Cause.MARKUP_CUT_OFF
-        own = next((name for name, _, names in VERSIONS if re.search(names, model, re.I)), None)
-        dsml = leak.block.dialect is DSML or (leak.block.dialect is INVOKE and " string=" in text)
-        if own and leak.all_parsed and (written != own if written else not dsml):
+        own = next((v for v, _, names in VERSIONS if re.search(names, model.name, re.I)), written)
+        if leak.all_parsed and ((leak.foreign and model.is_known) or written not in (None, own)):
             return Cause.WRONG_DIALECT
+        dsml = any(call.dialect and "dsml" in call.dialect.name for call in leak.block.calls)
         regular = not dsml or _REGULAR.match(text) is not None
         return Cause.UNPARSED_CALL if leak.all_parsed and regular else Cause.DAMAGED_MARKUP
-
-
-def _is_prose(block: Block, gap: int) -> bool:
-    """Whether this part of a block is prose, and not debris or the value of a broken call."""
-    around = replace(block, parts=block.parts[gap - 1 : gap + 2])
-    return bool(around.prose()) or has_sentence_beside_debris(block.parts[gap].text)
-
-
-def _is_illustration(block: Block, context: Context) -> bool:
-    """Whether bare JSON is an example or a tool definition rather than a call."""
-    if block.dialect is not BARE_JSON:
-        return False
-    definition = '"properties"' in block.text and '"object"' in block.text
-    known = any(name in context.declared.tools for name in _JSON_NAME.findall(block.text))
-    return definition or not known or _EXAMPLE.search(block.preceding) is not None

@@ -1,12 +1,14 @@
 """Says whether markup is in call position. No I/O.
 
-A model that calls a tool ends its turn with the call. So the markup stands by itself, outside any
-quotation or structure, and only more markup, debris or decay follows it.
+A model that calls a tool ends its turn with the call. So the markup stands outside any quotation or
+structure, and only more markup, debris or decay follows it. What the words before it mean does not
+matter, since they would not have mattered to the engine's parser.
 """
 
 import re
 from typing import NamedTuple
 
+from ..sentences import SENTENCE, ends_sentence
 from ..verdicts import Cause, Finding
 from .blocks import LOOSE_ATTRIBUTE
 
@@ -35,23 +37,9 @@ _BLOCKS = [
 _SINGLE_QUOTE = re.compile(r"(?:\A|[\s(\[:=])'(?=\S)[^']*(?:(?<=\w)'(?=\w)[^']*)*\Z")
 _ELEMENT = re.compile(r"(?:^|(?<=>)) *<([A-Za-z][\w:.-]{0,40})(?:\s[^<>]{0,200})?(?<!/)>", re.M)
 _VOID_ELEMENTS = frozenset({"br", "hr", "img", "input", "link", "meta"})
-_SENTENCE_END = re.compile(
-    r"(?:\A|\n|(?<!e\.g)(?<!i\.e)[.!?:…。！？：।؟\U0001F300-\U0001FAFF☀-➿][)\"”’*]{0,3})[^\S\n]*\Z"
-)
-_INTRODUCES_EXAMPLE = re.compile(
-    r"(?:(?:\bfor (?:example|instance)|\be\.g\.|\blike (?:this|so)|例如|比如|例えば"
-    r"|\b(?:I|you|it|we|call) (?:would(?! like)|could|will not|won't))[^.!?。\n]*[:：]"
-    r"|(?:\bexamples?|示例)[:：]|(?:\ban|#) examples?)\W*\Z",
-    re.I,
-)
 _LOOSE_ATTRIBUTES = re.compile(rf"^.*(?:{LOOSE_ATTRIBUTE}).*$", re.M)
 _FRAGMENTS = re.compile(r"[\s>}\].;]*(?:[<\[][^<>\]\n]{0,64})?\s*")
 """Stray closing marks, and then at most a tag that was cut off."""
-_WORDS = re.compile(r"[^\W\d_]+[,'’]? [^\W\d_]|[぀-鿿가-힣]{2}")
-_WHOLE_SENTENCE = re.compile(
-    r"(?:[^\W\d_]+[,'’ ]{1,2}){1,30}[^\W\d_]+[.!?](?:\s|\Z)|[^\W\d_]+[。！？]"
-)
-_SENTENCE = re.compile(r"(?:[^\W\d_]+[,'’]? ){3}|[぀-鿿가-힣]{4}")
 
 
 def is_enclosed(line: str, recent: str) -> bool:
@@ -73,24 +61,19 @@ def is_enclosed(line: str, recent: str) -> bool:
         or paragraph.count("{") > paragraph.count("}")
         or any(len(start.findall(text)) > len(end.findall(text)) for start, end in _BLOCKS)
         or any(text.rfind(f"<{name}") > text.rfind(f"</{name}") for name in elements)
-        or _INTRODUCES_EXAMPLE.search(paragraph.strip() or text.strip().rpartition("\n")[2])
     )
-
-
-def ends_sentence(preceding: str) -> bool:
-    """Whether what comes next begins a line or a sentence, and so is no part of the last one."""
-    return _SENTENCE_END.search(preceding[-24:]) is not None
-
-
-def has_sentence_beside_debris(text: str) -> bool:
-    return bool(_LOOSE_ATTRIBUTES.search(text) and _SENTENCE.search(text))
 
 
 def _is_decay(text: str, decay_at: int, cause: Cause) -> bool:
     """Whether a run of text has degenerated before it has said anything."""
-    if cause is Cause.TOKEN_SALAD:  # Only the passage is known, and not where in it salad begins.
-        return decay_at < len(text) and not _WHOLE_SENTENCE.match(text)
-    return decay_at < len(text) and not _WORDS.search(text[: max(0, decay_at)])
+    # Salad has words in a row too, so only a sentence that comes to its end tells against it.
+    if decay_at >= len(text) or (
+        cause is not Cause.TOKEN_SALAD and SENTENCE.search(text[: max(0, decay_at) + 1])
+    ):
+        return False
+    # Where a loop begins is known exactly. Of other decay, only the passage is.
+    first = None if cause in (Cause.LOOP, Cause.FLOOD) else SENTENCE.match(text)
+    return not (first and (ends_sentence(first[0]) or text.startswith(("\n", ":"), first.end())))
 
 
 class Talk(NamedTuple):
@@ -134,8 +117,7 @@ class TextAfterMarkup:
         for offset, text in reversed(self._runs):
             if decay and _is_decay(text, decay.offset - offset, decay.cause):
                 continue
-            if _SENTENCE.search(text):
-                return Talk(offset, is_prose=True)
-            if not _FRAGMENTS.fullmatch(rest := _LOOSE_ATTRIBUTES.sub("", text)):
-                return Talk(offset, _WORDS.search(rest) is not None)
+            is_prose = SENTENCE.search(text) is not None
+            if is_prose or not _FRAGMENTS.fullmatch(_LOOSE_ATTRIBUTES.sub("", text)):
+                return Talk(offset, is_prose)
         return self._forgotten

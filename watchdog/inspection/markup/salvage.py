@@ -65,16 +65,15 @@ def _whole_calls(body: str, notation: Notation) -> list[ParsedCall]:
     if notation is Notation.PYTHON:
         return [ParsedCall(*call) for call in read_python_calls(body)]
     value = STRICT.decode(body)
-    value = value.get("tool_calls", value) if isinstance(value, dict) else value
     read = _from_keyed_json if notation is Notation.KEYED_JSON else _from_json
     return [read(item) for item in (value if isinstance(value, list) else [value])]
 
 
 def _tool_name(written: str, dialect: Dialect, declared: DeclaredTools) -> str:
     name = written.replace("&amp;", "&")
-    # A dialect with headers gives a tool that has no namespace one of its own name.
+    # Muse gives a tool that has no namespace one of its own name.
     namespace, _, function = name.partition(".")
-    doubled = dialect.header and namespace == function and name not in declared.tools
+    doubled = dialect.name == "muse" and namespace == function and name not in declared.tools
     return function if doubled else name
 
 
@@ -89,8 +88,6 @@ def _arguments(body: str, dialect: Dialect, schema: bytes) -> dict[str, Any]:
 
 def _from_json(value: object) -> ParsedCall:
     match value:
-        case {"function": dict(inner)}:
-            return _from_json(inner)
         case dict() if len(value.keys() - _LABELS) > 1:
             raise ValueError("an argument may be outside the arguments, and would be lost")
         case (

@@ -12,7 +12,7 @@ from ...common.slices import pause_point
 from ..context import Context
 from . import tokens
 from .blocks import Block, BlockReader
-from .dialects import CANDIDATE, DIALECTS
+from .dialects import CANDIDATE, DIALECTS, TEXT_STARTS
 from .quoting import QuoteTracker
 from .syntax import MAX_MATCH, NEVER, Dialect
 
@@ -177,7 +177,7 @@ class Scanner:
         return None
 
     def _next_candidate(self, text: str, position: int) -> int | None:
-        if position == 0 and text.startswith(tokens.TEXT_STARTS):
+        if position == 0 and text.startswith(TEXT_STARTS):
             return 0
         pattern = self._patterns.stripped_candidate if self._stripped else self._candidate
         found = pattern.search(text, position)
@@ -186,7 +186,7 @@ class Scanner:
     def _is_markup(self, dialect: Dialect, tool: str | None) -> bool:
         """A format that ordinary text could resemble is markup only if it names a declared tool."""
         declared = self._context.declared
-        if dialect.bare and (declared.structured or not declared.tools):
+        if dialect.bare and (declared.structured or not self._context.model.calls_in(dialect.name)):
             return False
         return tool is None or tool in declared.tools
 

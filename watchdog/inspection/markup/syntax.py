@@ -4,8 +4,9 @@ Every repeat in a pattern is bounded, so that a match never needs more than `MAX
 characters and the work stays linear.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
+from typing import Any
 
 MAX_MATCH = 256
 
@@ -40,6 +41,8 @@ class Padding(Enum):
     LINE = auto()
     """Each value has a line of its own."""
     ANY = auto()
+    UNSURE = auto()
+    """Some parsers of this dialect drop a line break at either end, and some keep it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +65,8 @@ class TagSyntax:
 
 @dataclass(frozen=True, slots=True)
 class Dialect:
+    """One format. Formats that some parser tells apart are different dialects."""
+
     name: str
     signature: str
     """Proves that text is this markup. If group `tool` matches, it must be a declared tool."""
@@ -72,11 +77,15 @@ class Dialect:
     body: TagSyntax | None = None
     """None if the arguments end with their last bracket, and so need no closer."""
     notation: Notation = Notation.JSON
-    salvageable: bool = True
-    """Whether a leaked call in this dialect may be delivered as a real call."""
     bare: bool = False
-    """It has no special tokens or tags, so the signature itself begins the call."""
+    """It has no special tokens or tags, so it is markup only where it begins its model's text."""
     header: str = ""
-    """If given, the dialect's calls are real only in a block that has this tag before them."""
+    """If given, a call is of this dialect only if this is the last header before it."""
     all_or_none: bool = False
     """One broken call voids the others in its block, as it does in the family's own parser."""
+
+    def variant(self, name: str, *, opener: str = "", header: str = "", **body: Any) -> "Dialect":
+        """A dialect whose calls begin in another way. This one's patterns find its tags."""
+        begins = replace(self, opener=opener or self.opener, header=header)
+        tags = self.body and replace(self.body, **body)
+        return replace(begins, name=name, signature=NEVER, tag=NEVER, body=tags)

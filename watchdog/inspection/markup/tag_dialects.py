@@ -67,7 +67,7 @@ DSML = Dialect(
     ),
 )
 INVOKE = Dialect(
-    "invoke",  # MiniMax M2, ERNIE, dots, and DSML whose marker was dropped in decoding.
+    "invoke",  # Several families write it, each in a wrapper of its own.
     signature=rf"</?(?:{_WRAPPER}|{_VENDOR_WRAPPER})>"
     rf'|< ?invoke name="{NAME}">{SPACE}(?:\{{|< ?parameter name=|</ ?(?:{_MARK})?invoke>)'
     rf'|< ?parameter name="{NAME}" string="[tf]|</ ?parameter>{SPACE}</ ?invoke>',
@@ -81,8 +81,43 @@ INVOKE = Dialect(
     ),
 )
 _MUSE = _invoke_in("atem:", "muse", Padding.NONE, tag=RECIPIENT_IN_BLOCK + _MUSE_HEADER)
+_QWEN3_CODER = Dialect(
+    "qwen3_coder",  # Qwen 4, Granite and Step 3.5 too.
+    signature=rf"<(?:function|parameter)={NAME}>|</parameter>{SPACE}</function>"
+    r"|</?(?:zyphra_|seed:)tool_call>",
+    tag=rf"<(?:function|parameter)={NAME}>|</function>|</?(?:zyphra_|seed:)tool_call>",
+    opener=rf"<function=(?P<name>{NAME})>",
+    body=TagSyntax(
+        closer="</function>",
+        key=rf"<parameter={_KEY}>",
+        key_closer="</parameter>",
+        breaks="</(?:zyphra_|seed:)?tool_call>",
+        padding=Padding.LINE,
+    ),
+)
+_GLM_CALL = rf"{SPACE}(?P<name>{NAME}){_GLM_SPACE}(?=<arg_key>|</(?:iquest_)?tool_call>)"
+_GLM = Dialect(
+    "glm",
+    signature=r"</?(?:arg_(?:key|value)|iquest_tool_call)>",
+    tag=r"</?(?:arg_(?:key|value)|iquest_tool_call)>",
+    opener=f"<tool_call>{_GLM_CALL}",
+    body=TagSyntax(
+        closer="</(?:iquest_)?tool_call>",
+        key=rf"<arg_key>{_KEY}</arg_key>{_GLM_SPACE}<arg_value>",
+        key_closer=rf"</arg_value>{_GLM_SPACE}",
+        may_quote=True,
+    ),
+)
 TAG_DIALECTS = (
     DSML,
+    INVOKE.variant("minimax_m2", header="<minimax:tool_call>", padding=Padding.LINE),
+    INVOKE.variant("ernie", header="<ernie:tool_call>", padding=Padding.LINE),
+    INVOKE.variant("dots", header="<dots_function_call>", padding=Padding.ANY),
+    # Decoding can drop DSML's marker. Only DSML says of each argument whether it is a string.
+    INVOKE.variant(
+        "dsml_stripped",
+        opener=rf"{INVOKE.opener}(?!{SPACE}< ?parameter\s{{1,4}}name=[^<>\s]{{1,64}}\s{{0,4}}>)",
+    ),
     INVOKE,
     _invoke_in("｜GCML｜", "gcml", Padding.NONE),  # GigaChat 3.5 and 4.
     _invoke_in("steptml:", "step3", Padding.ANY, tag="<｜tool_call_begin｜>function<｜tool_sep｜>"),
@@ -105,33 +140,19 @@ TAG_DIALECTS = (
         ),
         notation=Notation.ELEMENTS,
     ),
-    Dialect(
-        "qwen3_coder",  # Qwen 4, Granite, MiMo, Step 3.5, Seed and Zyphra too.
-        signature=rf"<(?:function|parameter)={NAME}>|</parameter>{SPACE}</function>"
-        r"|</?(?:zyphra_|seed:)tool_call>",
-        tag=rf"<(?:function|parameter)={NAME}>|</function>|</?(?:zyphra_|seed:)tool_call>",
-        opener=rf"<function=(?P<name>{NAME})>",
-        body=TagSyntax(
-            closer="</function>",
-            key=rf"<parameter={_KEY}>",
-            key_closer="</parameter>",
-            breaks="</(?:zyphra_|seed:)?tool_call>",
-            padding=Padding.LINE,
-        ),
+    _QWEN3_CODER.variant("zyphra", header="<zyphra_tool_call>"),
+    _QWEN3_CODER.variant("seed", header="<seed:tool_call>"),
+    # MiMo gives a value no line of its own, and GLM-4.7 gives the name none.
+    _QWEN3_CODER.variant(
+        "mimo",
+        opener=rf"{_QWEN3_CODER.opener}(?!{SPACE}<parameter=[^<>\n]{{1,96}}>\n)",
+        padding=Padding.UNSURE,
+        xml=True,
     ),
-    Dialect(
-        "glm",  # Ling, Poolside, Spark and IQuest too.
-        signature=r"</?(?:arg_(?:key|value)|iquest_tool_call)>",
-        tag=r"</?(?:arg_(?:key|value)|iquest_tool_call)>",
-        opener=rf"<(?:iquest_)?tool_call>{SPACE}(?P<name>{NAME}){_GLM_SPACE}"
-        r"(?=<arg_key>|</(?:iquest_)?tool_call>)",
-        body=TagSyntax(
-            closer="</(?:iquest_)?tool_call>",
-            key=rf"<arg_key>{_KEY}</arg_key>{_GLM_SPACE}<arg_value>",
-            key_closer=rf"</arg_value>{_GLM_SPACE}",
-            may_quote=True,
-        ),
-    ),
+    _QWEN3_CODER,
+    _GLM.variant("glm47", opener=rf"<tool_call>(?P<name>{NAME})(?=<arg_key>|</tool_call>)"),
+    _GLM.variant("iquest", opener=f"<iquest_tool_call>{_GLM_CALL}"),
+    _GLM,
     Dialect(
         "hunyuan",
         signature=rf"<tool_sep{_VERSION}?>|</?(?:tool_calls?|arg_key|arg_value){_VERSION}>",

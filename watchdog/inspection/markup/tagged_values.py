@@ -48,6 +48,8 @@ def _unwrapped(text: str, tags: TagSyntax) -> str:
         text = text.removeprefix("\n").removesuffix("\n")
     elif tags.padding is Padding.ANY:
         text = text.strip()
+    elif tags.padding is Padding.UNSURE and text != text.strip("\n"):
+        raise ValueError("the line break may or may not be part of the value")
     if tags.may_quote and len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
         raise ValueError("the quotes may or may not be part of the value")
     if tags.xml and (section := _CDATA.fullmatch(text)):
@@ -63,6 +65,8 @@ def _typed(text: str, types: set[str]) -> object:
         value = STRICT.decode(PYTHON_WORDS.get(text.strip(), text) if types else text)
     except ValueError:
         return _escaped_json(text) if types and types <= {"array", "object", "null"} else text
+    if value is None and "string" in types and "null" not in types and text.strip() == "null":
+        raise ValueError("parsers differ on whether this is the word or no value")
     fits = not types or json_type(value) in types
     return value if fits and not isinstance(value, str) else text
 

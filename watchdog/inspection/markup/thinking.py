@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from .position import ends_sentence
+from ..sentences import ends_sentence
 from .scanner import SpecialToken, TokenKind
 
 _NAMED = re.compile(r"""(?:[\w,(] |[“‘«「『（(\[]|(?:\A|[\s(\[:])["'*_]{1,3}|<(?:code|b|tt)>)\Z""")
@@ -31,21 +31,27 @@ class Thinking:
         return self._lone_closers >= _CLOSERS_OF_DEBRIS
 
     def acts(
-        self, token: SpecialToken, following: str, *, answer_began: bool, after_markup: bool
+        self,
+        token: SpecialToken,
+        following: str,
+        *,
+        own: bool,
+        answer_began: bool,
+        after_markup: bool,
     ) -> bool:
-        """Take the next token. Returns False if the text may only be naming it."""
+        """Take the next token. Returns False if it may be only named, or is not the model's own."""
         goes_on = _SENTENCE_GOES_ON.search(f"{token.preceding[-1:]}\0{following}") is not None
         named = goes_on or (not after_markup and _NAMED.search(token.preceding) is not None)
         if token.kind is TokenKind.THINK_OPEN:
             # Thinking comes before the answer. A later opener would hide the rest of it.
-            acts = not (answer_began or goes_on)
+            acts = own and not (answer_began or goes_on)
             self.is_open, self._was_named = self.is_open or acts, self._was_named or not acts
             return acts
         if token.kind is not TokenKind.THINK_CLOSE:
-            return not (named or _XML_ELEMENT.match(token.text + following))
-        if self.is_open:
+            return own and not (named or _XML_ELEMENT.match(token.text + following))
+        if self.is_open and own:
             self.is_open = False
             return True
         self._lone_closers += not (named or self._was_named)
-        alone = after_markup or ends_sentence(token.preceding)
+        alone = own and (after_markup or ends_sentence(token.preceding))
         return alone and not (named or self._was_named or _INTRODUCED.search(token.preceding))
