@@ -118,13 +118,12 @@ async def test_one_fault_is_one_page_across_a_restart_and_ends_with_its_last_par
     assert {page["kind"] for page in pager.pages()} == {"corruption"}
 
 
-@pytest.mark.parametrize(("cause", "engine"), [("no_tools", "prefill"), ("loop", "other")])
-async def test_a_corruption_that_cannot_explain_a_spike_has_its_own_page(tmp_path, cause, engine):
+async def test_a_corruption_that_cannot_explain_a_spike_has_its_own_page(tmp_path):
     with Receiver() as hook:
         async with running(tmp_path, {"url": hook.url}) as rig:
-            rig.spike(cause)
+            rig.spike("loop")
             await eventually(hook.pages)
-            rig.corrupt(engine)
+            rig.corrupt("other")
             await eventually(lambda: hook.pages("corruption", "firing"))
     assert not any(page["related"] for page in hook.pages())
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 
-from ..inspection.advice import FROM_THE_REQUEST
 from ..store.records import Incident, IncidentKind
 from .ledger import Ledger
 
@@ -20,17 +19,14 @@ class Joining:
         """The engines whose responses this engine has a part in, itself first."""
         return (engine, *(router for router, names in self._behind.items() if engine in names))
 
-    def corruption_for(self, engine: str, cause: str) -> Incident | None:
-        """The open corruption that explains a spike of this cause."""
-        if cause in FROM_THE_REQUEST:
-            return None
+    def corruption_for(self, engine: str) -> Incident | None:
+        """The open corruption that explains a spike of this engine's."""
         return next(iter(self.open_on(self.serving(engine), IncidentKind.CORRUPTION)), None)
 
     def spike_for(self, engine: str) -> Incident | None:
         """The open spike that a new corruption explains, and that no other open one does."""
         for spike in self.open_on(self.served_by(engine), IncidentKind.LEAK_SPIKE):
-            is_explained = self.corruption_for(spike.engine, spike.reason_code) is not None
-            if spike.reason_code not in FROM_THE_REQUEST and not is_explained:
+            if self.corruption_for(spike.engine) is None:
                 return spike
         return None
 

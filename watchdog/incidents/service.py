@@ -21,6 +21,7 @@ from ..common.traffic import RequestMeta
 from ..degradation.detector import Detector
 from ..health.assessment import Assessment
 from ..integrity.interfaces import Probes
+from ..judging.blame import engine_fault
 from ..judging.judgement import Judgement
 from ..paging.page import Page
 from ..paging.settings import PagingSettings
@@ -86,8 +87,8 @@ class IncidentService:
         )
         self._bad_share = make.gauge(
             "spike_window_bad_ratio",
-            "The share of bad responses in the spike window, for all requests and for those with "
-            "tools.",
+            "The share of responses in the spike window that are bad by the engine's fault, for "
+            "all requests and for those with tools.",
             "engine",
             "requests",
         )
@@ -221,9 +222,15 @@ class IncidentService:
             self._counts_cached[engine].add(row.api)
         elif row.prompt_tokens and row.api in self._counts_cached[engine]:
             row = row._replace(cached_tokens=0)  # Some releases leave out a count of zero.
-        fault = (row.verdict, row.cause) if row.cause else None
-        has_calls = any(choice.output.calls for choice in judgement.choices)
-        self._spikes[engine].detector.add(time.monotonic(), row.tools > 0, fault, has_calls)
+        fault = engine_fault(judgement) if row.cause else None
+        has_calls = not row.cause and any(choice.output.calls for choice in judgement.choices)
+        self._spikes[engine].detector.add(
+            time.monotonic(),
+            row.tools > 0,
+            (fault.verdict.value, fault.cause.value) if fault else None,
+            has_calls,
+            excused=bool(row.cause and not fault),
+        )
         self._recorder.add_row(row)
         if row.cause:
             own_key = meta.client_key.decode("latin-1").strip().rpartition(" ")[2]
@@ -262,9 +269,9 @@ class IncidentService:
         return {
             "window": window,
             "responses": detector.all.total + before.total,
-            "bad": detector.all.bad + before.bad,
+            "bad": detector.all.bad + detector.all.excused + before.bad,
             "tool_responses": detector.tools.total + with_tools.total,
-            "tool_bad": detector.tools.bad + with_tools.bad,
+            "tool_bad": detector.tools.bad + detector.tools.excused + with_tools.bad,
             "spiking": detector.firing,
         }
 

@@ -14,7 +14,7 @@ from ..common.logs import describe_fault
 from ..inspection.advice import Known, advice_for
 from ..inspection.verdicts import Cause
 from ..integrity.interfaces import Probes
-from ..store.records import Incident, IncidentKind
+from ..store.records import Figures, Incident, IncidentKind
 from .diagnosis import Pattern, describe_probes
 from .joining import Joining
 from .ledger import Ledger
@@ -51,6 +51,19 @@ class _Findings:
     tasks: list[asyncio.Task[None]] = field(default_factory=list)
 
 
+def _describe(spike: Spike, lasted: float) -> tuple[str, str, Figures]:
+    """The cause of most of its responses, the incident's reason, and its figures."""
+    [((verdict, cause), count)] = spike.faults.most_common(1)
+    which = "responses to requests with tools" if spike.tools_only else "responses"
+    share = spike.bad / spike.total
+    reason = (
+        f"{spike.bad} of {spike.total} {which} ({share:.0%}) in {describe_duration(lasted)}; "
+        f"{count} are {verdict} ({cause})."
+    )
+    figures: Figures = {"bad": spike.bad, "responses": spike.total, "bad_share": round(share, 3)}
+    return cause, reason, figures | {"parsed_calls": spike.parsed_calls}
+
+
 class SpikeTracker:
     def __init__(
         self,
@@ -79,6 +92,7 @@ class SpikeTracker:
             self._open(spike, action)
         for incident in self._ledger.unresolved(self._engine, IncidentKind.LEAK_SPIKE):
             if self.detector.firing:
+                self._follow_cause(incident)
                 self._look_into(incident, group)
             else:
                 self._resolve(incident)
@@ -88,30 +102,34 @@ class SpikeTracker:
         return f"Engine {self._engine} gives many bad responses"
 
     def _open(self, spike: Spike, action: str) -> None:
-        [((verdict, cause), count)] = spike.faults.most_common(1)
-        which = "responses to requests with tools" if spike.tools_only else "responses"
-        share = spike.bad / spike.total
-        corruption = self._joining.corruption_for(self._engine, cause)
+        cause, reason, figures = _describe(spike, lasted := time.monotonic() - spike.began_at)
+        corruption = self._joining.corruption_for(self._engine)
         self._found = _Findings(self.detector.bad_so_far, corrupt=corruption is not None)
-        known = Known(self._flags(), 1 - share, spike.parsed_calls, corrupt=self._found.corrupt)
+        clean_share = 1 - spike.bad / spike.total
+        known = Known(self._flags(), clean_share, spike.parsed_calls, corrupt=self._found.corrupt)
         self._ledger.open(
             IncidentKind.LEAK_SPIKE,
             self._engine,
             headline=self._headline,
-            reason=f"{spike.bad} of {spike.total} {which} ({share:.0%}) in "
-            f"{describe_duration(spike.lasted)}; {count} are {verdict} ({cause}).",
+            reason=reason,
             advice=advice_for(Cause(cause), known),
             reason_code=cause,
             action=action,
-            figures={
-                "bad": spike.bad,
-                "responses": spike.total,
-                "bad_share": round(share, 3),
-                "parsed_calls": spike.parsed_calls,
-            },
-            lasted=spike.lasted + JUDGE_INTERVAL,
+            figures=figures,
+            lasted=lasted + JUDGE_INTERVAL,
             joins=corruption,
         )
+
+    def _follow_cause(self, incident: Incident) -> None:
+        """A spike's cause is that of most of its responses, and those keep coming."""
+        if (spike := self.detector.spike) is None:
+            return
+        counts = {cause: count for (_, cause), count in spike.faults.items()}
+        if max(counts.values()) > counts.get(incident.reason_code, 0):
+            cause, incident.reason, figures = _describe(spike, time.monotonic() - spike.began_at)
+            incident.reason_code, incident.figures = cause, incident.figures | figures
+            self._ledger.note(incident, "diagnosis", f"The cause has changed: {incident.reason}")
+            self._restate(incident)
 
     def _resolve(self, incident: Incident) -> None:
         for task in self._found.tasks:
@@ -196,7 +214,7 @@ class SpikeTracker:
     def _corrupt(self, incident: Incident) -> bool:
         """Whether a corruption explains it, or did so before it ended."""
         shares = any(e.kind is IncidentKind.CORRUPTION for e in self._ledger.sharing(incident))
-        return shares or bool(self._joining.corruption_for(self._engine, incident.reason_code))
+        return shares or bool(self._joining.corruption_for(self._engine))
 
     def _flags(self) -> tuple[Mapping[str, Any], ...]:
         own, *behind = self._joining.serving(self._engine)

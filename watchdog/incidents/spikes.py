@@ -18,17 +18,20 @@ Fault = tuple[str, str]
 """A verdict and its cause."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Spike:
     tools_only: bool
     is_burst: bool
-    bad: int
     total: int
-    lasted: float
-    """Seconds since the first bad response that it counts."""
+    began_at: float
+    """When the first bad response that it counts came."""
     faults: Counter[Fault]
     parsed_calls: int
     """Clean responses with a tool call in that time."""
+
+    @property
+    def bad(self) -> int:
+        return self.faults.total()
 
 
 @dataclass(slots=True)
@@ -36,6 +39,7 @@ class _Bucket:
     began_at: float
     total: int = 0
     parsed_calls: int = 0
+    excused: int = 0
     faults: Counter[Fault] = field(default_factory=Counter)
 
 
@@ -46,6 +50,8 @@ class _Window:
         self.settings = settings
         self.total = 0
         self.bad = 0
+        self.excused = 0
+        """Bad responses that are not the engine's fault. They are not among `bad`."""
         self._tools_only = tools_only
         self._buckets: deque[_Bucket] = deque()
         self._bucket_ends = -1.0
@@ -57,7 +63,7 @@ class _Window:
     def share(self) -> float:
         return self.bad / self.total if self.total else 0.0
 
-    def add(self, now: float, fault: Fault | None, has_calls: bool) -> None:
+    def add(self, now: float, fault: Fault | None, has_calls: bool, excused: bool) -> None:
         if now >= self._bucket_ends or not self._buckets:
             self.expire(now)
             self._buckets.append(_Bucket(now))
@@ -65,6 +71,8 @@ class _Window:
         bucket = self._buckets[-1]
         bucket.total += 1
         bucket.parsed_calls += has_calls and fault is None
+        bucket.excused += excused
+        self.excused += excused
         self.total += 1
         self._seen += 1
         if fault is not None:
@@ -79,6 +87,7 @@ class _Window:
         while self._buckets and self._buckets[0].began_at <= now - self.settings.window:
             bucket = self._buckets.popleft()
             self.total -= bucket.total
+            self.excused -= bucket.excused
             self.bad -= bucket.faults.total()
         while len(self._latest_bad) > self.bad:
             self._latest_bad.popleft()
@@ -86,14 +95,14 @@ class _Window:
     def forget_bursts(self) -> None:
         self._latest_bad.clear()
 
-    def spike(self, now: float) -> Spike | None:
+    def spike(self) -> Spike | None:
         """Only a new bad response can raise an alarm; clean ones leaving the window cannot."""
         if not self._has_new_bad:
             return None
         self._has_new_bad = False
-        return self._sustained(now) or self._burst(now)
+        return self._sustained() or self._burst()
 
-    def _sustained(self, now: float) -> Spike | None:
+    def _sustained(self) -> Spike | None:
         settings = self.settings
         if self.bad < settings.min_bad:
             return None
@@ -105,14 +114,14 @@ class _Window:
             faults.update(bucket.faults)
         began_at = with_faults[0].began_at
         calls = self._parsed_calls(began_at)
-        return Spike(self._tools_only, False, self.bad, self.total, now - began_at, faults, calls)
+        return Spike(self._tools_only, False, self.total, began_at, faults, calls)
 
     def _parsed_calls(self, since: float) -> int:
         """Earlier ones may come from an engine that ran with other flags."""
         width = self.settings.window / _BUCKETS
         return sum(each.parsed_calls for each in self._buckets if each.began_at + width > since)
 
-    def _burst(self, now: float) -> Spike | None:
+    def _burst(self) -> Spike | None:
         confidence = 1 - (1 - self.settings.confidence) / _BURST_STRICTNESS
         for size in _BURST_SIZES:
             bad = size * self.settings.min_bad
@@ -123,7 +132,7 @@ class _Window:
             if exceeds(bad, total, self.settings.threshold, confidence):
                 faults = Counter(fault for _, _, fault in list(self._latest_bad)[-bad:])
                 calls = self._parsed_calls(began_at)
-                return Spike(self._tools_only, True, bad, total, now - began_at, faults, calls)
+                return Spike(self._tools_only, True, total, began_at, faults, calls)
         return None
 
 
@@ -134,6 +143,8 @@ class SpikeDetector:
         self.all = _Window(settings, tools_only=False)
         self.tools = _Window(settings, tools_only=True)
         self.firing = False
+        self.spike: Spike | None = None
+        """The one that is firing, with every response that this process has seen of it."""
         self.bad_so_far = 0
         self._settings = settings
         self._hold_until = 0.0
@@ -147,12 +158,22 @@ class SpikeDetector:
         self._hold_until = now + self._settings.window
 
     def add(
-        self, now: float, has_tools: bool, fault: Fault | None, has_calls: bool = False
+        self,
+        now: float,
+        has_tools: bool,
+        fault: Fault | None,
+        has_calls: bool = False,
+        *,
+        excused: bool = False,
     ) -> None:
         self.bad_so_far += fault is not None
-        self.all.add(now, fault, has_calls)
+        self.all.add(now, fault, has_calls, excused)
         if has_tools:
-            self.tools.add(now, fault, has_calls)
+            self.tools.add(now, fault, has_calls, excused)
+        if self.spike and (has_tools or not self.spike.tools_only):
+            self.spike.total += 1
+            self.spike.parsed_calls += has_calls and fault is None
+            self.spike.faults.update([fault] if fault else [])
 
     def judge(self, now: float) -> Spike | None:
         """Update `firing`. Return the spike if it has just begun, and otherwise None."""
@@ -160,9 +181,9 @@ class SpikeDetector:
         for window in windows:
             window.expire(now)
         if not settings.enabled:
-            self.firing = False
+            self.firing, self.spike = False, None
             return None
-        spikes = [spike for window in windows if (spike := window.spike(now))]
+        spikes = [spike for window in windows if (spike := window.spike())]
         calm = settings.resolve_below or 0.75 * settings.threshold
         if spikes:
             # A burst may be too small to lift the window's share. Without the longer hold, bursts
@@ -171,13 +192,14 @@ class SpikeDetector:
             self._hold_until = now + (settings.window if only_bursts else settings.resolve_after)
             began, self.firing = not self.firing, True
             # Report the spike with more bad responses. In a tie that is the one with tools.
-            return max(spikes, key=lambda spike: spike.bad) if began else None
+            self.spike = self.spike or max(spikes, key=lambda spike: spike.bad)
+            return self.spike if began else None
         if not self.firing:
             return None
         if any(window.share >= calm for window in windows):
             self._hold_until = max(self._hold_until, now + settings.resolve_after)
         elif now >= self._hold_until:
-            self.firing = False
+            self.firing, self.spike = False, None
             for window in windows:
                 window.forget_bursts()
         return None

@@ -19,6 +19,7 @@ from ..health.state_log import StateLog
 from ..incidents.service import IncidentService
 from ..inspection.served_model import ServedModel
 from ..integrity.metrics import IntegrityMetrics
+from ..judging.blame import engine_fault
 from ..judging.judgement import Judgement
 from ..judging.observer import Judge
 from ..recovery.child.process import Child
@@ -389,7 +390,8 @@ class EngineRuntime:
         cached = self._cached_tokens.were_read(meta.api, judgement.usage, reported=reported)
         bare = any(not e._own.listen and e.role is not Role.DECODE for e in self.engines_behind())
         has_tools, dropped = judgement.request.tools > 0, bare and meta.api in LOST_IN_ROUTER
-        return JudgedResponse(meta.sent_at, judgement.bad, has_tools, cached, dropped)
+        bad = judgement.bad and engine_fault(judgement) is not None
+        return JudgedResponse(meta.sent_at, bad, has_tools, cached, dropped)
 
     def on_response(self, judgement: Judgement, request: bytes, meta: RequestMeta) -> None:
         if self.forward:

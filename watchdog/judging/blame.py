@@ -1,0 +1,42 @@
+"""Tells the engine's faults from what a request has brought on itself. No I/O.
+
+Every finding is counted and kept. Only one that is certain, and that the request does not account
+for, may page or set off a remedy.
+"""
+
+from ..inspection.advice import FROM_THE_REQUEST
+from ..inspection.verdicts import Cause, Finding, Verdict
+from .judgement import JudgedChoice, Judgement, RequestFacts
+
+LOW_TOKEN_LIMIT = 1024
+"""Correct repetition often outlasts a lower limit, and then looks like a loop."""
+HIGH_TEMPERATURE = 1.5
+_REPEATS = (Cause.LOOP, Cause.NEAR_LOOP, Cause.REPEATED_CALL)
+_SALADS = (Cause.SCRIPT_SALAD, Cause.TOKEN_SALAD, Cause.MOJIBAKE, Cause.WORD_RUN)
+
+
+def engine_fault(judgement: Judgement) -> Finding | None:
+    """The most severe finding that is the engine's to answer for."""
+    faults = (
+        finding
+        for choice in judgement.choices
+        for finding in choice.report.findings
+        if not (finding.doubtful or _is_accounted_for(finding, choice, judgement.request))
+    )
+    return min(faults, key=lambda finding: finding.verdict.rank, default=None)
+
+
+def _is_accounted_for(finding: Finding, choice: JudgedChoice, request: RequestFacts) -> bool:
+    cause, sampling = finding.cause, request.sampling
+    if cause in FROM_THE_REQUEST or sampling.get("ignore_eos"):
+        return True
+    if cause in _REPEATS:
+        return 0 < request.token_limit < LOW_TOKEN_LIMIT
+    if cause in _SALADS:
+        return sampling.get("temperature", 0) >= HIGH_TEMPERATURE
+    if cause is Cause.STRAY_TOKEN:
+        return not sampling.get("skip_special_tokens", True)
+    if cause is Cause.THINKING_IN_CONTENT:
+        return request.keeps_thinking
+    # A stop string ends the output wherever it comes, even inside a call.
+    return finding.verdict is not Verdict.DEGENERATE and request.has_stop and choice.hit_stop
