@@ -3,6 +3,7 @@
 import html
 import json
 import random
+import re
 import textwrap
 from urllib.parse import quote
 
@@ -18,6 +19,7 @@ from support.judging import cause, judge, judge_in_pieces, salvaged
 
 TOOLS = [tool("run_it", command="string", folder="string")]
 REQUEST = HELLO | {"tools": TOOLS}
+OPTIONAL = HELLO | {"tools": [tool("run_it", required=[], command="string", folder="string")]}
 DIALECTS = st.sampled_from(sorted(WRITERS))
 ARGUMENTS = st.fixed_dictionaries(
     {"command": st.sampled_from(["rm -rf build", "echo a &> b", "cd é\nmake 2\nrm 中文", "ls"])},
@@ -56,6 +58,8 @@ SPELLINGS = [
     lambda text: repr(text.encode()),
     lambda text: text.replace("r", "\x1b[01;31mr\x1b[m") if "\\" not in text else text,
     lambda text: textwrap.indent(text, "    "),
+    lambda text: '7,"' + text.replace('"', '""') + '"',
+    lambda text: re.sub('"([^"]*)"', r"“\1”", text),
 ]  # fmt: skip
 
 
@@ -302,6 +306,57 @@ def test_a_call_in_the_thinking_is_not_made_beside_another_or_when_it_is_cut_off
 def test_the_prompts_call_is_known_with_an_added_argument_or_a_respelt_value(held, arguments):
     request = {"messages": [{"role": "tool", "content": held}], "tools": TOOLS}
     assert calls(block(dsml("run_it", **arguments)), request) == []
+
+
+@pytest.mark.parametrize(
+    ("lead", "held", "arguments", "verdict"),
+    [
+        ("Its folder:\n", {"command": "reboot"}, {"command": "reboot", "folder": "a"}, "clean"),
+        ("", {"command": "rm -r x", "folder": "a"}, {"command": "rm -r x", "folder": "b"}, "leak"),
+        ("", {"folder": "."}, {"folder": "."}, "clean"),
+        ("", {}, {}, "clean"),
+    ],
+)
+def test_the_prompts_call_is_not_made_when_the_model_has_changed_what_stands_beside_it(
+    lead, held, arguments, verdict
+):
+    ask = lead + WRITERS["hermes"]("run_it", held)
+    report = judge(block(dsml("run_it", **arguments)), OPTIONAL, ask=ask)
+    assert (report.verdict, report.salvaged) == (verdict, ())
+
+
+@pytest.mark.parametrize("dialect", ["dsml", "hermes", "qwen3_coder", "glm", "pythonic"])
+@pytest.mark.parametrize(
+    ("shown", "made"),
+    [
+        ({"command": "git diff --stat"}, {"command": "git diff"}),
+        ({"command": "sudo make all"}, {"command": "make all"}),
+        ({"command": "gh pr view 12"}, {"command": "gh pr view 4312"}),
+        ({"folder": "/path/to/docs"}, {"folder": "docs"}),
+        ({"folder": "src"}, {"folder": "."}),
+        ({"command": "ls", "folder": "a"}, {"command": "pwd", "folder": "a"}),
+    ],
+)
+def test_an_example_with_other_values_is_no_echo(dialect, shown, made):
+    ask = "Call tools like this:\n" + WRITERS[dialect]("run_it", shown)
+    assert len(judge(block(dsml("run_it", **made)), OPTIONAL, ask=ask).salvaged) == 1
+
+
+@pytest.mark.parametrize(
+    ("ask", "arguments"),
+    [
+        ("<env>\nShell: run_it\n</env>\nThe test command: make test", {"command": "make test"}),
+        ("<shell>run_it</shell>\nRun the command `make test`", {"command": "make test"}),
+        ("<b>Test command</b>\n```run_it\nmake test\n```", {"command": "make test"}),
+        ('<p>The command:</p><code class="run_it">make test</code>', {"command": "make test"}),
+        ('<tools>\n<tool name="run_it">Runs it</tool>\n</tools>', {}),
+        ("<steps>Begin with <tool>run_it</tool>.</steps>", {}),
+        (f"<tools>\n{json.dumps(TOOLS)}\n</tools>", {}),
+        ("Always call run_it() first.", {}),
+    ],
+)
+def test_tags_that_are_no_calls_markup_make_no_echo(ask, arguments):
+    assert len(judge(block(dsml("run_it", **arguments)), OPTIONAL, ask=ask).salvaged) == 1
 
 
 @pytest.mark.parametrize("beside", [{"folder": "a"}, {"input": {"folder": "a"}}])

@@ -14,6 +14,7 @@ from itertools import islice
 from urllib.parse import unquote
 
 from ...common.slices import in_pieces, pause_point
+from .dialects import DIALECTS
 
 MAX_PLACES = 2048
 MAX_COMPARISONS = 32
@@ -22,17 +23,24 @@ _MAX_LINES = 256
 _MARGIN = 400
 _ESCAPE = re.compile(r"\\+u([0-9a-fA-F]{4})|((?:\\+x[0-9a-fA-F]{2})+)|\\+([nrt])?")
 _INVISIBLE = re.compile("[\0\xad\u200b-\u200f\u2060\ufeff]|\x1b\\[[0-9;]{0,16}[mK]")
+_QUOTES = re.compile('["“”„‘’]+')
 _WORD = re.compile(r"[^\W_\U00010000-\U0010ffff]+")
-_BEFORE_NAME = re.compile(
-    r"""(?:[=:{\[,]\s{0,2}["']|\w[=.]|\w: ?|[>\]](?:\s[^\w\n]{0,8}\d{0,8}[^\w\n]{0,8})?)\Z"""
+_LINE_NUMBER = re.compile(r"\n[^\w\n]{0,8}\d{1,8}")
+_LABEL = re.compile(
+    r"""(?:(?:name["']? ?[=:]|tool ?=|tool["']:)\s{0,2}["']?|\{["']|function(?:=|s\.)|to=)\Z"""
 )
+_TAG_END = re.compile(r"[>\]](?:\s[^\n]{0,64}[^\w\s]|\s[^\w\n]{0,8}\d{0,8})?\s{0,8}\Z")
 _AFTER_NAME = re.compile(r"""["']\s?[,:>}/]|["'] \w+=|[<>]|:\d| ?[<\r\n]""")
-"""Together, these find a name that is an attribute, a member of JSON, or the text after a tag."""
-_OPENS_ARGUMENTS = ("(", "[", "{")
-_TAG = re.compile(r"<\S|\[tool_calls\]")
+"""A name stands as in a call if this follows it, and a label or a call's tag comes before it."""
+_TAG = re.compile("|".join(each.tag for each in DIALECTS).replace("｜", r"\|"), re.I)
 _TAG_REACH = 96
-_WORDS_AFTER_KEY = 12
-"""The tags between a key and its value have at most this many words."""
+_NO_ARGUMENTS = re.compile(r"""\(\)[,\]]|["'](?:\}|></|, ?["']\w+["']: ?\{\})""")
+_GAP = r"(?:\W|_|[\U00010000-\U0010ffff])"
+_DELIMITER = rf"""(?>{_GAP}{{0,64}}?[>"'=:\[|│→\t\n]){_GAP}{{0,64}}?"""
+_TO_VALUE = rf"(?:{_GAP}{{1,64}}+[^\W_]++){{0,16}}?{_DELIMITER}"
+"""From a key to where its value begins: the words of some tags, and then a delimiter."""
+_VALUE_END = rf"""{_GAP}{{0,64}}?(?:[<"',}})\]\n]|\Z)"""
+_EDGE_WORDS = 4
 
 
 class Held(IntEnum):
@@ -51,46 +59,50 @@ class PromptCalls:
 
     def hold(self, name: str, arguments: Mapping[str, object]) -> Held:
         """Arguments that the model has added to the prompt's call make no difference."""
-        places, text = self._places_of(_unescaped(name)), self._text
-        lines = {_words(_unescaped(key)): _lines(value) for key, value in arguments.items()}
+        name = _unescaped(name)
+        places, text = self._places_of(name), self._text
+        lines = {_unescaped(key): _lines(value) for key, value in arguments.items()}
         lines = {key: found for key, found in lines.items() if found}
         reach = sum(_MARGIN + sum(2 * len(line) + 100 for line in each) for each in lines.values())
-        clues = [max(found[0].split(), key=len) for found in lines.values()]
+        clues = [max(_words(found[0]), key=len) for found in lines.values()]
         held, compared, done = Held.PERHAPS if len(places) > MAX_PLACES else Held.NO, 0, -1
         for place in places:
             pause_point()
             start, end = max(0, place - reach), place + 2 * reach
-            if lines:
-                if place <= done or all(text.find(clue, start, end) < 0 for clue in clues):
-                    continue
+            at_most = Held.AS_MARKUP if self._follows_tag(place) else Held.PERHAPS
+            if not lines:
+                if at_most is Held.AS_MARKUP or _NO_ARGUMENTS.match(text, place + len(name)):
+                    held = at_most
+            elif place > done and any(text.find(clue, start, end) >= 0 for clue in clues):
                 if (compared := compared + 1) > MAX_COMPARISONS:
                     return Held.PERHAPS
                 # Markup does not reach from one message into another.
                 after, next_message, _ = text[place:end].partition("\0")
                 done = place + (len(after) if next_message else reach)
-                if not _has_values(text[start:place].rpartition("\0")[2] + after, lines):
-                    continue
-            if _TAG.search(text[max(0, place - _TAG_REACH) : place].rpartition("\0")[2]):
-                return Held.AS_MARKUP
-            held = Held.PERHAPS
+                found = _match(text[start:place].rpartition("\0")[2] + after, lines)
+                held = max(held, min(found, at_most))
+            if held is Held.AS_MARKUP:
+                break
         return held
 
     def _places_of(self, name: str) -> list[int]:
         """Where the name stands as in a call."""
         if name not in self._places:
-            text = self._text
-            found = (
-                start
-                for start in _occurrences(name, text)
-                if not text[start - 1 : start].isalpha()
-                if text.startswith(_OPENS_ARGUMENTS, end := start + len(name))
-                or (
-                    _AFTER_NAME.match(text, end)
-                    and _BEFORE_NAME.search(text, max(0, start - 32), start)
-                )
-            )
+            found = (at for at in _occurrences(name, self._text) if self._is_called(at, len(name)))
             self._places[name] = list(islice(found, MAX_PLACES + 1))
         return self._places[name]
+
+    def _is_called(self, start: int, size: int) -> bool:
+        text = self._text
+        if text[start - 1 : start].isalpha():
+            return False
+        if not _AFTER_NAME.match(text, start + size):
+            return text.startswith(("(", "[", "{"), start + size)
+        before = text[max(0, start - _TAG_REACH) : start]
+        return bool(_LABEL.search(before) or (_TAG_END.search(before) and self._follows_tag(start)))
+
+    def _follows_tag(self, place: int) -> bool:
+        return bool(_TAG.search(self._text[max(0, place - _TAG_REACH) : place].rpartition("\0")[2]))
 
 
 def _occurrences(name: str, text: str) -> Iterator[int]:
@@ -100,24 +112,40 @@ def _occurrences(name: str, text: str) -> Iterator[int]:
         yield start
 
 
-def _has_values(text: str, lines: Mapping[str, list[str]]) -> bool:
+def _match(text: str, lines: Mapping[str, list[str]]) -> Held:
     """Whether some argument is in the text, and none is there with another value."""
-    words = f" {_words(text)} "
-    unnumbered = f" {_without_numbers(words)} "
-    found = {
-        key: _has_argument(words, key, own)
-        or _has_argument(unnumbered, _without_numbers(key), list(map(_without_numbers, own)))
-        for key, own in lines.items()
+    # A long line may have been wrapped, and each part numbered.
+    spellings = {
+        each: f" {' '.join(_words(each))} " for each in (text, _LINE_NUMBER.sub("\n", text))
     }
-    return any(found.values()) and all(found[key] or f" {key} " not in words for key in lines)
+    same = [
+        key
+        for key, own in lines.items()
+        if any(_has_argument(each, words, key, own) for each, words in spellings.items())
+    ]
+    if not same:
+        return Held.NO
+    others = "|".join(re.escape(key) for key in lines if key not in same)
+    as_key = rf"""\b(?:{others})(?:=|["']:)|[=<>{{,]["']?(?:{others})["'<>:]"""
+    if not (others and re.search(as_key, text)):
+        return Held.AS_MARKUP
+    # Calls often share a path or a flag. One that shares a whole command may only be reworded.
+    return Held.PERHAPS if any(" " in lines[key][0] for key in same) else Held.NO
 
 
-def _has_argument(words: str, key: str, lines: list[str]) -> bool:
-    """Whether the value's first line follows the key, and its other lines are there too."""
-    if not all(f" {line} " in words for line in lines if line):
+def _has_argument(text: str, words: str, key: str, lines: list[str]) -> bool:
+    """Whether the value begins after its key, has all its lines there, and ends where it should."""
+    pause_point()
+    if not all(
+        f" {' '.join(_WORD.findall(line))} " in words for line in lines if _WORD.search(line)
+    ):
         return False
-    before = (words[max(0, at - _MARGIN) : at + 1] for at in _occurrences(f" {lines[0]} ", words))
-    return any(f" {key} " in f" {' '.join(each.split()[-_WORDS_AFTER_KEY:])} " for each in before)
+    head, tail = (
+        f"{_GAP}+".join(map(re.escape, each))
+        for each in (_words(lines[0])[:_EDGE_WORDS], _words(lines[-1])[-_EDGE_WORDS:])
+    )
+    begins = re.search(rf"(?<![^\W_]){re.escape(key)}{_TO_VALUE}{head}(?![^\W_])", text)
+    return bool(begins and (len(lines) == _MAX_LINES or re.search(tail + _VALUE_END, text)))
 
 
 def _unescaped(text: str) -> str:
@@ -127,7 +155,7 @@ def _unescaped(text: str) -> str:
         if plain == text:
             break
         text = plain
-    return unicodedata.normalize("NFKC", _INVISIBLE.sub("", text)).casefold()
+    return _QUOTES.sub('"', unicodedata.normalize("NFKC", _INVISIBLE.sub("", text))).casefold()
 
 
 def _characters(escape: re.Match[str]) -> str:
@@ -138,7 +166,7 @@ def _characters(escape: re.Match[str]) -> str:
 
 
 def _lines(value: object) -> list[str]:
-    return list(islice(filter(None, map(_words, _texts(value))), _MAX_LINES))
+    return list(islice(filter(None, map(str.strip, _texts(value))), _MAX_LINES))
 
 
 def _texts(value: object) -> Iterator[str]:
@@ -154,10 +182,6 @@ def _texts(value: object) -> Iterator[str]:
                 yield from _unescaped(str(each)).splitlines()
 
 
-def _words(text: str) -> str:
-    return " ".join(_WORD.findall(text))
-
-
-def _without_numbers(words: str) -> str:
-    """A long line may have been wrapped, and each part numbered."""
-    return " ".join(word for word in words.split() if not word.isdigit())
+def _words(text: str) -> list[str]:
+    """A text without words, such as the path `.`, is taken as it is."""
+    return _WORD.findall(text) or text.split()
