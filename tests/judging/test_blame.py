@@ -11,6 +11,7 @@ from support.clients import WITH_TOOLS, block, dsml
 
 LEAK = block(dsml("read", path="a"))
 LOOP = "Let me look again. " * 100
+WORDS = " ".join(f"{a}a{b}e{c}" for a in "bdklmn" for b in "prst" for c in ("lin", "dor", "mas"))
 GARBLED = "Ã©tÃ© " * 20
 
 
@@ -31,11 +32,15 @@ def judged(fields, content, finish="stop", **choice):
         ({"max_tokens": 500}, LOOP, "length"),
         ({"max_completion_tokens": 500}, LOOP, "length"),
         ({"ignore_eos": True}, "!" * 900, "length"),
+        ({"logit_bias": {"0": 100}}, "!" * 900, "length"),
+        ({"max_tokens": 200}, WORDS, "length"),
+        ({"frequency_penalty": 1.5}, WORDS, "length"),
+        ({"repetition_penalty": 1.3}, WORDS, "length"),
         ({"temperature": 2}, GARBLED, "stop"),
         ({"skip_special_tokens": False}, "Done.<｜end▁of▁sentence｜>", "stop"),
         ({"separate_reasoning": False}, "Hm.</think>Yes.", "stop"),
     ],
-    ids=str,
+    ids=lambda value: str(value)[:40],
 )
 def test_a_fault_is_the_engines_unless_the_request_accounts_for_it(fields, content, finish):
     excused = judged(fields, content, finish)
@@ -53,9 +58,11 @@ def test_markup_that_was_ended_from_outside_is_not_the_models_misspelling(finish
     assert engine_fault(judged({}, LEAK, finish)).cause == "unparsed_call"
 
 
-@pytest.mark.parametrize("arguments", ["", '{"pa', "{}"])
-def test_a_call_that_the_token_limit_cut_is_not_the_engines_fault(arguments):
-    calls = [{"function": {"name": "read", "arguments": arguments}}]
+@pytest.mark.parametrize(
+    ("name", "arguments"), [("re", ""), ("read", ""), ("read", '{"pa'), ("read", "{}")]
+)
+def test_a_call_that_the_token_limit_cut_is_not_the_engines_fault(name, arguments):
+    calls = [{"function": {"name": name, "arguments": arguments}}]
     judgement = judged({}, "", "length", tool_calls=calls)
     assert judgement.bad and engine_fault(judgement) is None
 

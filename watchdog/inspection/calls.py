@@ -90,7 +90,9 @@ class CallInspector:
     def _faults(self, declared: DeclaredTools, *, cut: bool) -> Iterator[Finding]:
         name, text = self.call
         if declared.known and name not in declared.tools:
-            yield self._finding(Cause.UNDECLARED_TOOL, name, 0, name[:96])
+            name_is_cut = cut and not text and any(n.startswith(name) for n in declared.tools)
+            cause = Cause.ARGUMENTS_CUT_OFF if name_is_cut else Cause.UNDECLARED_TOOL
+            yield self._finding(cause, name, 0, name[:96])
             return
         try:
             arguments = load_json(text if cut else text.strip() or "{}")

@@ -42,6 +42,8 @@ class RequestFacts(Struct, frozen=True, gc=False):
     """It has stop strings of its own."""
     keeps_thinking: bool = False
     """It asks the engine to leave the thinking in the content."""
+    has_bias: bool = False
+    """It raises or lowers the odds of chosen tokens."""
 
     @property
     def temperature(self) -> float | None:

@@ -75,6 +75,7 @@ class JudgedRequest:
                 request.token_limit,
                 request.has_stop,
                 request.keeps_thinking,
+                request.has_bias,
             )
 
 

@@ -112,6 +112,7 @@ class _Body(_Sampling, gc=False):
     separate_reasoning: Any = None
     stop: Any = None
     stop_sequences: Any = None
+    logit_bias: Any = None
     continue_final_message: Any = None
     sampling_params: Any = None
     user: Any = None
@@ -160,6 +161,7 @@ class ApiRequest:
         self.hides_reasoning = seen.include_reasoning is False
         self.keeps_thinking = seen.separate_reasoning is False
         self.has_stop = bool(seen.stop or seen.stop_sequences)
+        self.has_bias = bool(seen.logit_bias)
         self.hides_history = bool(seen.previous_response_id or seen.conversation)
         """Earlier turns are stored in the engine, and are not in the request."""
         self.begins_the_turn = bool(seen.continue_final_message)
