@@ -43,3 +43,13 @@ def test_it_resolves_only_well_below_the_threshold():
     assert play(detector, 0.021, 900, start=60, per_second=50) == [] and detector.firing
     play(detector, 0, 340, start=960, per_second=50)
     assert not detector.firing
+
+
+def test_a_spike_that_began_with_tools_follows_the_faults_of_other_requests_too():
+    detector = SpikeDetector(SpikeSettings())
+    play(detector, 1, 1)
+    assert detector.spike.tools_only
+    for _ in range(300):
+        detector.add(1, False, ("degenerate", "flood"))
+    assert detector.spike.faults == {FAULT: 10, ("degenerate", "flood"): 300}
+    assert (detector.spike.tools_only, detector.spike.total) == (False, 310)

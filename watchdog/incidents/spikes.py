@@ -170,6 +170,8 @@ class SpikeDetector:
         self.all.add(now, fault, has_calls, excused)
         if has_tools:
             self.tools.add(now, fault, has_calls, excused)
+        if self.spike and fault and not has_tools:
+            self.spike.tools_only = False
         if self.spike and (has_tools or not self.spike.tools_only):
             self.spike.total += 1
             self.spike.parsed_calls += has_calls and fault is None
