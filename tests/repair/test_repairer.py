@@ -231,6 +231,13 @@ def test_text_held_past_its_limit_is_released(monkeypatch):
     assert content_of(repairer().feed(event({"content": text}))) == text
 
 
+def test_an_empty_second_answer_does_not_replace_the_first():
+    whole, first = repairer("application/json", tools=[]), chat_body("Ã©tÃ© " * 20)
+    assert play(whole, first, retry=True)[1].retry_body
+    assert play(whole, chat_body(""))[0] == first
+    assert whole.actions == [("retry", "bad_again")]
+
+
 def test_a_whole_response_past_the_limit_passes_unchanged():
     whole, body = repairer("application/json"), chat_body(LEAK) + b" " * MAX_DOCUMENT
     assert whole.feed(body) + whole.feed(b"\n") == body + b"\n"

@@ -72,7 +72,7 @@ class Repairer(ABC):
     ) -> RepairOutcome:
         """Counts a retry or a continuation. The first response's judgement stands.
 
-        A continuation that is `empty` looks clean, but would pass a lost turn off as a whole one.
+        One that is `empty` looks clean, but would pass a lost turn off as a whole one.
         """
         outcome = RepairOutcome.FAILED
         if second and second.verdict and self.judgement and not _broke_off(second):
@@ -101,7 +101,7 @@ class Repairer(ABC):
         """
         judgement = transcript.judge({index: choice.report for index, choice in repaired.items()})
         if self._retrying:
-            self.note_second_answer(Action.RETRY, judgement)
+            self.note_second_answer(Action.RETRY, judgement, empty=not _has_answer(judgement))
             return None
         self.judgement = judgement
         parsed = self._request.parsed
@@ -133,6 +133,16 @@ class Repairer(ABC):
     def _note_actions(self, repaired: Mapping[int, RepairedChoice]) -> None:
         done = [action for choice in repaired.values() for action in choice.actions]
         self.actions += [(action, RepairOutcome.SUCCEEDED) for action in dict.fromkeys(done)]
+
+
+def _has_answer(answer: Judgement) -> bool:
+    return any(
+        choice.output.content.strip()
+        or choice.output.calls
+        or choice.has_other_output
+        or choice.report.salvaged
+        for choice in answer.choices
+    )
 
 
 def _broke_off(answer: Judgement) -> bool:
