@@ -70,6 +70,19 @@ def test_a_turn_is_not_given_in_part_when_it_ends_in_a_foreign_call():
     assert made(f"{theirs}\n{'That is how Qwen writes it. ' * 5}\n{ours}", "deepseekv4") == [OURS]
 
 
+def test_another_familys_wrapper_makes_the_same_tags_foreign():
+    own = WRITERS["minimax_m2"]("read", OURS)
+    assert made(own, "minimax-m2") == [OURS]
+    assert made(own.replace("minimax:tool_call", "function_calls"), "minimax-m2") == []
+
+
+def test_json_stands_for_tags_only_where_the_parser_reads_it():
+    assert made('<function=read>{"path": "ours"}</function>', "qwen3_coder") == []
+    assert made('<｜DSML｜invoke name="read">{"path": "ours"}</｜DSML｜invoke>', "deepseekv4") == [
+        OURS
+    ]
+
+
 def test_bare_json_is_a_call_only_where_llamas_parser_takes_it():
     text = WRITERS["json"]("read", OURS)
     assert made(text, "llama3") == [OURS]
@@ -109,6 +122,7 @@ V4 = {"model_path": "/models/DeepSeek-V4-Flash"}
         ([V4 | {"tool_call_parser": "hermes"}], None, {"hermes"}),
         ([V4 | {"tool_call_parser": None}], None, {"dsml", "dsml_stripped"}),
         ([{"architectures": ["GptOssForCausalLM"], "tool_call_parser": "auto"}], None, {"gpt_oss"}),
+        ([{"architectures": ["Qwen3_5MoeForCausalLM"]}], None, {"qwen3_coder", "mimo"}),
         ([V4, V4 | {"tool_call_parser": "hermes"}], None, {"hermes"}),
         ([{"tool_call_parser": "glm45"}, {"tool_call_parser": "ling3"}], None, {"glm"}),
         ([V4 | {"tool_call_parser": "one_from_a_later_release"}], None, set()),

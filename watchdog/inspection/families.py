@@ -24,6 +24,7 @@ FAMILIES = (
     Family("DeepSeek-V3.2", "deepseekv32", ("deepseekv32",), ("deepseek-v3",), True),
     Family("DeepSeek-V3.1", "deepseekv31", ("deepseekv31",), ("deepseek-v3",)),
     Family("DeepSeek-R1", "deepseekr1(?!.*(distill|qwen))", ("deepseekv3",), ("deepseek-r1",)),
+    Family("DeepSeek-V3-0324", "deepseekv30324", ("deepseekv3",)),
     Family("Kimi K3", "kimik3", ("kimi_k3",), ("kimi_k3",), True),
     Family("Kimi K2", "kimik2", ("kimi_k2",)),
     Family("GLM-4.7 and later", "glm(47|5)|glmmoedsa", ("glm47",), ("glm45",)),
@@ -32,6 +33,7 @@ FAMILIES = (
     Family("MiniMax-M3", "minimaxm3", ("minimax-m3",), ("minimax-m3",)),
     Family("MiniMax-M2", "minimaxm2", ("minimax-m2",), ("minimax-append-think", "minimax")),
     Family("Qwen3-Coder", "qwen3coder", ("qwen3_coder",)),
+    Family("Qwen3.5", "qwen35(for|moe)", ("qwen3_coder",)),
     # SGLang names no parser for it, and chooses between Qwen's two by the chat template.
     Family("Qwen4", "qwen4exp", ("auto", "qwen3_coder", "qwen", "qwen25", "hermes")),
     Family("Qwen", "qwen[23]", ("qwen", "qwen25", "hermes", "qwen3_coder")),

@@ -80,7 +80,7 @@ def _tool_name(written: str, dialect: Dialect, declared: DeclaredTools) -> str:
 def _arguments(body: str, dialect: Dialect, schema: bytes) -> dict[str, Any]:
     if dialect.notation is Notation.GEMMA:
         return read_gemma_arguments(body)
-    if dialect.body is None or body.lstrip().startswith("{"):
+    if dialect.body is None or (dialect.body.or_json and body.lstrip().startswith("{")):
         return _as_arguments(STRICT.decode(body))
     read = read_elements if dialect.notation is Notation.ELEMENTS else read_tags
     return read(body, dialect.body, schema)

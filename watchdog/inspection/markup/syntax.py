@@ -47,7 +47,7 @@ class Padding(Enum):
 
 @dataclass(frozen=True, slots=True)
 class TagSyntax:
-    """The patterns for arguments written as tags. A JSON object is accepted in their place."""
+    """The patterns for arguments written as tags."""
 
     closer: str
     key: str
@@ -59,6 +59,8 @@ class TagSyntax:
     padding: Padding = Padding.NONE
     xml: bool = False
     """A value may be a CDATA section, or hold entities."""
+    or_json: bool = False
+    """A JSON object may stand in place of the tags."""
     may_quote: bool = False
     """Some models put a string in quotes and some do not, so a value in quotes is in doubt."""
 

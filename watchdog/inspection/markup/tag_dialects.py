@@ -64,6 +64,7 @@ DSML = Dialect(
         key=rf"<{_MARK}{_PARAMETER}",
         key_closer=rf"< ?/{_MARK}parameter\s{{0,4}}>",
         breaks=rf"< ?/{_MARK}(?:inv|tool|func|call)\w{{0,16}}>",
+        or_json=True,
     ),
 )
 INVOKE = Dialect(
@@ -117,7 +118,9 @@ TAG_DIALECTS = (
     INVOKE.variant(
         "dsml_stripped",
         opener=rf"{INVOKE.opener}(?!{SPACE}< ?parameter\s{{1,4}}name=[^<>\s]{{1,64}}\s{{0,4}}>)",
+        or_json=True,
     ),
+    INVOKE.variant("claude", header="<function_calls>"),
     INVOKE,
     _invoke_in("｜GCML｜", "gcml", Padding.NONE),  # GigaChat 3.5 and 4.
     _invoke_in("steptml:", "step3", Padding.ANY, tag="<｜tool_call_begin｜>function<｜tool_sep｜>"),
@@ -175,6 +178,7 @@ TAG_DIALECTS = (
             closer="</tool_call>",
             key=rf"<param_key>{_KEY}</param_key>{SPACE}<param_value>",
             key_closer="</param_value>",
+            or_json=True,
             padding=Padding.ANY,
         ),
     ),
