@@ -36,6 +36,7 @@ ENCLOSURES = [
     ("1. ", ""), ("# ", ""), ("// ", ""), ("> It wrote this. ", ""), ("<![CDATA[", "]]>"),
     ("1. Send this:\n   ", ""),
     ("/**\n", "\n*/"), ('<?xml version="1.0"?>\n', ""),
+    ("x = '''See:\n\n", "\n'''"), ("cat <<'EOF' > a\n", "\nEOF"), ("- Send:", ""),
     ("cat <<EOF\n", "\nEOF"), ("sample: |\n    ", ""), ("~~~\n", "\n~~~"),
 ]  # fmt: skip
 PROSE = ["I will not.", "Shall I?", "No", "不要运行。", "Это пример.", "?", '"', "is the format"]
@@ -195,6 +196,11 @@ def test_a_call_that_the_prompt_has_only_as_json_or_code_is_a_leak_to_ask_for_ag
         "I could run this:\n",
         "Listing the folder now ",
         "ฉันจะดูไฟล์ให้",
+        "I will use cat <<EOF here, since the mask is 1<<N.\n\n",
+        "The route /* takes them all.\n\n",
+        "<App> renders twice.\n\n",
+        'The docstring lacks its closing """. I will look.\n\n',
+        "The plan:\n1. Look.\n2. Fix it",
     ],
 )
 def test_no_words_before_a_call_stop_it(lead):
@@ -254,11 +260,14 @@ def test_nested_arguments_are_unwrapped_or_refused(arguments, delivered):
         "<think> is the tag that opens it.",
         "Which closes it?\n</think> is that tag.",
         "模型用<|im_end|>结束回答。",
+        "The template is:\n\n    <|im_start|>user<|im_end|>\n\nUse that.",
+        "1. <|im_start|>：开始\n2. <|im_end|>：结束",
+        "| Token | Id |\n|---|---|\n| <|im_end|> | 7 |",
         "Qwen wraps each call in <tool_call> tags.",
     ],
 )
 def test_a_token_that_is_only_named_is_left_alone(text):
-    report = judge(text)
+    report = judge(text, parser="qwen")
     assert report.findings and not report.faulty
 
 
@@ -278,6 +287,20 @@ def test_equal_calls_are_a_loop_only_if_they_reach_the_token_limit(count, finish
 def test_equal_leaked_calls_are_made_all_or_once_and_never_in_part(count, finish, made):
     text = block(*[dsml("run_it", command="ls")] * count)
     assert len(judge(text, REQUEST, finish=finish).salvaged) == made
+
+
+def test_equal_calls_that_others_follow_have_ended_by_themselves():
+    steps = [("run_it", json.dumps({"command": c})) for c in [*["down"] * 9, "enter", "ls"]]
+    assert cause("", REQUEST, calls=steps, finish="length") is None
+
+
+def test_xml_in_a_leaked_value_is_no_attribute_salad():
+    view = "".join(
+        f"""<filter name="f{n}" string="Over {n}" domain="[('qty','>',{n})]"></filter>\n"""
+        for n in range(60)
+    )
+    report = judge(block(dsml("run_it", command=view)), REQUEST)
+    assert (report.verdict, len(report.salvaged)) == ("leak", 1)
 
 
 def test_a_call_that_follows_each_of_many_others_is_no_loop():

@@ -15,6 +15,10 @@ def repeated_calls(calls: Mapping[int, Call]) -> list[list[int]]:
     alike = defaultdict(list)
     for index, call in calls.items() if len(calls) >= _REPEATS else ():
         alike[call_key(call)].append(index)
+    # The limit may have cut the last call. Any other new one shows that the repeats had ended.
+    last_whole = sorted(calls)[-2] if alike else None
+    if not any(last_whole in each and len(each) > 1 for each in alike.values()):
+        return []
     # A step that follows each of many different calls, such as a commit, is no loop.
     return [
         indexes

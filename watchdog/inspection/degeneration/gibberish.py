@@ -14,7 +14,7 @@ from .wording import junk_fragment, word_run
 
 _WELL_FORMED = re.compile(
     r"""(?:invoke|parameter)\s+name="[^"<>\n]*"(?:\s+string="[^"<>\s]*")?\s*/?>"""
-    r"""|<[^<>"]{1,80}(?:="[^"<>]{0,400}"[^<>"]{0,80}){0,16}>"""
+    r"""|<[^<>"]{1,80}(?:="[^"<]{0,400}"[^<>"]{0,80}){0,16}>"""
 )
 _ATTRIBUTE = re.compile(r'\b(?:name|string|index)="')
 _NESTED_ATTRIBUTE = re.compile(r'\w="\w+="|">" \w+(?:="|">)')

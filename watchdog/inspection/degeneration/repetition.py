@@ -8,7 +8,7 @@ import re
 import zlib
 from typing import NamedTuple
 
-from ..sentences import SENTENCE
+from ..sentences import SENTENCE, ends_sentence
 from ..verdicts import Cause
 
 BOUND = 1 << 15
@@ -132,7 +132,8 @@ def _only_known_pieces(window: str, recent: int) -> bool:
     for piece in dict.fromkeys(reversed(pieces)):
         if piece not in earlier:
             # A sentence that differs only in a counter is not new. A row of a table or a log is.
-            if len(_NUMBER.findall(piece)) != 1 or not SENTENCE.search(piece):
+            is_sentence = SENTENCE.search(piece) and ends_sentence(piece.rstrip())
+            if not is_sentence or len(_NUMBER.findall(piece)) != 1:
                 return False
             uncounted = uncounted or _NUMBER.sub("0", earlier)
             if _NUMBER.sub("0", piece) not in uncounted:

@@ -29,17 +29,28 @@ _BLOCKS = [
     for opener, closer in (
         (r"[{\[] *$", r"^ *[}\]]"),
         (r"<!--", r"-->"),
-        (r"(?<!\S)/\*", r"\*/"),
-        (r"<<-?['\"]?[A-Z]+['\"]?", r"^[A-Z]+$"),
+        (r"^ */\*|/\*+ *$", r"\*/"),
+        (r"<<-?['\"]?[A-Z]{2,}['\"]?(?: *[>|].*)?$", r"^[A-Z]+$"),
     )
 ]
 """Code, comments and here-documents, which may stay open across blank lines."""
 _SINGLE_QUOTE = re.compile(r"(?:\A|[\s(\[:=])'(?=\S)[^']*(?:(?<=\w)'(?=\w)[^']*)*\Z")
-_ELEMENT = re.compile(r"(?:^|(?<=>)) *<([A-Za-z][\w:.-]{0,40})(?:\s[^<>]{0,200})?(?<!/)>", re.M)
+_ELEMENT = re.compile(
+    r"(?:^|(?<=>)) *<([A-Za-z][\w:.-]{0,40})(?:\s[^<>]{0,200})?(?<!/)>(?! \w.*\n\n)", re.M
+)
+"""An opening tag, unless it is only the first word of a paragraph that has ended."""
+_TRIPLE_QUOTE = re.compile(r"""(?:^|[=(,]) *[a-z]?("{3}|'{3})|("{3}|'{3})[ ,)]*$""", re.M)
+_ENDS_LIST = re.compile(r"(?:[-*+•]|\d+[.)]) .*[\w.。!！]\Z")
+"""Some models begin a call straight after their last word, which may be that of a list."""
 _VOID_ELEMENTS = frozenset({"br", "hr", "img", "input", "link", "meta"})
 _LOOSE_ATTRIBUTES = re.compile(rf"^.*(?:{LOOSE_ATTRIBUTE}).*$", re.M)
 _FRAGMENTS = re.compile(r"[\s>}\].;]*(?:[<\[][^<>\]\n]{0,64})?\s*")
 """Stray closing marks, and then at most a tag that was cut off."""
+
+
+def is_set_apart(line: str) -> bool:
+    """Whether a line that begins so belongs to a structure that needs no closing mark."""
+    return bool(_SET_APART.match(line) or _INDENTED.match(line))
 
 
 def is_enclosed(line: str, recent: str) -> bool:
@@ -48,10 +59,11 @@ def is_enclosed(line: str, recent: str) -> bool:
     `line` is the beginning of the current line, and `recent` is the end of the text so far.
     """
     text = _CODE.sub("code", recent)
-    if _SET_APART.match(line) or (_INDENTED.match(line) and text.strip()) or _OPENS.search(text):
+    ends_list = _ENDS_LIST.match(text.rpartition("\n")[2])
+    if (is_set_apart(line) and text.strip() and not ends_list) or _OPENS.search(text):
         return True
     paragraph = _GERMAN_QUOTE.sub("", text.rpartition("\n\n")[2])
-    quotes_open = paragraph.count('"') % 2 or text.count('"""') % 2 or text.count("'''") % 2
+    quotes_open = paragraph.count('"') % 2 or len(_TRIPLE_QUOTE.findall(text)) % 2
     elements = [name for name in _ELEMENT.findall(text) if name not in _VOID_ELEMENTS]
     return bool(
         quotes_open

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 from ..sentences import ends_sentence
+from .position import is_set_apart
 from .scanner import SpecialToken, TokenKind
 
 _NAMED = re.compile(r"""(?:[\w,(] |[“‘«「『（(\[]|(?:\A|[\s(\[:])["'*_]{1,3}|<(?:code|b|tt)>)\Z""")
@@ -42,6 +43,7 @@ class Thinking:
         """Take the next token. Returns False if it may be only named, or is not the model's own."""
         goes_on = _SENTENCE_GOES_ON.search(f"{token.preceding[-1:]}\0{following}") is not None
         named = goes_on or (not after_markup and _NAMED.search(token.preceding) is not None)
+        named |= bool(following) and is_set_apart(token.preceding.rpartition("\n")[2])
         if token.kind is TokenKind.THINK_OPEN:
             # Thinking comes before the answer. A later opener would hide the rest of it.
             acts = own and not (answer_began or goes_on)
