@@ -48,8 +48,8 @@ def taken_over(words, fragments, seed, joint=" "):
     return joint.join(said)
 
 
-def wall(words, seed):
-    rng, marks = random.Random(seed), ["...", "…", "..", " ", "\xa0", " …", "....."]
+def wall(words, seed, more=()):
+    rng, marks = random.Random(seed), ["...", "…", "..", " ", "\xa0", " …", ".....", *more]
     return "\n".join(
         rng.choice(["", "", rng.choice(words)]) + "".join(rng.choices(marks, k=rng.randint(1, 3)))
         for _ in range(90)
@@ -87,8 +87,11 @@ def test_a_fragment_is_found_in_a_script_without_spaces(fragment):
 
 
 @pytest.mark.parametrize("words", [*map(words_of, PROSE), CHINESE], ids=[*PROSE, "Chinese"])
-def test_a_wall_of_ellipses_is_found(words):
-    assert share_found(wall(words[:8], n) for n in range(20)) >= 0.9
+@pytest.mark.parametrize(
+    "more", [(), ("。。。", "・・・", "‥"), ("??", "**", "!"), ("\u200b", "\u200f")], ids=ascii
+)
+def test_a_wall_of_ellipses_is_found(words, more):
+    assert share_found(wall(words[:8], n, more) for n in range(20)) >= 0.9
 
 
 @pytest.mark.parametrize("language", PROSE)
@@ -96,10 +99,11 @@ def test_a_wall_of_ellipses_is_found(words):
     "tokens",
     [
         "窗户 邮政 琥珀 季度 闸门 出版 事实 沉淀",
+        "极 極 极 極 极 極 极 極",
         "창문 우편 호박 계절 수문 출판 사실 침전",
         "نافذة بريد فصل باب نشر حقيقة ماء قلم",
     ],
-    ids=["Chinese", "Korean", "Arabic"],
+    ids=["Chinese", "one ideograph", "Korean", "Arabic"],
 )
 def test_foreign_tokens_that_are_glued_into_words_are_found(language, tokens):
     assert share_found(glued(words_of(language), tokens.split(), n) for n in range(20)) >= 0.9
@@ -154,6 +158,8 @@ def drawn(units, between, count=300, weights=None):
         "Il-Ġimgħa li għaddiet mort Ċirkewwa ma' Ġorġ u Ġanna.",
         "iPhone用户可以在Settings里打开Wi-Fi。日本語ではGitHubのREADMEを読む。Файл README.md.",
         "이 API를 호출하면 server에서 token을 만들고 client에게 JSON으로 보냅니다.",
+        "우리 팀은 Rust는 정말 빠르고 또한 Swift는 매우 쉽고 "
+        "그리고 Java는 아주 흔하고 요즘 Go는 많이 쓰인다.",
         "The gap is 5 μm wide, so TNFα and IL1β bind, while NFκB and PPARγ rise by Δx in time.",
         "".join(f'<param name="p{n}" string="{n}">v</param>\n' for n in range(40)),
     ],
@@ -161,6 +167,10 @@ def drawn(units, between, count=300, weights=None):
 )
 def test_labels_refrains_and_real_languages_are_clean(text):
     assert cause(text) is None
+
+
+def test_a_long_command_is_no_run_of_words():
+    assert cause(f"Run it like this: install lib2 {run_of('English')}") is None
 
 
 def test_speech_without_punctuation_is_clean_even_at_the_limit():

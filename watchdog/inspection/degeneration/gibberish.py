@@ -35,8 +35,11 @@ _SCRIPTS = {
     )
     for name in names.split()
 }  # fmt: skip
-_INTRUDER = re.compile(r"([A-Z])\.? \1\1+((?!\1)([A-Z])\3{1,11})(?=\1*\.? \1+\.? \1)")
-"""Among words of one script, a word that goes on in another. It reads `_SCRIPT_OF`'s letters."""
+_ENDS_FOREIGN = r"\1\1+(?:(?!\1)([A-Z])\3{1,11}|B)\1*"
+_BEGINS_FOREIGN = r"(?!\1|A)([A-Z])\4{1,11}\1\1+"
+_INTRUDER = re.compile(rf"([A-Z])\.? ({_ENDS_FOREIGN}|{_BEGINS_FOREIGN})(?=\.? \1+\.? \1)")
+"""Among words of one script, a word that is partly in another. It reads `_SCRIPT_OF`'s letters.
+One ideograph, `B`, is a token by itself. Many languages add their own endings to Latin, `A`."""
 _EAST_ASIAN = {_SCRIPTS[name] for name in ("LATIN", "CJK", "HANGUL")}
 
 

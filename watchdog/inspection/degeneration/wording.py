@@ -11,11 +11,12 @@ from operator import eq
 
 import regex
 
-from ..sentences import SENTENCE
-
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
-_WORD = re.compile(rf"\.{{2,}}|[{_UNSPACED}]|[^\W\d_{_UNSPACED}]+|\d+|\S")
+_WORD = re.compile(rf"\.{{2,}}|[{_UNSPACED}]|_?[^\W\d_{_UNSPACED}]+|\d+|\S")
 _DOUBLED = re.compile(rf"([{_UNSPACED}]{{1,2}})\1")
+_PAUSE = regex.compile(r"[\p{Sentence_Terminal}・·–—*]")
+"""A wall may be made of any of these marks, so they all count as dots."""
+_INVISIBLE = regex.compile(r"\p{Cf}")
 _PASSAGE = 80
 """How many words and marks are judged at a time for a fragment."""
 _JUNK_SHARE = 0.45
@@ -29,6 +30,7 @@ _RUN_CHARS = 400
 _RUN = regex.compile(rf"(?<![\p{{L}}\p{{M}} -])[\p{{L}}\p{{M}} -]{{{_RUN_CHARS},}}")
 _NEVER_PUNCTUATED = regex.compile(r"\p{Line_Break=Complex_Context}")
 _RUN_WORD = re.compile(rf"[{_UNSPACED}]{{2}}|\S+")
+_AFTER_CLAUSE = regex.compile(r"[\p{L}\p{M})][\p{Sentence_Terminal},;，；'’]\Z")
 _RUN_WORDS = 64
 _DISTINCT_SHARE = 0.9
 
@@ -38,10 +40,11 @@ def junk_fragment(text: str) -> int | None:
 
     A refrain, a table and a list of labels have as many copies, but those keep to a pattern.
     """
-    words = _WORD.findall(unicodedata.normalize("NFKC", text)) if _stutters(text) else []
+    plain = unicodedata.normalize("NFKC", _INVISIBLE.sub("", text)) if _stutters(text) else ""
+    words = _WORD.findall(_PAUSE.sub(".", plain))
     if len(words) < _PASSAGE:
         return None
-    counts = Counter(_root(word) for word in words if word[0].isalpha() or word[:2] == "..")
+    counts = Counter(_root(word) for word in words if word[-1].isalpha() or word[:2] == "..")
     common = counts.most_common(2)
     if sum(count for _, count in common) < _JUNK_SHARE * _PASSAGE / 2:
         return None
@@ -86,7 +89,7 @@ def _root(word: str) -> str:
 def word_run(text: str, *, at_limit: bool) -> int | None:
     """Where a run of words begins in which none comes back, and no sentence ends.
 
-    A list that was asked for looks the same, but it begins a line and comes to an end.
+    A list that was asked for looks the same, but it follows no clause and comes to an end.
     """
     if max(map(len, text.replace(",", ".").replace("\n", ".").split("."))) < _RUN_CHARS:
         return None
@@ -94,8 +97,7 @@ def word_run(text: str, *, at_limit: bool) -> int | None:
         words = _RUN_WORD.findall(run[0].casefold())[-_RUN_WORDS:]
         if len(set(words)) < _DISTINCT_SHARE * _RUN_WORDS or _NEVER_PUNCTUATED.search(run[0]):
             continue
-        line = text[: run.start()].rpartition("\n")[2].rstrip()
-        in_prose = SENTENCE.search(line) and not line.endswith((":", "："))
+        in_prose = _AFTER_CLAUSE.search(text[max(0, run.start() - 2) : run.start()])
         if in_prose or (at_limit and run.end() == len(text)):
             return run.start()
     return None
