@@ -160,6 +160,8 @@ def drawn(units, between, count=300, weights=None):
         "이 API를 호출하면 server에서 token을 만들고 client에게 JSON으로 보냅니다.",
         "우리 팀은 Rust는 정말 빠르고 또한 Swift는 매우 쉽고 "
         "그리고 Java는 아주 흔하고 요즘 Go는 많이 쓰인다.",
+        "むかし むかし ある ところに おじいさんと おばあさんが なかよく いました。"
+        "おじいさんは やまへ しばかりに おばあさんは かわへ せんたくに いきました。(PDF)",
         "The gap is 5 μm wide, so TNFα and IL1β bind, while NFκB and PPARγ rise by Δx in time.",
         "".join(f'<param name="p{n}" string="{n}">v</param>\n' for n in range(40)),
     ],

@@ -35,7 +35,7 @@ _SCRIPTS = {
     )
     for name in names.split()
 }  # fmt: skip
-_ENDS_FOREIGN = r"\1\1+(?:(?!\1)([A-Z])\3{1,11}|B)\1*"
+_ENDS_FOREIGN = r"\1\1+(?!\1)(?:([A-Z])\3{1,11}|B)\1*"
 _BEGINS_FOREIGN = r"(?!\1|A)([A-Z])\4{1,11}\1\1+"
 _INTRUDER = re.compile(rf"([A-Z])\.? ({_ENDS_FOREIGN}|{_BEGINS_FOREIGN})(?=\.? \1+\.? \1)")
 """Among words of one script, a word that is partly in another. It reads `_SCRIPT_OF`'s letters.
