@@ -34,6 +34,7 @@ _AFTER_NAME = re.compile(r"""["']\s?[,:>}/]|["'] \w+=|[<>]|:\d| ?[<\r\n]""")
 """A name stands as in a call if this follows it, and a label or a call's tag comes before it."""
 _TAG = re.compile("|".join(each.tag for each in DIALECTS).replace("｜", r"\|"), re.I)
 _TAG_REACH = 96
+_OPENS_ARGUMENTS = ("(", "[", "{")
 _NO_ARGUMENTS = re.compile(r"""\(\)[,\]]|["'](?:\}|></|, ?["']\w+["']: ?\{\})""")
 _GAP = r"(?:\W|_|[\U00010000-\U0010ffff])"
 _DELIMITER = rf"""(?>{_GAP}{{0,64}}?[>"'=:\[|│→\t\n]){_GAP}{{0,64}}?"""
@@ -68,6 +69,8 @@ class PromptCalls:
         held, compared, done = Held.PERHAPS if len(places) > MAX_PLACES else Held.NO, 0, -1
         for place in places:
             pause_point()
+            if not self._is_called(place, len(name)):
+                continue
             start, end = max(0, place - reach), place + 2 * reach
             at_most = Held.AS_MARKUP if self._follows_tag(place) else Held.PERHAPS
             if not lines:
@@ -86,20 +89,26 @@ class PromptCalls:
         return held
 
     def _places_of(self, name: str) -> list[int]:
-        """Where the name stands as in a call."""
+        """Where the name is followed as in a call."""
         if name not in self._places:
-            found = (at for at in _occurrences(name, self._text) if self._is_called(at, len(name)))
+            text = self._text
+            found = (
+                start
+                for start in _occurrences(name, text)
+                if not text[start - 1 : start].isalpha()
+                if text.startswith(_OPENS_ARGUMENTS, end := start + len(name))
+                or _AFTER_NAME.match(text, end)
+            )
             self._places[name] = list(islice(found, MAX_PLACES + 1))
         return self._places[name]
 
     def _is_called(self, start: int, size: int) -> bool:
-        text = self._text
-        if text[start - 1 : start].isalpha():
-            return False
-        if not _AFTER_NAME.match(text, start + size):
-            return text.startswith(("(", "[", "{"), start + size)
-        before = text[max(0, start - _TAG_REACH) : start]
-        return bool(_LABEL.search(before) or (_TAG_END.search(before) and self._follows_tag(start)))
+        before = self._text[max(0, start - _TAG_REACH) : start]
+        return bool(
+            self._text.startswith(_OPENS_ARGUMENTS, start + size)
+            or _LABEL.search(before)
+            or (_TAG_END.search(before) and self._follows_tag(start))
+        )
 
     def _follows_tag(self, place: int) -> bool:
         return bool(_TAG.search(self._text[max(0, place - _TAG_REACH) : place].rpartition("\0")[2]))
