@@ -88,7 +88,8 @@ def peer(name, upstream):
             yield started
     else:
         mode, _, variant = name.partition("-")
-        config = {"relay": {"continue_streams": False}} if variant == "no-cont" else None
+        config = {"repair": {"parser": "deepseekv4"}}
+        config |= {"relay": {"continue_streams": False}} if variant == "no-cont" else {}
         with Product(url, "--mode", mode, config=config) as product:
             product.wait_state("healthy")
             yield Peer(product.port, product.process.pid, product)
