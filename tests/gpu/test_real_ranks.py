@@ -1,7 +1,7 @@
 """Hangs and long healthy steps of two real ranks, with real py-spy and real `nvidia-smi`.
 
 The watchdog runs with its default settings. With `GPU_READINGS=FILE`, each case adds the card's
-readings to that file, as tests/data/gpus has them.
+readings to that file, as a line of JSON.
 """
 
 import json
