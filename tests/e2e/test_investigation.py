@@ -164,7 +164,7 @@ def files_of(product):
 
 def test_captures_are_private_hold_no_key_and_reach_no_log_or_page():
     keys, prompt = ("engine-secret-1", "client-secret-2"), "my private prompt"
-    output = f"```\n```\n# @everyone \x1b[2J {keys[0]}\n{block(dsml('read', path='a'))}"
+    output = f"```\n```\n# @everyone \x1b[2J {keys[0]}\n\n{block(dsml('read', path='a'))}"
     request = WITH_TOOLS | {
         "messages": [{"role": "user", "content": f"{prompt} Bearer {keys[1]}"}],
         "temperature": 0.7,

@@ -16,7 +16,7 @@ import openai
 import pytest
 import trustme
 
-from support.cases import each_case
+from support.cases import each_case_with_a_verdict
 from support.clients import CHAT, HELLO, http, openai_client
 from support.judging import DONE, ROLE, chat_body, chat_stream, event, pieces
 from support.product import Product
@@ -105,7 +105,7 @@ def _encodings(upstream):
 
 
 @pytest.mark.slow
-@each_case()
+@each_case_with_a_verdict()
 def test_a_case_passes_byte_for_byte_and_gets_its_verdict(engine, product, case):
     whole, stream = _encodings(case["upstream"])
     verdict = case["expect"]["verdict"]
