@@ -1,7 +1,7 @@
 """Hangs and long healthy steps of two real ranks, with real py-spy and real `nvidia-smi`.
 
 The watchdog runs with its default settings. With `GPU_READINGS=FILE`, each case adds the card's
-readings to that file, as a line of JSON.
+readings to that file, as tests/data/gpus has them.
 """
 
 import json
@@ -33,7 +33,6 @@ def play(load, fault, folder, *, hangs, watch_for):
         ("prefill", "other_collective", 30, 10, "TP1"),
         ("decode", "stopped_rank", 10, 10, "scheduler_TP1 is stopped"),
         ("small_decode", "spinning_block", 30, None, "No rank does any work."),
-        ("decode", "spinning_grid", 30, None, "No rank does any work."),
     ],
 )
 def test_a_hang_is_restarted_in_time(load, fault, over_nccl, over_gloo, said, tmp_path):
@@ -49,7 +48,6 @@ def test_a_hang_is_restarted_in_time(load, fault, over_nccl, over_gloo, said, tm
     ("load", "fault", "reason"),
     [
         ("decode", "matrix_product", "long_prefill"),
-        ("prefill", "cached_product", "long_prefill"),
         ("decode", "attention", "long_prefill"),
         ("prefill", "memory_bound", "long_prefill"),
         ("small_decode", "compile", "compiling"),
@@ -62,3 +60,17 @@ def test_a_long_healthy_step_is_left_alone(load, fault, reason, tmp_path):
     # On a CPU, only a stack that moves shows work, so a single long operation pages.
     if hardware()["card"] or fault == "compile":
         assert not outcome.paged and outcome.reasons.most_common(1)[0][0] == reason
+
+
+@pytest.mark.parametrize(
+    ("load", "fault", "hangs"),
+    [("decode", "spinning_grid", True), ("prefill", "cached_product", False)],
+)
+def test_what_the_card_cannot_tell_apart_is_paged_and_not_yet_restarted(
+    load, fault, hangs, tmp_path
+):
+    if not hardware()["card"]:
+        pytest.skip("needs a card")
+    outcome = play(load, fault, tmp_path, hangs=hangs, watch_for=35)
+    assert outcome.restarted_after is None
+    assert outcome.paged and "No rank does any work." not in outcome.paged

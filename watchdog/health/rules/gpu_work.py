@@ -1,7 +1,7 @@
 """Tells a working GPU from a waiting one, by what the same GPU showed while it served. No I/O.
 
 Use alone proves nothing, since a deadlocked kernel reads as 100%. Memory traffic and power tell
-the two apart. The thresholds come from public reports of hangs, which docs/health.md lists.
+the two apart. docs/health.md has the readings and the reports from which the thresholds come.
 """
 
 import math
@@ -22,7 +22,7 @@ _SHARE_OF_PEAK_TRAFFIC = 0.1
 _SHARE_OF_SERVING_POWER = 0.65
 _SHARE_OF_POWER_LIMIT = 0.5
 _SHARE_OF_LIMIT_WHILE_SPINNING = 0.3
-"""A large card whose kernel only waits draws less than this."""
+"""A large card that waits in a collective draws less. Work in its cache draws little more."""
 _SHARE_OF_FULL_SERVING_POWER = 0.9
 _TIMES_LOWEST_POWER = 2.0
 _SHARE_OF_MEMORY_KEPT = 0.5
@@ -78,7 +78,8 @@ def state_of(gpu: Gpu, baseline: Baseline, *, starting: bool = False) -> GpuStat
     if power and power >= high and as_served and _in_use(gpu):
         return GpuState.WORKING
     may_only_spin = (gpu.power_limit_watts or 0) * _SHARE_OF_LIMIT_WHILE_SPINNING
-    if power and serving and as_served and power >= may_only_spin and _in_use(gpu):
+    may_work = (power or 0) >= may_only_spin if may_only_spin else as_served
+    if power and serving and may_work and _in_use(gpu):
         in_full = may_only_spin and power >= serving * _SHARE_OF_FULL_SERVING_POWER
         return GpuState.WORKING if in_full else GpuState.UNKNOWN
 
