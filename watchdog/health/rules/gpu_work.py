@@ -77,10 +77,10 @@ def state_of(gpu: Gpu, baseline: Baseline, *, starting: bool = False) -> GpuStat
     as_served = (power or 0) >= serving * _SHARE_OF_SERVING_POWER
     if power and power >= high and as_served and _in_use(gpu):
         return GpuState.WORKING
-    may_only_spin = (gpu.power_limit_watts or 0) * _SHARE_OF_LIMIT_WHILE_SPINNING
-    may_work = (power or 0) >= may_only_spin if may_only_spin else as_served
+    limit = gpu.power_limit_watts
+    may_work = (power or 0) >= limit * _SHARE_OF_LIMIT_WHILE_SPINNING if limit else as_served
     if power and serving and may_work and _in_use(gpu):
-        in_full = may_only_spin and power >= serving * _SHARE_OF_FULL_SERVING_POWER
+        in_full = limit and power >= serving * _SHARE_OF_FULL_SERVING_POWER
         return GpuState.WORKING if in_full else GpuState.UNKNOWN
 
     freed = (gpu.memory_used_mib or math.inf) < baseline.memory_mib * _SHARE_OF_MEMORY_KEPT
