@@ -15,8 +15,11 @@ from support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
 
-LOOP = {"content": "A sound start. " + "Let me check. " * 400, "piece": 200}
-LOOP |= {"finish_reason": "length"}
+LOOP = {
+    "content": "A sound start. " + "Let me check. " * 400,
+    "piece": 200,
+    "finish_reason": "length",
+}
 REQUESTS = {
     CHAT: HELLO,
     "/v1/completions": {"model": "simulated", "prompt": "Hello"},

@@ -2,14 +2,14 @@
 
 import json
 from functools import reduce
-from pathlib import Path
 
 import pytest
 
 from sglang_watchdog.engine.gpu import Gpu
 from sglang_watchdog.health.rules.gpu_work import Baseline, state_of
+from support.shared import ROOT
 
-LINES = (Path(__file__).parents[1] / "data/gpus/h200.jsonl").read_text().splitlines()
+LINES = (ROOT / "tests/data/gpus/h200.jsonl").read_text().splitlines()
 CASES = {case["fault"]: case for case in map(json.loads, LINES)}
 SERVING = {case["load"]: case["serving"] for case in CASES.values()}
 STATES = {
