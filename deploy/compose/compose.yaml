@@ -39,7 +39,7 @@ services:
             - {driver: nvidia, count: all, capabilities: [gpu]}
 
   watchdog:
-    image: sglang-watchdog:0.1.0
+    image: sglang-watchdog:0.2.0
     build: {context: ../.., dockerfile: deploy/docker/Dockerfile}
     # The wrapper sets no-new-privileges itself. As a security_opt, Docker 20.10 and 23 would apply
     # it too early for the wrapper to get its capabilities.

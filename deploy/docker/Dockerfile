@@ -1,6 +1,6 @@
 # From the root of the checkout:
 #
-#     docker build --file deploy/docker/Dockerfile --tag sglang-watchdog:0.1.0 .
+#     docker build --file deploy/docker/Dockerfile --tag sglang-watchdog:0.2.0 .
 
 # It must be based on glibc, as Alpine is not, or the injected nvidia-smi cannot run.
 ARG PYTHON_IMAGE=python:3.11-slim-bookworm
@@ -12,7 +12,7 @@ ENV UV_PROJECT_ENVIRONMENT=/opt/sglang-watchdog \
     UV_NO_CACHE=1 \
     UV_PYTHON_DOWNLOADS=never
 WORKDIR /src
-COPY pyproject.toml uv.lock README.md ./
+COPY pyproject.toml uv.lock README.md LICENSE ./
 RUN uv sync --frozen --no-dev --no-install-project
 COPY watchdog watchdog
 RUN uv sync --frozen --no-dev --no-editable

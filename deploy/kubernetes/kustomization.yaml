@@ -16,4 +16,4 @@ components:
 images:
   - name: sglang-watchdog
     newName: sglang-watchdog # where you pushed the image
-    newTag: 0.1.0
+    newTag: 0.2.0
