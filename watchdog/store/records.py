@@ -26,11 +26,12 @@ class IncidentKind(StrEnum):
     GAVE_UP = "gave_up"
     CORRUPTION = "corruption"
     DEGRADED = "degraded"
+    PAUSED = "paused"
 
     @property
     def is_outage(self) -> bool:
         """In the other kinds the engine serves, and what it serves is bad."""
-        return self in (IncidentKind.WEDGE, IncidentKind.DOWN, IncidentKind.GAVE_UP)
+        return self not in (IncidentKind.LEAK_SPIKE, IncidentKind.CORRUPTION, IncidentKind.DEGRADED)
 
 
 class Severity(StrEnum):
