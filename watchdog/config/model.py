@@ -130,8 +130,14 @@ class Config(Section):
 
     @property
     def probes_enabled(self) -> bool:
-        """An operator who allows no canary expects no larger request either."""
-        return self.health.canary if self.integrity.enabled is None else self.integrity.enabled
+        """An operator who allows no canary expects no larger request either.
+
+        A deleted pod may take with it the record that probes have brought its engine down.
+        """
+        if self.integrity.enabled is not None:
+            return self.integrity.enabled
+        ways = (engine.restart.kubernetes for engine in self.engines)
+        return self.health.canary and not any(way and way.method == "delete_pod" for way in ways)
 
     @property
     def secrets(self) -> list[str]:

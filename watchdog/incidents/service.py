@@ -122,6 +122,13 @@ class IncidentService:
         tracker = DegradationTracker(engine, detector, self.ledger, self._joining)
         self._degradations[engine] = tracker
 
+    def place(self, behind: Mapping[str, Sequence[str]], *, all_known: bool) -> None:
+        """Follow the roles that the engines tell. Epochs wait for all, or each would begin one."""
+        self._joining.behind = behind
+        if all_known and behind != self._behind:
+            self._behind = behind
+            self._watch_engines()
+
     def reconfigure(self, options: IncidentOptions) -> None:
         self._options, self._recorder.settings = options, options.captures
         self.ledger.pager.reconfigure(options.paging)

@@ -23,6 +23,7 @@ from ..forensics.doctor.flag_checks import Findings
 from ..health.metrics import HealthMetrics
 from ..incidents.service import IncidentOptions, IncidentService
 from ..integrity.metrics import IntegrityMetrics
+from ..integrity.strike_file import StrikeFile
 from ..recovery.interfaces import EngineHandles, RecoveryEvent
 from ..recovery.metrics import RecoveryMetrics
 from ..recovery.service import Recovery
@@ -32,6 +33,7 @@ from .degradation_watch import DegradationMetrics
 from .doctor import Running, examine_setup
 from .engine_info import EngineInfo
 from .engine_runtime import EngineRuntime, Services
+from .stored_roles import stored_roles
 
 log = structlog.get_logger()
 
@@ -73,12 +75,13 @@ class App:
         self.engines: dict[str, EngineRuntime] = {}
         upstreams = {engine.name: engine.upstream or "" for engine in config.engines}
         comparer = Comparer(state_dir)
+        self._roles = stored_roles(state_dir)
         self.incidents = IncidentService(
             state_dir,
             upstreams,
             _options(config),
             registry,
-            engines_behind(config),
+            engines_behind(config, self._roles),
             lambda engine, since: comparer.ask(engine, "all", since),
         )
         services = Services(
@@ -92,6 +95,7 @@ class App:
         )
         for engine in config.engines:
             self.engines[engine.name] = EngineRuntime(engine, config, command, services)
+            self.engines[engine.name].prober.strike_file = StrikeFile(state_dir, engine.name)
             self.incidents.watch_probes(engine.name, self.engines[engine.name].prober)
             self.incidents.watch_pace(engine.name, self.engines[engine.name].degradation.detector)
         registry.register(EngineInfo(self.engines))
@@ -165,5 +169,8 @@ class App:
         """Whether a restart is coming can change with no event, as when a pause runs out."""
         while True:
             await asyncio.sleep(_SYNC_INTERVAL)
+            told = {name: e.identity.role for name, e in self.engines.items() if e.identity}
+            behind = engines_behind(self.config, self._roles | told)
+            self.incidents.place(behind, all_known=len(told) == len(self.engines))
             for engine in self.engines.values():
                 engine.sync_relay()

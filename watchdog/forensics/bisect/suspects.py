@@ -128,7 +128,7 @@ def named_suspects(
 ) -> list[Suspect]:
     edits = [read_edit(text) for text in changes]
     for flag in removals:
-        flag = "--" + flag.removeprefix("--")
+        flag = flag if flag.startswith("-") else f"--{flag}"
         if not present(command, [flag]):
             raise UserError(f"--without: the engine's command has no {flag}")
         edits.append(Edit(remove=(flag,)))
