@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
+from ..common.slices import pause_point
 from ..inspection.degeneration.repetition import without_repeats
 from ..judging.observer import Judge
-from ..wire.decoding import OBJECT, Json, Unreadable, decode, encode
+from ..wire.decoding import Json, Unreadable, decode_request, encode
 from ..wire.request import ApiRequest
 from ..wire.routes import ApiFormat
 from .as_chat import from_messages, from_responses
@@ -45,15 +46,21 @@ def examine(
     tool_parser: str = "",
     loop_period: int = 0,
 ) -> Cut:
-    """Raises `CannotContinue`. With a `loop_period`, the answer goes on from its first copy."""
-    turn, client_api = delivered.partial_turn(), api
+    """Raises `CannotContinue`. With a `loop_period`, the answer goes on from its first copy.
+
+    `api` is the format of `body`, which is not the client's if an earlier cut has translated it.
+    """
+    turn = delivered.partial_turn()
     # A model that is shown its own repeats goes on repeating, however sound its cache is.
     turn = turn._replace(answer=without_repeats(turn.answer, loop_period))
     try:
-        request = decode(OBJECT, body)
+        pause_point()
+        request = decode_request(body)
+        pause_point()
         if api in _AS_CHAT:
             request = _AS_CHAT[api](request)
             api, body = ApiFormat.CHAT, encode(request)
+            pause_point()
         if ApiRequest(api, body).choices > 1 or (request.get("best_of") or 1) > 1:
             raise CannotContinue(Obstacle.SEVERAL_CHOICES)
         if any(map(request.get, _NOT_CARRIED)) or not _has_room_for(turn, api, request):
@@ -64,10 +71,12 @@ def examine(
         # The engine took the request, but its shape is not the one that is known here.
         raise CannotContinue(Obstacle.UNSUPPORTED) from None
     observer = judge.observer(api, body, "text/event-stream")
-    observer.feed(replayed(api, turn))
+    for frame in replayed(api, turn):
+        pause_point()
+        observer.feed(frame)
     if any(not finding.doubtful for finding in observer.finish(complete=False).findings):
         raise CannotContinue(Obstacle.BAD_TEXT)
-    return Cut(api, body, turn, client_api)
+    return Cut(api, body, turn, delivered.api)
 
 
 def _has_room_for(turn: PartialTurn, api: ApiFormat, request: Json) -> bool:

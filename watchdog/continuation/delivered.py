@@ -39,14 +39,16 @@ class PartialTurn(NamedTuple):
 
 
 class Delivered:
-    __slots__ = ("_api", "_reading", "_unread")
+    __slots__ = ("_reading", "_unread", "api", "size")
 
     def __init__(self, api: ApiFormat) -> None:
-        self._api = api
+        self.api = api
+        self.size = 0
         self._unread = bytearray()
         self._reading: _Reading | None = None
 
     def add(self, frames: bytes) -> None:
+        self.size += len(frames)
         if self._reading and self._reading.obstacle:
             return
         self._unread += frames
@@ -58,7 +60,7 @@ class Delivered:
         return deepcopy(self._read()).partial_turn()
 
     def _read(self) -> "_Reading":
-        self._reading = self._reading or _Reading(self._api)
+        self._reading = self._reading or _Reading(self.api)
         if self._unread:
             unread, self._unread = bytes(self._unread), bytearray()
             for start in range(0, len(unread), _MAX_UNREAD):

@@ -29,18 +29,18 @@ class Spent(NamedTuple):
     """They are all that the request allows. The engine is asked only for the usage."""
 
 
-def replayed(api: ApiFormat, turn: PartialTurn) -> bytes:
-    """The partial turn as the beginning of a stream."""
+def replayed(api: ApiFormat, turn: PartialTurn) -> list[bytes]:
+    """The partial turn as the first frames of a stream."""
     if api is ApiFormat.GENERATE:
-        return sse.frame({"text": turn.answer})
+        return [sse.frame({"text": turn.answer})]
     if api is ApiFormat.COMPLETIONS:
-        return sse.frame({"choices": [{"index": 0, "text": turn.answer}]})
+        return [sse.frame({"choices": [{"index": 0, "text": turn.answer}]})]
     deltas = [{"role": "assistant"}]
     for field, text in ("reasoning_content", turn.reasoning), ("content", turn.answer):
         starts = range(0, len(text), _REPLAYED_PIECE)
         deltas += [{field: text[start : start + _REPLAYED_PIECE]} for start in starts]
     chunks = (_envelope(turn) | {"choices": [{"index": 0, "delta": delta}]} for delta in deltas)
-    return b"".join(map(sse.frame, chunks))
+    return list(map(sse.frame, chunks))
 
 
 def _envelope(turn: PartialTurn) -> Json:

@@ -3,14 +3,20 @@
 How an engine renders a partial turn depends on its release and on the model's template, and a
 router hides both. So the engine is asked: each question is a request for one token after a tiny
 prompt, and the count of prompt tokens in the answer shows what was rendered. No I/O is done here.
+
+Hundreds of streams may wait for their answers at once, and decoded text can take four times its
+size. So the bulk of the request stays raw, and is decoded only between two waits.
 """
 
 import asyncio
 import re
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..wire.decoding import OBJECT, Json, decode, encode
+from msgspec import Raw
+from msgspec.json import Decoder
+
+from ..wire.decoding import Json, decode, encode, fields_of
 from ..wire.reading import int_field
 from ..wire.request import DEFAULT_LIMITS
 from ..wire.routes import ApiFormat
@@ -36,6 +42,9 @@ _USUAL_CLOSER = "</think>"
 _PROMPT_TAIL = 64
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_new_tokens")
 _MINIMUMS = ("min_tokens", "min_new_tokens")
+_SHORT = 1024
+_ANY: "Decoder[Any]" = Decoder()
+_ITEMS = Decoder(list[Raw])
 
 
 class Plan(NamedTuple):
@@ -45,18 +54,21 @@ class Plan(NamedTuple):
 
 async def plan(cut: Cut, ask: Ask) -> Plan:
     """Raises `CannotContinue`, and whatever `ask` raises."""
-    request, turn = decode(OBJECT, cut.request), cut.turn
+    fields, turn = fields_of(cut.request), cut.turn
+    request = {name: raw if len(raw) > _SHORT else _decoded(raw) for name, raw in fields.items()}
+    if cut.api is ApiFormat.CHAT:
+        request["messages"] = decode(_ITEMS, fields["messages"])
     request.pop("rid", None)  # The first request's id may still be live, and must be unique.
     if cut.client_api is ApiFormat.RESPONSES:
         await _place_system_messages(request, ask)
     sampling = request
     if cut.api is ApiFormat.GENERATE:
         spent = Spent(turn.token_count)
-        sampling = request["sampling_params"] = request.get("sampling_params") or {}
+        sampling = request["sampling_params"] = _decoded(request.get("sampling_params")) or {}
         if request.get("input_ids"):
-            request["input_ids"] += turn.token_ids
+            request["input_ids"] = [*_decoded(request["input_ids"]), *turn.token_ids]
         else:
-            request["text"] += turn.answer
+            request["text"] = _decoded(request["text"]) + turn.answer
     elif not (turn.answer or turn.reasoning):
         spent = Spent()
     elif cut.api is ApiFormat.COMPLETIONS:
@@ -68,6 +80,10 @@ async def plan(cut: Cut, ask: Ask) -> Plan:
         sampling.setdefault(limit, DEFAULT_LIMITS[cut.api])
     exhausted = _deduct(sampling, spent.tokens)
     return Plan(encode(request), spent._replace(exhausted=exhausted))
+
+
+def _decoded(value: object) -> Any:
+    return decode(_ANY, value) if isinstance(value, Raw) else value
 
 
 def _deduct(sampling: Json, tokens: int) -> bool:
@@ -84,8 +100,7 @@ def _deduct(sampling: Json, tokens: int) -> bool:
 
 async def _place_system_messages(request: Json, ask: Ask) -> None:
     """For some templates, the Responses route gathers all system messages into a first one."""
-    gathered = with_one_system_message(request["messages"])
-    if gathered == request["messages"]:
+    if _gathered(request["messages"]) is None:
         return
     apart = [{"role": "system", "content": text} for text in ("Be brief", "Be exact")]
     apart.append(_QUESTION)
@@ -94,15 +109,25 @@ async def _place_system_messages(request: Json, ask: Ask) -> None:
     inputs = apart, with_one_system_message(apart)
     answers = await _together(*(ask(ApiFormat.RESPONSES, question | {"input": i}) for i in inputs))
     if _prompt_tokens(answers[0]) == _prompt_tokens(answers[1]):
-        request["messages"] = gathered
+        request["messages"] = _gathered(request["messages"])
+
+
+def _gathered(messages: list[Raw]) -> list[Raw] | None:
+    """The messages with one system message at their start, or None if they are so already."""
+    given = list(map(_decoded, messages))
+    gathered = with_one_system_message(given)
+    if gathered == given:
+        return None
+    others = (raw for raw, each in zip(messages, given, strict=True) if each["role"] != "system")
+    return [Raw(encode(gathered[0])), *others]
 
 
 async def _extend_prompt(request: Json, text: str, ask: Ask) -> Spent:
-    tail = request["prompt"][-_PROMPT_TAIL:]
+    tail = _decoded(request["prompt"])[-_PROMPT_TAIL:]
     before, after = await _together(
         *(ask(ApiFormat.COMPLETIONS, _question(request, prompt=p)) for p in (tail, tail + text))
     )
-    request["prompt"] += text
+    request["prompt"] = _decoded(request["prompt"]) + text
     return Spent(max(_prompt_tokens(after) - _prompt_tokens(before), 0))
 
 
@@ -112,8 +137,8 @@ async def _extend_chat(request: Json, turn: PartialTurn, ask: Ask) -> Spent:
         return ask(ApiFormat.CHAT, question)
 
     messages = request["messages"]
-    if messages[-1]["role"] == "assistant":  # The client itself began this turn.
-        begun = messages[-1]
+    if _decoded(messages[-1])["role"] == "assistant":  # The client itself began this turn.
+        begun = _decoded(messages[-1])
         messages[-1] = begun | {"content": begun["content"] + turn.answer}
         before, whole = await _together(after(begun), after(messages[-1]))
         return Spent(max(_prompt_tokens(whole) - _prompt_tokens(before), 0))
@@ -172,7 +197,7 @@ async def _prompt_ids(request: Json, message: Json, ask: Ask) -> list[int]:
 
     SGLang takes these ids in place of its template, and still starts its parsers from `message`.
     """
-    contents = (each.get("content") for each in request["messages"])
+    contents = (_decoded(each).get("content") for each in request["messages"])
     if any(part["type"] != "text" for c in contents if isinstance(c, list) for part in c):
         raise CannotContinue(Obstacle.UNSUPPORTED)  # Ids carry no images.
     names = ("messages", "tool_choice", "cache_salt", "extra_key", *_PROMPT_FIELDS)

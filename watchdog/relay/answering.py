@@ -26,8 +26,8 @@ from ..wire.endings import (
     server_error_at,
     sheds_load,
 )
+from ..wire.peek import Peek, peek
 from ..wire.preamble import carries_output
-from ..wire.request import Peek, peek
 from ..wire.routes import ApiFormat
 from .attempt import Attempt, Client
 from .client_response import ClientResponse

@@ -1,5 +1,8 @@
 """The relay's part in continuing a stream: it asks the engine how, and joins the two streams."""
 
+from msgspec.structs import replace
+
+from ..common.slices import pause_point
 from ..common.traffic import RequestMeta
 from ..continuation.cut import Cut
 from ..continuation.joining import Spent, joiner_for, replayed
@@ -51,7 +54,16 @@ class ContinuedFilter(ResponseFilter):
         self._inner, inner.may_pause = inner, False
         self._joiner = joiner_for(cut.api, cut.turn, spent)
         self._remainder = remainder_for(api, cut.turn)
+        self._api = cut.api
         self._replayed = replayed(cut.api, cut.turn)
+        self._unsent = b""
+
+    def replay(self) -> None:
+        """Show `inner` what the client has. Otherwise that is done with the first frames."""
+        frames, self._replayed = self._replayed, []
+        for frame in frames:
+            pause_point()
+            self._unsent += self._remainder.feed(self._inner.feed(frame))
 
     @property
     def holds_finish(self) -> bool:
@@ -85,16 +97,17 @@ class ContinuedFilter(ResponseFilter):
         return self._lacking(self._inner.flush())
 
     def close(self, meta: RequestMeta, *, complete: bool) -> None:
-        self._inner.close(meta, complete=complete)
+        self._inner.close(replace(meta, api=self._api), complete=complete)
 
     def discard(self) -> None:
         self._inner.discard()
 
     def _pass(self, frames: bytes) -> bytes:
-        frames, self._replayed = self._replayed + frames, b""
+        self.replay()
         released = self._inner.feed(frames) if frames else b""
         self._follow_inner()
-        return self._remainder.feed(released)
+        unsent, self._unsent = self._unsent, b""
+        return unsent + self._remainder.feed(released)
 
     def _lacking(self, released: bytes) -> bytes:
         self._follow_inner()

@@ -1,5 +1,6 @@
 """The second engine, to which requests go while the first is out."""
 
+from ..wire.decoding import Unreadable
 from ..wire.request import with_fields
 from .backend import Backend
 from .diversion import GradualReturn
@@ -15,7 +16,10 @@ passes on a header of this name, and drops those that begin with `x-watchdog-`.
 
 def without_rank(body: bytes) -> bytes:
     """The request without its data-parallel rank, which the fallback may not have."""
-    return with_fields(body, {"routed_dp_rank": None, "data_parallel_rank": None})
+    try:
+        return with_fields(body, {"routed_dp_rank": None, "data_parallel_rank": None})
+    except Unreadable:
+        return body
 
 
 class Fallback:

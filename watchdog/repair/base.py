@@ -109,7 +109,7 @@ class Repairer(ABC):
         if interrupted or not judgement.unusable:
             return None
         action = Action.RETRY
-        if parsed is None or parsed.paired or len(repaired) > 1:
+        if parsed is None or parsed.paired or parsed.dense or len(repaired) > 1:
             outcome = RepairOutcome.NOT_ALLOWED
         elif late and not all(map(self._has_sound_beginning, repaired.values())):
             outcome = RepairOutcome.TOO_LATE

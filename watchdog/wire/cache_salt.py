@@ -13,8 +13,9 @@ from typing import NamedTuple
 from msgspec import MsgspecError, Raw
 from msgspec.json import Decoder
 
-from .decoding import decode, encode
+from .decoding import encode, fields_of
 from .deltas import Usage
+from .density import is_dense
 from .routes import ApiFormat
 
 SALT_HEADER = b"x-request-id-watchdog-salt"
@@ -54,7 +55,7 @@ def new_salt() -> str:
 
 def with_fresh_salt(body: bytes) -> bytes:
     """The request under a salt that no other request shares. Raises `Unreadable`."""
-    return _with_salt(decode(_FIELDS, body), new_salt())
+    return _with_salt(fields_of(body), new_salt())
 
 
 def bypassing(body: bytes, api: ApiFormat) -> bytes | None:
@@ -112,7 +113,7 @@ def _salted(body: bytes, names: tuple[str, ...], salt: str, *, replace: bool) ->
     if not any(f'"{name}"'.encode() in body for name in names):
         added = encode(dict.fromkeys(names, salt))[:-1]
         return b"".join((added, b",", memoryview(body)[opening.end() :]))
-    if len(body) > MAX_PARSED:
+    if len(body) > MAX_PARSED or is_dense(body):
         return None
     try:
         fields = _FIELDS.decode(b"{" + body[opening.end() :])

@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from .density import is_dense
+
 T = TypeVar("T")
 
 MAX_DOCUMENT = 8 << 20
@@ -12,6 +14,7 @@ MAX_DOCUMENT = 8 << 20
 
 Json = dict[str, Any]
 OBJECT = msgspec.json.Decoder(Json)
+_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 encode = msgspec.json.encode
 
 
@@ -20,7 +23,7 @@ class Unreadable(ValueError):
 
 
 class TooLarge(Unreadable):
-    """The response exceeds a size limit."""
+    """The document exceeds a size limit."""
 
 
 class UnknownEncoding(Unreadable):
@@ -38,12 +41,32 @@ def decode(decoder: "msgspec.json.Decoder[T]", data: bytes | msgspec.Raw) -> T:
             return decoder.decode(_standardised(bytes(data)))
     except RecursionError:
         raise Unreadable("JSON is nested too deeply") from None
+    except Unreadable:
+        raise
     except ValueError as error:
         raise Unreadable(str(error)) from error
 
 
+def decode_request(body: bytes) -> Json:
+    """All of a client's request, unless that would take many times its size."""
+    _refuse_dense(body)
+    return decode(OBJECT, body)
+
+
+def fields_of(body: bytes) -> dict[str, msgspec.Raw]:
+    """The top-level fields of a client's request. Their values are views of `body`, not copies."""
+    _refuse_dense(body, keys_only=True)
+    return decode(_FIELDS, body)
+
+
+def _refuse_dense(data: bytes, *, keys_only: bool = False) -> None:
+    if is_dense(data, keys_only=keys_only):
+        raise TooLarge("JSON has too many values")
+
+
 def _standardised(data: bytes) -> bytes:
     """The JSON without a BOM, bad UTF-8, lone surrogates, NaN, infinities or raw control codes."""
+    _refuse_dense(data)
     text = data.decode("utf-8-sig", "replace")
     value = json.loads(text, parse_constant=lambda _: None, strict=False)
     return json.dumps(value, ensure_ascii=False).encode("utf-8", "replace")

@@ -3,13 +3,16 @@
 import zlib
 from functools import cached_property
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, defstruct
 from msgspec.json import Decoder
+from msgspec.structs import asdict
 
 from ..common.slices import pause_point
-from .decoding import Json, Unreadable, decode, encode
+from .decoding import Json, TooLarge, decode, encode, fields_of
+from .density import MAX_VALUES, count_values, is_dense
+from .peek import pinned_rank
 from .routes import ApiFormat
 
 _ABSENT = Raw(b"null")
@@ -18,36 +21,10 @@ _LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_
 DEFAULT_LIMITS = {ApiFormat.COMPLETIONS: 16, ApiFormat.GENERATE: 128}
 
 
-class Peek(NamedTuple):
-    stream: bool
-    has_tools: bool
-    dp_rank: int | None
-    has_bootstrap_room: bool
-    needs_state: bool = False
-    """It refers to something that only the engine which it is sent to has stored."""
-    may_be_stored: bool = True
-    """It does not forbid the engine to keep its response. Only the Responses API has this."""
-
-
 class _Routing(Struct, gc=False):
     routed_dp_rank: Any = None
     data_parallel_rank: Any = None
     bootstrap_room: Any = None
-
-    @property
-    def dp_rank(self) -> int | None:
-        rank = self.data_parallel_rank if self.routed_dp_rank is None else self.routed_dp_rank
-        return rank if type(rank) is int and 0 <= rank < 1 << 16 else None
-
-
-class _Peeked(_Routing, gc=False):
-    stream: Any = None
-    tools: Raw = _ABSENT
-    previous_response_id: Any = None
-    conversation: Any = None
-    background: Any = None
-    session_params: Any = None
-    store: Any = True
 
 
 class _Function(Struct, gc=False):
@@ -121,28 +98,30 @@ class _Body(_Sampling, gc=False):
 
 _SAMPLING = [name for name in _Sampling.__struct_fields__ if name not in _Routing.__struct_fields__]
 _sampling = attrgetter(*_SAMPLING)
-_PEEKED = Decoder(_Peeked)
 _BODY = Decoder(_Body)
-_FIELDS = Decoder(dict[str, Raw])
 _ANY: "Decoder[Any]" = Decoder()
-
-
-def peek(body: bytes) -> Peek:
-    """What the relay needs before it sends a request on. It never raises."""
-    try:
-        seen = decode(_PEEKED, body)
-    except Unreadable:
-        return Peek(False, False, None, b"bootstrap_room" in body)
-    has_tools = seen.tools is not _ABSENT and b"{" in bytes(seen.tools)
-    state = seen.previous_response_id, seen.conversation, seen.background, seen.session_params
-    paired = seen.bootstrap_room is not None
-    return Peek(bool(seen.stream), has_tools, seen.dp_rank, paired, any(state), bool(seen.store))
+PROMPT_FIELDS = ("messages", "input", "system", "instructions", "prompt", "text")
+_ESSENTIAL = ("messages", "input", "system", "instructions", "tools")
+"""Without one of these, a leaked call cannot be told from an echo or from an unknown tool's."""
+_READ_FIELDS = Decoder(defstruct("_Read", [(n, Raw, _ABSENT) for n in _Body.__struct_fields__]))
 
 
 def with_fields(body: bytes, fields: Json) -> bytes:
     """The request with these top-level fields set, or removed where the value is None."""
-    merged = decode(_FIELDS, body) | fields
+    merged = fields_of(body) | fields
     return encode({name: value for name, value in merged.items() if value is not None})
+
+
+def judged_fields(body: bytes) -> dict[str, Raw]:
+    """The fields that bear on a verdict, less those with too many values. Raises `Unreadable`."""
+    given = {n: raw for n, raw in asdict(decode(_READ_FIELDS, body)).items() if raw is not _ABSENT}
+    kept, room = {}, MAX_VALUES
+    for name in sorted(given, key=lambda name: (name not in _ESSENTIAL, len(given[name]))):
+        if (values := count_values(given[name])) <= room:
+            kept[name], room = given[name], room - values
+        elif name in _ESSENTIAL:
+            raise TooLarge(f"{name} has too many values")
+    return kept
 
 
 class ApiRequest:
@@ -150,11 +129,13 @@ class ApiRequest:
 
     def __init__(self, api: ApiFormat, body: bytes) -> None:
         self._api = api
-        self._body = seen = decode(_BODY, body)
+        self.dense = is_dense(body)
+        """It has too many values to be rewritten for a second attempt."""
+        self._body = seen = decode(_BODY, encode(judged_fields(body)) if self.dense else body)
         if isinstance(seen.input, str):
             seen.input = [_Message(role="user", content=Raw(encode(seen.input)))]
         self._messages = seen.messages or seen.input or []
-        self.dp_rank = seen.dp_rank
+        self.dp_rank = pinned_rank(seen.routed_dp_rank, seen.data_parallel_rank)
         self.model = seen.model[:256] if isinstance(seen.model, str) else ""
         self.paired = seen.bootstrap_room is not None
         """The request goes to both a prefill and a decode server, which pair it by its room."""
