@@ -17,14 +17,16 @@ from ..common.setting_types import types_in
 from ..engine.command import option, url_of
 from .layers import Key, Layer, from_environment, from_file, merge
 from .model import DEFAULT_LISTEN, Config, EngineConfig
+from .variables import PREFIX, is_service_link, misspelling
 
-ENV_PREFIX = "SGLANG_WATCHDOG_"
 SHORTHANDS = {
     "restart_command": ("restart", "command"),
     "wedged_after": ("health", "wedged_after"),
     "restart_after": ("recovery", "restart_after"),
 }
 _TOP_LEVEL = {*Config.model_fields, *EngineConfig.model_fields, *SHORTHANDS}
+_NO_SETTINGS = ("CONFIG", "HANDOVER_FD")
+"""The variables behind `--config` and an upgrade's channel."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +39,7 @@ class Sources:
     """The command that starts the engine. Only `run` has one."""
 
     def load(self) -> Config:
+        check_variables(self.path)
         config = load_config(self.path, self.flags)
         if self.command:
             if len(config.engines) > 1:
@@ -70,11 +73,8 @@ def load_config(path: Path | None, flags: Mapping[str, object] | None = None) ->
     for name, value in (flags or {}).items():
         if value is not None:
             given.put((name,), value, f"--{name.replace('_', '-')}")
-    environment = from_environment(os.environ, ENV_PREFIX)
-    # Ignore unknown variables: Kubernetes sets some for a Service named sglang-watchdog.
-    environment.values = {k: v for k, v in environment.values.items() if k in _TOP_LEVEL}
     file = from_file(path) if path else Layer()
-    layers = [_expand_shorthands(layer) for layer in (file, environment, given)]
+    layers = [_expand_shorthands(layer) for layer in (file, _environment(), given)]
     return _validate(merge(layers, _is_mapping))
 
 
@@ -84,7 +84,7 @@ def load_admin(path: Path | None, flag: str | None) -> tuple[str, str | None]:
     if flag is not None:
         flags.put(("admin",), flag.removeprefix("http://").rstrip("/"), "--admin")
     file = from_file(path) if path else Layer()
-    layer = merge([file, from_environment(os.environ, ENV_PREFIX), flags], _is_mapping)
+    layer = merge([file, _environment(), flags], _is_mapping)
     layer.values = {k: v for k, v in layer.values.items() if k in ("admin", "admin_token")}
     config = _validate(layer)
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.admin.host, config.admin.host)
@@ -92,14 +92,40 @@ def load_admin(path: Path | None, flag: str | None) -> tuple[str, str | None]:
     return f"http://{config.admin._replace(host=host)}", token
 
 
-def ignored_variables() -> list[str]:
-    """Variables with the product's prefix that set nothing, and look like a misspelt setting."""
-    layer = from_environment(os.environ, ENV_PREFIX)
-    return [
-        variable
-        for key, variable in layer.origins.items()
-        if key[0] not in _TOP_LEVEL and difflib.get_close_matches(str(key[0]), _TOP_LEVEL, 1, 0.8)
-    ]
+def check_variables(path: Path | None) -> None:
+    """Refuse a variable that would set nothing, since its author believes that it does."""
+    layers = [_environment(), *([from_file(path)] if path else [])]
+    secrets = {name for layer in layers for name in _secrets_named(layer.values)}
+    settings = {"__".join(key).upper(): field for key, field in _settings_below(())}
+    names = [*settings, *map(str.upper, SHORTHANDS), *_NO_SETTINGS]
+    mappings = [name for name in settings if typing.get_origin(settings[name].annotation) is dict]
+    others = {name: text for name, text in os.environ.items() if name not in secrets}
+    if problem := misspelling(others, names, mappings):
+        raise UserError(problem)
+
+
+def _environment() -> Layer:
+    given = {name: text for name, text in os.environ.items() if not is_service_link(name, text)}
+    layer = from_environment(given, PREFIX)
+    layer.values = {name: value for name, value in layer.values.items() if name in _TOP_LEVEL}
+    return layer
+
+
+def _secrets_named(value: object) -> Iterator[str]:
+    """The variables that secrets are read from, which may have any name."""
+    match value:
+        case {"env": str(name), **rest} if not rest:
+            yield name
+        case dict() | list():
+            for inner in value.values() if isinstance(value, dict) else value:
+                yield from _secrets_named(inner)
+
+
+def _settings_below(section: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], FieldInfo]]:
+    for name, field in _fields_at(section).items():
+        yield (key := (*section, name)), field
+        if _is_mapping(key) and typing.get_origin(field.annotation) is not tuple:
+            yield from _settings_below(key)
 
 
 def _expand_shorthands(layer: Layer) -> Layer:

@@ -25,10 +25,11 @@ def check_config(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="A YAML file.")],
     as_json: AsJson = False,
 ) -> None:
-    """Check a settings file, with the secrets that it names, and start nothing."""
-    from ...config.sources import load_config
+    """Check a settings file, the secrets that it names and the environment; start nothing."""
+    from ...config.sources import check_variables, load_config
 
     try:
+        check_variables(file)
         config = load_config(file)
     except UserError as error:
         if as_json:

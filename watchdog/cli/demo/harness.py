@@ -16,13 +16,13 @@ from aiohttp import web
 
 from ...common.http import HttpClient, HttpError, Reply, read_reply, request
 from ...config.model import DEFAULT_ADMIN, DEFAULT_LISTEN
-from ...config.sources import ENV_PREFIX
+from ...config.variables import PREFIX
 
 T = TypeVar("T")
 _TIMEOUT = 30.0
 _FREQUENT_PROBES = {
-    f"{ENV_PREFIX}INTEGRITY__INTERVAL": "0.05",
-    f"{ENV_PREFIX}INTEGRITY__TOKEN_FLOOR": "1000000",
+    f"{PREFIX}INTEGRITY__INTERVAL": "0.05",
+    f"{PREFIX}INTEGRITY__TOKEN_FLOOR": "1000000",
 }
 
 
@@ -117,7 +117,7 @@ async def start_harness(*, usual_ports: bool) -> AsyncIterator[Harness]:
             *("--", sys.executable, "-m", f"{package}.simulator", "--port", str(engine)),
             stdout=asyncio.subprocess.DEVNULL,
             stderr=asyncio.subprocess.DEVNULL,
-            env={name: text for name, text in os.environ.items() if not name.startswith(ENV_PREFIX)}
+            env={name: text for name, text in os.environ.items() if not name.startswith(PREFIX)}
             | _FREQUENT_PROBES,
         )
         try:
