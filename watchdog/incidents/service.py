@@ -237,6 +237,7 @@ class IncidentService:
             (fault.verdict.value, fault.cause.value) if fault else None,
             has_calls,
             excused=bool(row.cause and not fault),
+            dp_rank=row.dp_rank,
         )
         self._recorder.add_row(row)
         if row.cause:
