@@ -9,15 +9,16 @@ from .ledger import Ledger
 class Joining:
     def __init__(self, ledger: Ledger, behind: Mapping[str, Sequence[str]]) -> None:
         self._ledger = ledger
-        self._behind = behind
+        self.behind = behind
+        """The engines behind each router, as far as their roles are known."""
 
     def serving(self, engine: str) -> tuple[str, ...]:
         """The engines that have a part in this engine's responses, itself first."""
-        return (engine, *self._behind.get(engine, ()))
+        return (engine, *self.behind.get(engine, ()))
 
     def served_by(self, engine: str) -> tuple[str, ...]:
         """The engines whose responses this engine has a part in, itself first."""
-        return (engine, *(router for router, names in self._behind.items() if engine in names))
+        return (engine, *(router for router, names in self.behind.items() if engine in names))
 
     def corruption_for(self, engine: str) -> Incident | None:
         """The open corruption that explains a spike of this engine's."""
