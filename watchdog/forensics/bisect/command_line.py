@@ -12,6 +12,9 @@ from ...common.masking import mask
 
 HIDDEN = "********"
 _VARIABLE = re.compile(r"[A-Za-z_]\w*=.*", re.S)
+_OPTION = re.compile(r"--[^\s=]*(=.*)?|-[A-Za-z][\w.-]*(=.*)?", re.S)
+"""As argparse sees it: a negative number, or a word with a space in it, is a value."""
+_PYTHON = re.compile(r"(.*/)?python[\d.]*")
 _SECRET_NAME = re.compile(r"(?i)[\w-]*(key|token|password|secret)|--(admin-)?api-k\w*")
 _SWITCHES = ("--enable-", "--disable-")
 """Flags that begin like this take no value."""
@@ -27,7 +30,7 @@ class Edit:
     """Environment variables, as `NAME=VALUE`."""
 
     def apply(self, command: Sequence[str]) -> list[str]:
-        replaced = [_name(word) for word in self.add if word.startswith("--")]
+        replaced = [_name(word) for word in self.add if is_option(word)]
         words = _without(command, [*self.remove, *replaced])
         if self.variables:
             names = {_name(variable) for variable in self.variables}
@@ -50,14 +53,19 @@ def read_edit(text: str) -> Edit:
         raise UserError(f"--suspect: {str(error).lower()}") from None
     first = next((n for n, word in enumerate(words) if not _VARIABLE.fullmatch(word)), len(words))
     variables, flags = words[:first], words[first:]
-    if not words or (flags and not flags[0].startswith("--")):
+    if not words or (flags and not is_option(flags[0])):
         raise UserError("--suspect takes a change such as '--page-size 1' or 'NAME=VALUE'")
     return Edit(add=tuple(flags), variables=tuple(variables))
 
 
+def is_option(word: str) -> bool:
+    return bool(_OPTION.fullmatch(word))
+
+
 def present(command: Sequence[str], patterns: Iterable[str]) -> tuple[str, ...]:
     """Those of the flags that the command has."""
-    return tuple(p for p in patterns if any(fnmatchcase(_name(word), p) for word in command))
+    names = [_name(word) for word in _own_options(command).values()]
+    return tuple(p for p in patterns if any(fnmatchcase(name, p) for name in names))
 
 
 def secrets_in(command: Sequence[str]) -> set[str]:
@@ -83,10 +91,20 @@ def _name(word: str) -> str:
     return word.partition("=")[0]
 
 
+def _own_options(command: Sequence[str]) -> dict[int, str]:
+    """By their place. Those of a launcher, up to Python's `-m MODULE`, are not the engine's."""
+    begin = 0
+    for place, word in enumerate(command):
+        if _PYTHON.fullmatch(word) and "-m" in command[place:]:
+            begin = command.index("-m", place) + 1
+            break
+    return {n: word for n, word in enumerate(command) if n >= begin and is_option(word)}
+
+
 def _without(command: Sequence[str], patterns: Sequence[str]) -> list[str]:
-    kept, in_values = [], False
-    for word in command:
-        if word.startswith("--"):
+    kept, in_values, options = [], False, _own_options(command)
+    for place, word in enumerate(command):
+        if place in options:
             in_values = bool(present([word], patterns))
             if in_values:
                 in_values = "=" not in word and not word.startswith(_SWITCHES)
