@@ -13,7 +13,7 @@ LOAD = Workload(8, 8000)
 
 class Engine:
     def __init__(self, seed=0, now=0):
-        self.detector, self.random = Detector(DegradedSettings(), now), Random(seed)
+        self.detector, self.random = Detector(DegradedSettings()), Random(seed)
         self.now, self.opened = now, 0
 
     def run(self, seconds, steps=None, load=LOAD, failing=0.0, rate=2):
@@ -88,14 +88,8 @@ def test_a_slow_engine_is_still_slow_for_the_next_watchdog():
     engine = Engine()
     engine.run(60, {STREAMS: 0.02})
     found, later = engine.run(30, {STREAMS: 0.2}), Engine(now=500)
-    later.detector.resume(found)
+    later.detector.resume(found, 500)
     assert later.run(600, {STREAMS: 0.2}) and not later.run(30, {STREAMS: 0.02})
-
-
-def test_without_traffic_it_ends_and_says_that_nothing_is_known():
-    engine = Engine()
-    assert engine.run(60, failing=1) and engine.run(1700, rate=0) and not engine.run(200, rate=0)
-    assert "may remain" in engine.detector.resolution
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Opens and ends one engine's degradation, from its failures and its pace."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -11,7 +12,6 @@ from .settings import DegradedSettings
 
 STREAMS = -1
 """Stands for the relay's streams where a DP rank's number is expected."""
-_UNKNOWN_AFTER = 1800.0
 
 
 class Symptom(StrEnum):
@@ -27,15 +27,15 @@ class Degradation(NamedTuple):
 
 
 class Detector:
-    def __init__(self, settings: DegradedSettings, now: float) -> None:
+    def __init__(self, settings: DegradedSettings) -> None:
         self.settings = settings
         self.resolution = ""
         """A clause on why the last degradation ended."""
         self._failures = Failures()
         self._paces: defaultdict[int, Pace] = defaultdict(Pace)
         self._found: dict[Symptom, Degradation] = {}
-        self._slow_series: set[int] = set()
-        self._heard_at = dict.fromkeys(Symptom, now)
+        self._model = ""
+        self._ranks_were_slow = False
 
     @property
     def degradation(self) -> Degradation | None:
@@ -54,14 +54,10 @@ class Detector:
         return max(filter(None, (pace.ratio(now) for pace in self._paces.values())), default=1.0)
 
     def add_requests(self, count: Count) -> None:
-        self._failures.add(count)
-        if count.total:
-            self._heard_at[Symptom.ERRORS] = count.at
+        self._failures.add(count, self.settings.failed_share)
 
     def add_sample(self, series: int, sample: Sample) -> None:
         self._paces[series].add(sample, self.settings.slowdown)
-        if series in self._slow_series:
-            self._heard_at[Symptom.SLOW] = sample.at
 
     def note_outage(self) -> None:
         """An outage has its own incident, which explains what led up to it too."""
@@ -70,39 +66,55 @@ class Detector:
             pace.clear_recent()
 
     def forget_record(self) -> None:
-        """Another model or flag may rightly have another pace."""
-        self._paces.clear()
-        self._end(Symptom.SLOW, "it runs with other settings, for which it has no record yet")
+        """Other flags may rightly have another pace."""
+        for pace in self._paces.values():
+            pace.forget_record()
 
-    def resume(self, earlier: Degradation) -> None:
+    def note_engine(self, model: str, dp_ranks: Collection[int]) -> None:
+        """A model or a rank that no longer runs cannot be seen to work."""
+        kept = (STREAMS, *dp_ranks) if self._model in ("", model) else ()
+        self._model = model
+        gone = [self._paces.pop(series) for series in list(self._paces) if series not in kept]
+        if gone and not any(pace.found for pace in self._paces.values()):
+            self._end(Symptom.SLOW, "the model or the DP rank that was slow no longer runs")
+
+    def resume(self, earlier: Degradation, now: float) -> None:
         """Take over what an earlier process found, with the record that it was judged by."""
-        match earlier.figures:
+        figures = earlier.figures
+        match figures:
             case {"series": int(series), "load": str(load), "usual_gap_seconds": float(usual)}:
-                self._paces[series].remember(Workload(*map(float, load.split(","))), usual)
-                self._slow_series = {series}
+                step = float(figures.get("gap_seconds", usual * self.settings.slowdown))
+                slow = Slow(now, step, usual, Workload(*map(float, load.split(","))))
+                named = str(figures.get("slow_series", figures.get("slow_dp_ranks", series)))
+                for each in named.split(","):
+                    self._paces[int(each)].resume(slow, now)
+                self._model = str(figures.get("model", ""))
                 self._found[Symptom.SLOW] = earlier._replace(symptom=Symptom.SLOW)
         if earlier.symptom is Symptom.ERRORS:
             both = Symptom.SLOW in self._found
             self._found[Symptom.ERRORS] = earlier._replace(summary="") if both else earlier
+            counts = int(figures.get("failed", 0)), int(figures.get("requests", 0))
+            self._failures.cure.begin(now, *counts)
 
     def judge(self, now: float) -> None:
         if not self.settings.enabled:
             self._found, self.resolution = {}, "it is no longer judged (degraded.enabled)"
+            for pace in self._paces.values():
+                pace.found = None
             return
         self._judge_failures(now)
         self._judge_pace(now)
-        for symptom, heard_at in self._heard_at.items():
-            if now - heard_at >= _UNKNOWN_AFTER:
-                quiet = describe_duration(_UNKNOWN_AFTER)
-                self._end(symptom, f"it has had no traffic for {quiet}, so the fault may remain")
 
     def _judge_failures(self, now: float) -> None:
-        threshold = self.settings.failed_share
-        if Symptom.ERRORS in self._found and (last := self._failures.recovered(threshold, now)):
-            self._end(Symptom.ERRORS, f"{last[0]} of the last {last[1]} requests failed")
+        threshold, cure = self.settings.failed_share, self._failures.cure
+        if Symptom.ERRORS in self._found and self._failures.recovered(threshold, now):
+            self._end(Symptom.ERRORS, f"{cure.bad} of the last {cure.total} requests failed")
+            cure.end(now)
             self._failures.clear()
         elif failing := self._failures.failing(threshold, now):
             failed, total, since = failing
+            if Symptom.ERRORS not in self._found:
+                cure.begin(now, failed, total)
             summary = (
                 f"{failed} of {total} requests ({failed / total:.0%}) in "
                 f"{describe_duration(now - since)} got a server error or were aborted."
@@ -111,26 +123,28 @@ class Detector:
 
     def _judge_pace(self, now: float) -> None:
         limits = self.settings.slowdown, self.settings.slow_for, now
-        slow = {n: found for n, pace in self._paces.items() if (found := pace.slow(*limits))}
-        self._slow_series = {n for n in self._slow_series if not self._paces[n].recovered(*limits)}
+        slow = {n: found for n, pace in self._paces.items() if (found := pace.judge(*limits))}
+        uncured = {n for n, pace in self._paces.items() if pace.found}
+        self._ranks_were_slow |= bool(uncured - {STREAMS})
         if not slow:
             # The streams may have gone elsewhere, while the ranks show that it has ended.
-            ranks = [pace for n, pace in self._paces.items() if n != STREAMS]
-            cleared = ranks and all(pace.recovered(*limits) for pace in ranks)
-            idle = self._slow_series == {STREAMS} and self._paces[STREAMS].ratio(now) is None
-            if not self._slow_series or (cleared and idle):
+            only_streams = uncured == {STREAMS} and self._ranks_were_slow
+            if only_streams and self._paces[STREAMS].ratio(now) is None:
+                self._paces[uncured.pop()].found = None
+            if not uncured:
+                self._ranks_were_slow = False
                 self._end(Symptom.SLOW, "its tokens come at their usual pace again")
             return
-        self._slow_series |= slow.keys()
-        self._heard_at[Symptom.SLOW] = max(
-            self._heard_at[Symptom.SLOW], *(s.since for s in slow.values())
-        )
         series = max(slow, key=lambda n: (n != STREAMS, slow[n].step / slow[n].usual))
         ratios = {n: pace.ratio(now) for n, pace in self._paces.items() if n != STREAMS}
         normal = [n for n, ratio in ratios.items() if ratio and ratio < self.settings.slowdown / 2]
         at_fault = sorted(slow.keys() - {STREAMS}) if normal else []
         summary, figures = _describe(slow[series], at_fault)
-        self._keep(Symptom.SLOW, summary, slow[series].since, figures | {"series": series})
+        # A rank's load has other units than the streams', so one record cannot serve both.
+        alike = sorted(uncured - {STREAMS})[:64]
+        figures |= {"series": series, "model": self._model}
+        figures["slow_series"] = ",".join(map(str, [series] if series == STREAMS else alike))
+        self._keep(Symptom.SLOW, summary, slow[series].since, figures)
 
     def _keep(
         self, symptom: Symptom, summary: str, since: float, figures: dict[str, str | int | float]
@@ -141,8 +155,6 @@ class Detector:
     def _end(self, symptom: Symptom, why: str) -> None:
         if self._found.pop(symptom, None):
             self.resolution = why
-        if symptom is Symptom.SLOW:
-            self._slow_series = set()
 
 
 def _describe(slow: Slow, ranks: list[int]) -> tuple[str, dict[str, str | int | float]]:

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from ..common.cure import Cure
 from ..common.statistics import exceeds
 
 _WINDOWS = (60.0, 300.0)
@@ -30,10 +31,12 @@ class Failing(NamedTuple):
 class Failures:
     def __init__(self) -> None:
         self._counts: deque[Count] = deque(maxlen=_MAX_COUNTS)
+        self.cure = Cure()
 
-    def add(self, count: Count) -> None:
+    def add(self, count: Count, threshold: float) -> None:
         if count.total:
             self._counts.append(count)
+            self.cure.add(*count, _RESOLVE_SHARE * threshold)
 
     def clear(self) -> None:
         self._counts.clear()
@@ -56,14 +59,9 @@ class Failures:
                 return Failing(failed, total, times[0])
         return None
 
-    def recovered(self, threshold: float, now: float) -> tuple[int, int] | None:
-        """The failed and all recent requests, if there are enough to show that it has ended."""
-        failed = total = 0
-        for count in reversed(self._counts):
-            failed, total = failed + count.failed, total + count.total
-            if total >= _RESOLVE_REQUESTS and now - count.at >= _RESOLVE_TIME:
-                return (failed, total) if failed < _RESOLVE_SHARE * threshold * total else None
-        return None
+    def recovered(self, threshold: float, now: float) -> bool:
+        is_enough = self.cure.total >= _RESOLVE_REQUESTS
+        return is_enough and self.cure.is_shown(now, threshold, _RESOLVE_TIME)
 
     def _since(self, start: float) -> list[Count]:
         return [count for count in self._counts if count.at >= start]

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import NamedTuple
 
+from ..common.cure import Cure
+
 _FASTEST = 0.002
 """Below this many seconds, a step cannot be told from the delays of the host."""
 _MAX_BANDS, _BAND_SAMPLES, _FEWEST_SAMPLES = 256, 64, 2
@@ -13,6 +15,8 @@ _QUICK_SAMPLES, _SLOW_LEARNING = 16, 60.0
 """After its first samples a band takes one a minute, so that a creeping slowdown stands out."""
 _MAX_RECENT, _FEWEST_RECENT, _MOSTLY = 256, 3, 0.8
 _FORGET_AFTER = 600.0
+_STILL_SLOW = 0.5
+"""The least share of samples that are not nearly normal, while a slowdown goes on."""
 
 
 class Workload(NamedTuple):
@@ -66,17 +70,32 @@ class Pace:
         self._bands: dict[tuple[int, ...], _Band] = {}
         self._recent: deque[tuple[Sample, float]] = deque(maxlen=_MAX_RECENT)
         """Each sample with the step that was usual for it."""
+        self.found: Slow | None = None
+        """The slowdown, until steps that could have shown it are seen to be normal."""
+        self._cure = Cure()
 
-    def remember(self, load: Workload, usual: float) -> None:
+    def resume(self, found: Slow, now: float) -> None:
         """Start from what an earlier process knew, or a slow engine would become the record."""
-        self._bands[load.band] = _Band(load, deque([usual] * _BAND_SAMPLES, _BAND_SAMPLES))
+        self.found = found
+        self._remember(found)
+        self._cure.begin(now, 0, 0)
 
     def add(self, sample: Sample, slowdown: float) -> None:
         usual = self._usual(sample.load)
+        is_slow = usual is not None and sample.step >= usual * _nearly_normal(slowdown)
         if usual is not None:
             self._recent.append((sample, usual))
-        if usual is None or sample.step < usual * slowdown:
+        if is_slow or not self.found or _shows_cure(sample, self.found, slowdown):
+            self._cure.add(sample.at, is_slow, 1, 1 - _MOSTLY)
+        if not self.found and (usual is None or sample.step < usual * slowdown):
             self._learn(sample, usual, slowdown)
+
+    def forget_record(self) -> None:
+        """What a slowdown is judged by stays, since other flags may or may not have cured it."""
+        self._bands.clear()
+        self._recent.clear()
+        if self.found:
+            self._remember(self.found)
 
     def clear_recent(self) -> None:
         self._recent.clear()
@@ -86,7 +105,19 @@ class Pace:
         last = [pair for pair in list(self._recent)[-_FEWEST_RECENT:] if _counts(pair[0], now)]
         return median(sample.step / usual for sample, usual in last) if last else None
 
-    def slow(self, slowdown: float, seconds: float, now: float) -> Slow | None:
+    def judge(self, slowdown: float, seconds: float, now: float) -> Slow | None:
+        """Update `found`, and return it if the latest steps show it."""
+        if slow := self._slow(slowdown, seconds, now):
+            if not self.found:
+                count = sum(sample.at >= slow.since for sample, _ in self._recent)
+                self._cure.begin(now, round(_MOSTLY * count), count)
+            self.found = slow
+        elif self.found and self._cure.is_shown(now, _STILL_SLOW, seconds):
+            self._cure.end(now)
+            self.found = None
+        return slow
+
+    def _slow(self, slowdown: float, seconds: float, now: float) -> Slow | None:
         last = self._spanning(seconds, now)
         slow = [(sample, usual) for sample, usual in last if sample.step >= usual * slowdown]
         if not slow or len(slow) < _MOSTLY * len(last) or slow[-1] != last[-1]:
@@ -94,10 +125,9 @@ class Pace:
         sample, usual = sorted(slow, key=lambda pair: pair[0].step / pair[1])[len(slow) // 2]
         return Slow(slow[0][0].at, sample.step, usual, sample.load)
 
-    def recovered(self, slowdown: float, seconds: float, now: float) -> bool:
-        last = self._spanning(seconds, now)
-        normal = sum(sample.step < usual * _nearly_normal(slowdown) for sample, usual in last)
-        return bool(last) and normal >= _MOSTLY * len(last)
+    def _remember(self, found: Slow) -> None:
+        steps = deque([found.usual] * _BAND_SAMPLES, _BAND_SAMPLES)
+        self._bands[found.load.band] = _Band(found.load, steps)
 
     def _spanning(self, seconds: float, now: float) -> list[tuple[Sample, float]]:
         """The fewest last samples that span this time, or none if there are too few."""
@@ -129,6 +159,17 @@ class Pace:
                 return
         band.steps.append(sample.step)
         band.learned_at = sample.at
+
+
+def _shows_cure(sample: Sample, slow: Slow, slowdown: float) -> bool:
+    """A heavier load excuses no step here, and a lighter one is quicker even on a slow engine.
+
+    A far lighter one shows nothing, but requests pile up by as much as the engine is slow.
+    """
+    lighter, margin = slow.load.batch / sample.load.batch, _nearly_normal(slowdown)
+    if lighter > 2 * slow.step / slow.usual:
+        return False
+    return sample.step < slow.usual * (margin if lighter <= 2 else math.sqrt(margin))
 
 
 def _nearly_normal(slowdown: float) -> float:

@@ -13,4 +13,4 @@ class DegradedSettings(Section):
     slowdown: float = Field(4.0, ge=1.5, le=1e6)
     """It opens when tokens come this many times more slowly than they have at like load."""
     slow_for: PositiveDuration = 20.0
-    """How long tokens must be slow first, and how long they must be back to normal to resolve."""
+    """How long tokens must be slow first, and the least time at normal pace that resolves."""

@@ -19,8 +19,10 @@ class DegradationTracker:
 
     def resume(self, incident: Incident) -> None:
         symptom = Symptom.SLOW if incident.reason_code == Symptom.SLOW else Symptom.ERRORS
-        began_at = time.monotonic() - (time.time() - incident.began_at)
-        self._detector.resume(Degradation(symptom, incident.reason, began_at, incident.figures))
+        now = time.monotonic()
+        began_at = now - (time.time() - incident.began_at)
+        earlier = Degradation(symptom, incident.reason, began_at, incident.figures)
+        self._detector.resume(earlier, now)
 
     def poll(self) -> None:
         found, now = self._detector.degradation, time.monotonic()

@@ -19,7 +19,7 @@ from .diagnosis import Pattern, describe_probes
 from .joining import Joining
 from .ledger import Ledger
 from .settings import SpikeSettings
-from .spikes import Spike, SpikeDetector
+from .spikes import Spike, SpikeDetector, Traffic
 
 JUDGE_INTERVAL = 0.5
 BURST_WAIT = 300.0
@@ -82,7 +82,12 @@ class SpikeTracker:
 
     def resume(self, incident: Incident) -> None:
         """Take over an earlier process's spike, and look into it once a bad response renews it."""
-        self.detector.resume(time.monotonic())
+        figures = incident.figures
+        has_tools = figures.get("with_tools", "requests with tools" in incident.reason)
+        rank = figures.get("bad_dp_rank")
+        where = Traffic(bool(has_tools), None if rank is None else int(rank))
+        counts = int(figures.get("bad", 0)), int(figures.get("responses", 0))
+        self.detector.resume(time.monotonic(), where, *counts)
         is_diagnosed = bool(incident.diagnosis)
         self._found = _Findings(1, int(is_diagnosed), is_diagnosed, corrupt=self._corrupt(incident))
 
@@ -91,7 +96,9 @@ class SpikeTracker:
         if spike := self.detector.judge(time.monotonic()):
             self._open(spike, action)
         for incident in self._ledger.unresolved(self._engine, IncidentKind.LEAK_SPIKE):
-            if self.detector.firing:
+            if (where := self.detector.uncured) is not None:
+                if where.dp_rank is not None and not self._has_rank(where.dp_rank):
+                    self.detector.uncured = where._replace(dp_rank=None)
                 self._follow_cause(incident)
                 self._look_into(incident, group)
             else:
@@ -103,6 +110,10 @@ class SpikeTracker:
 
     def _open(self, spike: Spike, action: str) -> None:
         cause, reason, figures = _describe(spike, lasted := time.monotonic() - spike.began_at)
+        where = self.detector.uncured or Traffic()
+        figures["with_tools"] = where.has_tools
+        if where.dp_rank is not None:
+            figures["bad_dp_rank"] = where.dp_rank
         corruption = self._joining.corruption_for(self._engine)
         self._found = _Findings(self.detector.bad_so_far, corrupt=corruption is not None)
         clean_share = 1 - spike.bad / spike.total
@@ -134,11 +145,15 @@ class SpikeTracker:
     def _resolve(self, incident: Incident) -> None:
         for task in self._found.tasks:
             task.cancel()
-        window = self.detector.all
-        share = f"{window.bad} of the last {window.total} responses were bad"
-        if not window.total:
-            share = "no response has come lately"
-        self._ledger.resolve(incident, f"The spike on {self._engine} has ended: {share}.")
+        cure = self.detector.cure
+        why = f"has ended: {cure.bad} of the last {cure.total} responses were bad"
+        if not self.detector.all.settings.enabled:
+            why = "is no longer judged (spikes.enabled)"
+        self._ledger.resolve(incident, f"The spike on {self._engine} {why}.")
+
+    def _has_rank(self, rank: int) -> bool:
+        sizes = (flags.get("dp_size") for flags in self._flags())
+        return any(not isinstance(size, int) or rank < size for size in sizes)
 
     def _look_into(self, incident: Incident, group: asyncio.TaskGroup) -> None:
         found = self._found

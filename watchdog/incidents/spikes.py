@@ -1,8 +1,11 @@
 """Decides when the share of bad responses deserves a page. The caller passes the time in."""
 
 from collections import Counter, deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
+from ..common.cure import Cure
 from ..common.statistics import exceeds
 from .settings import SpikeSettings
 
@@ -16,6 +19,24 @@ _BURST_STRICTNESS = 1000
 
 Fault = tuple[str, str]
 """A verdict and its cause."""
+_MOSTLY, _LATEST_BAD = 0.8, 20
+
+
+class Traffic(NamedTuple):
+    """What a response was to, or what nearly all of a spike's bad responses were to."""
+
+    has_tools: bool = False
+    dp_rank: int | None = None
+
+    @classmethod
+    def shared_by(cls, bad: Sequence["Traffic"]) -> Self:
+        [(rank, count)] = Counter(each.dp_rank for each in bad).most_common(1)
+        most = _MOSTLY * len(bad)
+        return cls(sum(each.has_tools for each in bad) >= most, rank if count >= most else None)
+
+    def could_show(self, fault: "Traffic") -> bool:
+        elsewhere = None not in (self.dp_rank, fault.dp_rank) and self.dp_rank != fault.dp_rank
+        return self.has_tools >= fault.has_tools and not elsewhere
 
 
 @dataclass(slots=True)
@@ -143,18 +164,24 @@ class SpikeDetector:
         self.all = _Window(settings, tools_only=False)
         self.tools = _Window(settings, tools_only=True)
         self.firing = False
+        """Whether the window shows a spike. Silence ends this, and with it the remedies."""
+        self.uncured: Traffic | None = None
+        """Where the last spike was, until responses from there have shown that it is gone."""
+        self.cure = Cure()
         self.spike: Spike | None = None
-        """The one that is firing, with every response that this process has seen of it."""
+        """The uncured one, with every response that this process has seen of it."""
         self.bad_so_far = 0
         self._settings = settings
         self._hold_until = 0.0
+        self._latest_bad: deque[Traffic] = deque(maxlen=_LATEST_BAD)
 
     def reconfigure(self, settings: SpikeSettings) -> None:
         self._settings = self.all.settings = self.tools.settings = settings
 
-    def resume(self, now: float) -> None:
+    def resume(self, now: float, where: Traffic, bad: int, total: int) -> None:
         """Take over a spike from before a restart. It takes a full window to show that it ended."""
-        self.firing = True
+        self.firing, self.uncured = True, where
+        self.cure.begin(now, bad, total)
         self._hold_until = now + self._settings.window
 
     def add(
@@ -165,7 +192,13 @@ class SpikeDetector:
         has_calls: bool = False,
         *,
         excused: bool = False,
+        dp_rank: int | None = None,
     ) -> None:
+        traffic = Traffic(has_tools, dp_rank)
+        if fault:
+            self._latest_bad.append(traffic)
+        if not excused and traffic.could_show(self.uncured or traffic):
+            self.cure.add(now, fault is not None, 1, self._calm)
         self.bad_so_far += fault is not None
         self.all.add(now, fault, has_calls, excused)
         if has_tools:
@@ -178,30 +211,40 @@ class SpikeDetector:
             self.spike.faults.update([fault] if fault else [])
 
     def judge(self, now: float) -> Spike | None:
-        """Update `firing`. Return the spike if it has just begun, and otherwise None."""
+        """Update `firing` and `uncured`. Return the spike if it has just begun."""
         settings, windows = self._settings, (self.tools, self.all)
         for window in windows:
             window.expire(now)
         if not settings.enabled:
-            self.firing, self.spike = False, None
+            self.firing, self.spike, self.uncured = False, None, None
             return None
-        spikes = [spike for window in windows if (spike := window.spike())]
-        calm = settings.resolve_below or 0.75 * settings.threshold
-        if spikes:
+        if spikes := [spike for window in windows if (spike := window.spike())]:
             # A burst may be too small to lift the window's share. Without the longer hold, bursts
             # a minute apart would page once each.
             only_bursts = all(spike.is_burst for spike in spikes)
             self._hold_until = now + (settings.window if only_bursts else settings.resolve_after)
-            began, self.firing = not self.firing, True
+            self.firing = True
             # Report the spike with more bad responses. In a tie that is the one with tools.
-            self.spike = self.spike or max(spikes, key=lambda spike: spike.bad)
-            return self.spike if began else None
-        if not self.firing:
+            self.spike = spike = self.spike or max(spikes, key=lambda spike: spike.bad)
+            if self.uncured is not None:
+                return None
+            self.uncured = Traffic.shared_by(list(self._latest_bad)[-spike.bad :])
+            self.cure.begin(now, spike.bad, spike.total)
+            return spike
+        if self.uncured is None:
             return None
-        if any(window.share >= calm for window in windows):
+        if any(window.share >= self._calm for window in windows):
             self._hold_until = max(self._hold_until, now + settings.resolve_after)
         elif now >= self._hold_until:
-            self.firing, self.spike = False, None
-            for window in windows:
-                window.forget_bursts()
+            if self.firing:
+                self.firing = False
+                for window in windows:
+                    window.forget_bursts()
+            if self.cure.is_shown(now, settings.threshold, 0.0):
+                self.cure.end(now)
+                self.spike = self.uncured = None
         return None
+
+    @property
+    def _calm(self) -> float:
+        return self._settings.resolve_below or 0.75 * self._settings.threshold

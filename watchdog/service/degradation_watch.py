@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from pathlib import PurePosixPath
 from statistics import median
 from time import monotonic
 
@@ -13,6 +14,7 @@ from ..degradation.detector import STREAMS, Detector
 from ..degradation.failures import Count
 from ..degradation.pace import Sample, Workload
 from ..degradation.settings import DegradedSettings
+from ..engine.loads import MAX_RANKS
 from ..health.assessment import HealthReason, State
 from ..health.monitor import Monitor
 from ..relay.backend import Backend
@@ -52,7 +54,7 @@ class DegradationWatch:
         metrics: DegradationMetrics,
         partner_is_out: Callable[[], bool],
     ) -> None:
-        self.detector = Detector(settings, monotonic())
+        self.detector = Detector(settings)
         self._monitor, self._backend, self._gaps = monitor, backend, gaps
         self._partner_is_out = partner_is_out
         self._failed = metrics.failed.labels(monitor.name)
@@ -93,7 +95,12 @@ class DegradationWatch:
         self._loads.clear()
 
     def _sample_ranks(self) -> None:
-        for rank, steps in self._monitor.decode_steps().items():
+        by_rank = self._monitor.decode_steps()
+        if (identity := self._monitor.identity) and identity.model_path:
+            # Until its schedulers have reported, every engine seems to have one rank.
+            ranks = self._monitor.probe_window().dp_ranks if by_rank else range(MAX_RANKS)
+            self.detector.note_engine(PurePosixPath(identity.model_path).name, ranks)
+        for rank, steps in by_rank.items():
             if steps.at > self._sampled_at:
                 load = Workload(max(steps.batch, 1.0), steps.context + _SMALL_CONTEXT)
                 self.detector.add_sample(rank, Sample(steps.at, load, steps.seconds))
@@ -114,4 +121,4 @@ class DegradationWatch:
 
 def _aborted_on_purpose(traffic: Traffic, since: float) -> bool:
     calls = (call for call in traffic.admin_calls if call.path.startswith(_ABORTING_CALLS))
-    return any((call.ended_at or since) >= since and (call.status or 200) < 400 for call in calls)
+    return any(call.accepted and call.known_at >= since for call in calls)
