@@ -49,13 +49,16 @@ def test_a_fault_of_an_earlier_process_lasts_until_sound_reads_end_it():
     before = Corruption(Fault.CACHE, "Earlier.", -1)
     assert judge(reads("." * 30), before, Setting(), 30) is before
     assert judge(reads("." * 60, Source.MISSED), before, Setting(), 60) is before
-    assert judge(reads("." * 60), before, Setting(), 60) is None
+    assert judge(reads("." * 80), before, Setting(), 80) is None
 
 
 def test_a_logged_violation_is_a_fault_until_the_log_has_been_quiet():
     found = judge([], None, Setting(violation_at=5), 6)
     assert found.fault is Fault.KV_CANARY
-    assert judge([], found, Setting(violation_at=5), 700) is None
+    assert judge([], found, Setting(violation_at=5), 700) is found
+    assert judge(reads("." * 30), found, Setting(violation_at=5), 700) is None
+    assert judge([], found, Setting(violation_at=5, takes_probes=False), 700) is None
+    assert judge(reads("." * 700), found, Setting(serving_since=600), 700) is found
     assert "kv_canary" in judge(reads("xxx"), found, Setting(violation_at=5), 7).summary
 
 
@@ -173,8 +176,9 @@ def test_a_router_is_probed_for_a_pair_and_not_for_replicas_that_are_probed_them
 
 def test_only_the_rank_at_fault_ends_it_for_as_long_as_that_rank_exists():
     before, others = Corruption(Fault.CACHE, "Earlier.", -1, dp_ranks=(1,)), reads("." * 99, rank=0)
-    assert judge(others, before, Setting(dp_ranks=(0, 1)), 99) is before
-    assert judge(others, before, Setting(dp_ranks=(None,)), 99) is None
+    assert judge(others, before, Setting(dp_size=2), 99) is before
+    assert judge(others, before, Setting(), 99) is before
+    assert judge(others, before, Setting(dp_size=1), 99) is None
 
 
 @pytest.mark.parametrize(

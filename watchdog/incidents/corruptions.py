@@ -3,7 +3,7 @@
 import time
 
 from ..integrity.interfaces import Probes
-from ..integrity.reads import TIERS, Corruption, Fault, Tally
+from ..integrity.reads import TIERS, USUAL_SHARE, Corruption, Fault, Tally
 from ..store.records import Figures, Incident, IncidentKind
 from .joining import Joining
 from .ledger import Ledger
@@ -93,6 +93,8 @@ def _figures(corruption: Corruption) -> Figures:
         "uncached_reads": counts.uncached,
         "uncached_wrong": counts.uncached_wrong,
     }
+    if corruption.fault is not Fault.KV_CANARY:
+        figures["least_wrong_share"] = round(corruption.share, 4)
     if corruption.tiers:
         figures["tiers"] = ",".join(corruption.tiers)
     if corruption.dp_ranks:
@@ -111,4 +113,5 @@ def _corruption_of(incident: Incident) -> Corruption:
         Tally(),
         tuple(tier for tier in TIERS if tier in tiers),
         tuple(int(rank) for rank in ranks if rank),
+        float(incident.figures.get("least_wrong_share", USUAL_SHARE)),
     )

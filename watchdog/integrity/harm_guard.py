@@ -12,8 +12,8 @@ _HARMLESS_ANSWERS = 20
 
 
 class HarmGuard:
-    def __init__(self) -> None:
-        self._answers = self._strikes = 0
+    def __init__(self, strikes: int = 0) -> None:
+        self._answers, self._strikes = 0, strikes
         self._exposed_until = -math.inf
         self._in_outage = False
 
@@ -25,6 +25,13 @@ class HarmGuard:
             "The engine failed twice in a row during one of its first probes, so they are off "
             "until an integrity setting is changed."
         )
+
+    def strikes_to_keep(self, now: float) -> int:
+        """A probe counts until it is answered, since the watchdog may end with the engine."""
+        return self._strikes + self._is_to_blame(now)
+
+    def note_probe_withdrawn(self) -> None:
+        self._exposed_until = -math.inf
 
     def note_probe_sent(self) -> None:
         self._exposed_until = math.inf
@@ -44,7 +51,9 @@ class HarmGuard:
 
     def note_outage(self, now: float) -> None:
         """It may be called many times for one outage, in which the engine may also look busy."""
-        exposed = now <= self._exposed_until and self._answers < _HARMLESS_ANSWERS
-        if exposed and not self._in_outage:
-            self._strikes += 1
+        self._strikes += self._is_to_blame(now)
         self._answers, self._exposed_until, self._in_outage = 0, -math.inf, True
+
+    def _is_to_blame(self, now: float) -> bool:
+        exposed = now <= self._exposed_until and self._answers < _HARMLESS_ANSWERS
+        return exposed and not self._in_outage

@@ -14,8 +14,7 @@ import structlog
 
 from ..common.aio import sleep_or_wake
 from ..common.logs import describe_fault
-from ..engine.client import EngineClient
-from ..engine.roles import Role
+from ..engine.client import EngineClient, Identity
 from .acceptance import Acceptance
 from .asking import CannotProbe, NoAnswer, Question, ask, why_not
 from .budget import Budget
@@ -25,12 +24,12 @@ from .metrics import IntegrityMetrics
 from .reads import Corruption, Read, Tally, tally
 from .scores import Scores
 from .settings import IntegritySettings
+from .strike_file import StrikeFile, Strikes
 from .target import Target
-from .verdict import CONFIRMING_READS, VIOLATION_LASTS, WINDOW, Setting, judge
+from .verdict import CONFIRMING_READS, MAX_READS, VIOLATION_LASTS, WINDOW, Setting, judge
 
 log = structlog.get_logger()
 
-MAX_READS = 4096
 BURST_TURNS, BURST_TOKENS = 54, 12_000
 _UNCACHED_BEFORE_PAGE = 20
 """A fault is published once this many uncached reads have shown whether the cache is to blame."""
@@ -75,9 +74,10 @@ class Prober:
         self._wake = asyncio.Event()
         self._open: asyncio.Task[Scores] | None = None
         self._not_before, self._hushed_until = monotonic() + settings.interval, -math.inf
-        self._ready_at = -math.inf
+        self._ready_at, self._out_at = -math.inf, monotonic()
         self._refusal: str | None = None
         self._harm = HarmGuard()
+        self.strike_file: StrikeFile | None = None
         self._burst: asyncio.Future[Tally] | None = None
         self._burst_began = self._burst_ended = -math.inf
         self._in_burst, self._burst_tokens = False, 0
@@ -108,6 +108,11 @@ class Prober:
 
     async def finish(self, hush: float) -> None:
         """Wait for the open probe or cancel it, and send none for `hush` seconds more."""
+        deadline = monotonic() + hush + _FINISH_WAIT
+        while self._is_kept_out(now := monotonic(), hush):
+            if now >= deadline:
+                break
+            await asyncio.sleep(_LOOK_AGAIN)
         self._hushed_until = monotonic() + 2 * _FINISH_WAIT + hush
         if (probe := self._open) and (await asyncio.wait([probe], timeout=_FINISH_WAIT))[1]:
             probe.cancel()
@@ -123,22 +128,50 @@ class Prober:
         }
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as group:
-            group.create_task(self._watch())
-            while True:
-                waited_for = self._not_before
-                try:
-                    await self._probe_if_due()
-                except Exception as error:
-                    log.error("a probe failed", engine=self._name, fault=describe_fault(error))
-                    self._not_before = monotonic() + _ASK_AGAIN
-                pause = self._not_before - monotonic()
-                held_up = pause <= 0 and self._not_before == waited_for
-                await sleep_or_wake(self._wake, _TICK if held_up else min(pause, _TICK))
+        if self.strike_file:
+            stored = await asyncio.to_thread(self.strike_file.read)
+            if stored.settings == self._settings_text:
+                self._harm = HarmGuard(stored.count)
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._watch())
+                await self._keep_probing()
+        finally:
+            await self._keep_strikes()
+
+    async def _keep_probing(self) -> None:
+        while True:
+            waited_for = self._not_before
+            try:
+                await self._probe_if_due()
+            except Exception as error:
+                log.error("a probe failed", engine=self._name, fault=describe_fault(error))
+                self._not_before = monotonic() + _ASK_AGAIN
+            await self._keep_strikes()
+            pause = self._not_before - monotonic()
+            held_up = pause <= 0 and self._not_before == waited_for
+            await sleep_or_wake(self._wake, _TICK if held_up else min(pause, _TICK))
+
+    async def _keep_strikes(self) -> None:
+        if file := self.strike_file:
+            file.wanted = Strikes(self._harm.strikes_to_keep(monotonic()), self._settings_text)
+            if file.wanted != file.written:
+                await asyncio.wait([asyncio.create_task(asyncio.to_thread(file.write))], timeout=2)
+
+    @property
+    def _settings_text(self) -> str:
+        return self.budget.settings.model_dump_json(exclude_defaults=True)
 
     @property
     def _interval(self) -> float:
         return self.budget.settings.interval
+
+    def _is_kept_out(self, now: float, hush: float) -> bool:
+        """Whether a probe is overdue because calls keep coming. Any client can send those."""
+        if now > self._hushed_until + hush + _FINISH_WAIT or now < self._not_before + _PATIENCE:
+            return False
+        target = self._target()
+        return target.ready and not self._ruled_out(target) and self.budget.allows(now)
 
     def _ruled_out(self, target: Target) -> str | None:
         by_kind = why_not(target.identity) if target.identity else None
@@ -156,7 +189,7 @@ class Prober:
             if target.healthy:
                 self._harm.note_recovery()
             if target.out:
-                objected = self._harm.objection
+                objected, self._out_at = self._harm.objection, now
                 self._harm.note_outage(now)
                 if self._harm.objection and not objected:
                     log.error(self._harm.objection, engine=self._name)
@@ -280,9 +313,12 @@ class Prober:
         self._harm.note_probe_sent()
         question = question._replace(decodes=question.decodes and not target.through)
         client = target.through or self._client
-        self._open = probe = asyncio.create_task(ask(client, target.identity, question))
+        self._open = probe = asyncio.create_task(self._send(client, target.identity, question))
         try:
             await asyncio.wait([probe])
+        except asyncio.CancelledError:
+            self._harm.note_probe_withdrawn()
+            raise
         finally:
             self._open = None
             probe.cancel()
@@ -298,6 +334,10 @@ class Prober:
             self.budget.spend(scores.computed_tokens)
         return scores
 
+    async def _send(self, client: EngineClient, identity: Identity, question: Question) -> Scores:
+        await self._keep_strikes()
+        return await ask(client, identity, question)
+
     def _note_failure(self, error: CannotProbe | NoAnswer) -> None:
         self._metrics.failures.labels(self._name).inc()
         refused = isinstance(error, CannotProbe)
@@ -308,9 +348,15 @@ class Prober:
 
     def _judge(self, target: Target) -> Corruption | None:
         remark, now = self._acceptance.remark, monotonic()
-        routed = target.identity is None or target.identity.role is Role.ROUTER
-        ranks = None if routed else target.dp_ranks
-        setting = Setting(target.layout.tiers, target.paired, target.violation_at, remark, ranks)
+        setting = Setting(
+            target.layout.tiers,
+            target.paired,
+            target.violation_at,
+            remark,
+            target.dp_size,
+            takes_probes=not (self._ruled_out(target) or self._refusal),
+            serving_since=self._out_at,
+        )
         reads = (read for read in self._reads if read.at > self._ended_at)
         return judge(reads, self.corruption, setting, now)
 

@@ -20,6 +20,8 @@ class Source(StrEnum):
 
 
 TIERS = (Source.DEVICE, Source.HOST, Source.STORAGE)
+USUAL_SHARE = 0.15
+"""The share of wrong reads that is assumed of a fault whose own is not known."""
 
 
 class Read(NamedTuple):
@@ -92,3 +94,5 @@ class Corruption:
     """The tiers that gave wrong reads."""
     dp_ranks: tuple[int, ...] = ()
     """The ranks that gave wrong reads, on an engine that has several."""
+    share: float = USUAL_SHARE
+    """The least share of the reads there that it is taken to spoil while it goes on."""

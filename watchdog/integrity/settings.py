@@ -7,7 +7,7 @@ from ..common.setting_types import PositiveDuration, Section, Share
 
 class IntegritySettings(Section):
     enabled: bool | None = None
-    """Whether known-answer probes check the cache; unset, the same as `health.canary`."""
+    """Whether probes check the cache; unset, as `health.canary`, but off with `delete_pod`."""
     interval: PositiveDuration = 10.0
     """The shortest time between two routine probes of one DP rank."""
     token_share: Share = 0.005

@@ -23,6 +23,8 @@ class Target:
     identity: Identity | None = None
     layout: CacheLayout = field(default_factory=CacheLayout)
     dp_ranks: tuple[int | None, ...] = (None,)
+    dp_size: int | None = None
+    """How many ranks its flags give it. `dp_ranks` has just one until a launch has reported."""
     paired: bool = False
     """It is a router before a prefill and a decode server."""
     prefill_is_probed: bool = False

@@ -1,23 +1,23 @@
 """Decides from the reads whether an engine returns wrong data, and says where. No I/O."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
-from ..common.statistics import exceeds, fisher_p_value
+from ..common.statistics import exceeds, fisher_p_value, interval
 from .reads import TIERS, Corruption, Fault, Read, Source, Tally, tally
 
 WINDOW = 3 * 3600.0
-"""How long a read counts. The lower tiers may give only a few reads an hour."""
+"""How long a read counts towards a new fault. The lower tiers may give only a few an hour."""
+MAX_READS = 4096
 CONFIRMING_READS = 3
 _NOISE_SHARE, _CONFIDENCE = 0.001, 0.9998
 """Noise may make a read look wrong now and then. A fault must surely do so more often than this."""
 VIOLATION_LASTS = 600.0
-_FLUKE = 1e-4
+_FLUKE = 1e-5
 """The chance that a fault which goes on gives as many sound reads in a row as end an incident."""
-_FEWEST_SOUND, _MOST_SOUND = 20, 300
-_USUAL_SHARE = 0.15
-"""The share of wrong reads that is assumed when none is remembered, as after a restart."""
+_FEWEST_SOUND = 20
 _VIOLATION = "The engine's own check logged a kv_canary violation."
 
 
@@ -32,29 +32,40 @@ class Setting(NamedTuple):
     """When the engine last logged a `kv_canary` violation."""
     remark: str = ""
     """A sentence on other signs, which add to a page and never open one."""
-    dp_ranks: tuple[int | None, ...] | None = None
-    """The ranks that it has now. None for a router, which does not tell."""
+    dp_size: int | None = None
+    """How many ranks it has now, if that is known."""
+    takes_probes: bool = True
+    serving_since: float = -math.inf
+    """Since when it has been watched and has had no outage."""
 
 
 def judge(
     reads: Iterable[Read], before: Corruption | None, setting: Setting, now: float
 ) -> Corruption | None:
     """The reads are those since the last fault ended, oldest first."""
-    counted = [r for r in reads if r.source in (*TIERS, Source.UNCACHED) and now - r.at < WINDOW]
-    separate = [read for read in counted if not read.control]
+    every = list(reads)
+    counted = [read for read in every if read.source in (*TIERS, Source.UNCACHED)]
+    separate = [read for read in counted if not read.control and now - read.at < WINDOW]
     violated = now - setting.violation_at < VIOLATION_LASTS
     known = before if before and before.fault is not Fault.KV_CANARY else None
     if (began_at := known.began_at if known else _confirmed_since(separate)) is not None:
         since_first = [read for read in counted if read.at >= began_at]
-        if sum(read.wrong for read in since_first) >= CONFIRMING_READS:
-            known = _locate(since_first, began_at, setting, violated)
-        if known and (violated or not _is_gone(known, since_first, setting)):
+        if any(read.wrong for read in since_first):
+            known = _locate(since_first, began_at, setting, violated, known)
+        all_sound = len(every) >= MAX_READS and not any(read.wrong for read in counted)
+        if known and (violated or not _is_gone(known, since_first, setting, all_sound)):
             return known
     if violated:
         began_at = before.began_at if before else setting.violation_at
         since = tally(read for read in counted if read.at >= began_at)
         probed = f" Since then, {since.describe()}." if since.total else ""
         return Corruption(Fault.KV_CANARY, _VIOLATION + probed, began_at, since)
+    if before and before.fault is Fault.KV_CANARY:
+        # The check runs only on work, so a quiet log alone shows nothing.
+        quiet_since = max(setting.violation_at, setting.serving_since)
+        worked = sum(read.at > quiet_since for read in every) >= _FEWEST_SOUND
+        if now - quiet_since < VIOLATION_LASTS or (setting.takes_probes and not worked):
+            return before
     return None
 
 
@@ -74,28 +85,59 @@ def _confirmed_since(reads: Sequence[Read]) -> float | None:
     return min(starts, default=None)
 
 
-def _is_gone(corruption: Corruption, reads: Sequence[Read], setting: Setting) -> bool:
-    """Only reads from the tiers and ranks that went wrong can show it."""
+def _is_gone(
+    corruption: Corruption, reads: Sequence[Read], setting: Setting, all_sound: bool
+) -> bool:
+    """Only reads from each tier and rank that went wrong can show it.
+
+    If `all_sound`, as many reads as can be remembered were, and no more can be asked for.
+    """
+    tiers: set[Source] = set()
     if corruption.fault is Fault.CACHE:
-        tiers = set(corruption.tiers or TIERS) & set(setting.tiers)
-        if not tiers:
+        if not set(corruption.tiers or TIERS) & set(setting.tiers):
             return True  # The engine now runs without them.
-        reads = [read for read in reads if read.source in tiers]
-    there = corruption.dp_ranks if setting.dp_ranks is None else setting.dp_ranks
-    if ranks := set(corruption.dp_ranks) & set(there):
-        reads = [read for read in reads if read.dp_rank in ranks]
+        tiers = set(corruption.tiers) & set(setting.tiers)
+    size = setting.dp_size or math.inf
+    ranks = {rank for rank in corruption.dp_ranks if rank < size and size > 1}
+    there = _where(reads, corruption.fault, tiers, ranks)
+    last_wrong = max((read.at for read in reads if read.wrong), default=-math.inf)
+    sound = [read for read in there if read.at > last_wrong]
+    needed = 0.0 if all_sound else math.log(_FLUKE) / math.log1p(-corruption.share)
+    parts = [sum(read.source is tier for read in sound) for tier in tiers]
+    parts += [sum(read.dp_rank == rank for read in sound) for rank in ranks]
+    each_needs = max(needed / max(len(tiers), len(ranks), 1), _FEWEST_SOUND)
+    return len(sound) >= max(needed, _FEWEST_SOUND) and all(n >= each_needs for n in parts)
+
+
+def _where(
+    reads: Sequence[Read], fault: Fault, tiers: Collection[Source], ranks: Collection[int]
+) -> list[Read]:
+    if fault is Fault.CACHE:
+        reads = [read for read in reads if read.source in (tiers or TIERS)]
+    return [read for read in reads if not ranks or read.dp_rank in ranks]
+
+
+def _least_share(reads: Sequence[Read]) -> float:
+    """A fault is found when its wrong reads lie close, so the first ones overstate it."""
     places = [place for place, read in enumerate(reads) if read.wrong]
-    sound = len(reads) - (places[-1] + 1 if places else 0)
-    # The first few wrong reads may lie close by chance, so the estimate leans to a lower share.
-    share = len(places) / (places[-1] - places[0] + _FEWEST_SOUND) if places else _USUAL_SHARE
-    needed = math.log(_FLUKE) / math.log1p(-min(share, 0.5))
-    return sound >= min(max(needed, _FEWEST_SOUND), _MOST_SOUND)
+    return interval(len(places) - 1, places[-1] - places[0] + 1, 0.8)[0] if places else 0.0
 
 
-def _locate(reads: Sequence[Read], began_at: float, setting: Setting, violated: bool) -> Corruption:
+def _locate(
+    reads: Sequence[Read],
+    began_at: float,
+    setting: Setting,
+    violated: bool,
+    before: Corruption | None,
+) -> Corruption:
+    """Where it went wrong before stays, although those reads may no longer be remembered."""
     wrong, counts = [read for read in reads if read.wrong], tally(reads)
-    tiers = tuple(tier for tier in TIERS if any(read.source is tier for read in wrong))
-    ranks = tuple(sorted({read.dp_rank for read in wrong if read.dp_rank is not None}))
+    sources = {*(before.tiers if before else ()), *(read.source for read in wrong)}
+    tiers = tuple(tier for tier in TIERS if tier in sources)
+    seen = {read.dp_rank for read in wrong if read.dp_rank is not None}
+    ranks = tuple(sorted(seen.union(before.dp_ranks if before else ())))
+    if before and len(wrong) < CONFIRMING_READS:
+        return replace(before, tiers=tiers, dp_ranks=ranks)
     fault = _fault(wrong, counts, setting.paired)
     where = [counts.describe()]
     if fault is Fault.CACHE:
@@ -110,7 +152,8 @@ def _locate(reads: Sequence[Read], began_at: float, setting: Setting, violated: 
     if fault is Fault.TRANSFER:
         sentences.append("Prefill read the prompt rightly, and decode then gave a wrong answer.")
     sentences += filter(None, (_VIOLATION * violated, setting.remark))
-    return Corruption(fault, " ".join(sentences), began_at, counts, tiers, ranks)
+    share = max(_least_share(_where(reads, fault, tiers, ranks)), _NOISE_SHARE)
+    return Corruption(fault, " ".join(sentences), began_at, counts, tiers, ranks, share)
 
 
 def _fault(wrong: Sequence[Read], counts: Tally, paired: bool) -> Fault:

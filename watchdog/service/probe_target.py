@@ -34,10 +34,11 @@ def target_of(own: Server, behind: Sequence[Server], *, enabled: bool) -> Target
     paired = bool(prefills) or arguments.get("disaggregation_mode") in ("prefill", "decode")
     ruled_out = None
     if not enabled:
-        ruled_out = "Probes are off (integrity.enabled, or else health.canary)."
+        ruled_out = "Probes are off (integrity.enabled, or else health.canary and delete_pod)."
     elif behind and not paired and all(server.probed for server in behind):
         ruled_out = "The engines behind this router are probed one by one."
     layout, ranks = cache_layout(arguments), own.window.dp_ranks
+    size = arguments.get("dp_size")
     return Target(
         enabled=enabled,
         ruled_out=ruled_out,
@@ -48,6 +49,7 @@ def target_of(own: Server, behind: Sequence[Server], *, enabled: bool) -> Target
         identity=own.identity,
         layout=layout,
         dp_ranks=ranks if len(ranks) > 1 and own.role is not Role.ROUTER else (None,),
+        dp_size=size if type(size) is int and own.role is not Role.ROUTER else None,
         paired=paired and own.role is Role.ROUTER,
         prefill_is_probed=len(prefills) == 1 and prefills[0].probed,
         violation_at=own.violation_at,

@@ -22,7 +22,7 @@ from ..common.errors import UserError
 from ..common.logs import configure_logging, describe_fault, set_log_level
 from ..common.state_dir import default_state_dir, lock_state_dir
 from ..config.model import Config
-from ..config.sources import Sources, ignored_variables
+from ..config.sources import Sources
 from ..recovery.child.process import describe_exit
 from ..recovery.service import EngineExited
 from .app import App
@@ -47,8 +47,6 @@ def run(sources: Sources) -> int:
             _inherit(predecessor, config, state_dir) if predecessor else _acquire(config, state_dir)
         )
     configure_logging(config.log_level)
-    for variable in ignored_variables():
-        log.warning("this variable sets nothing", variable=variable)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
