@@ -298,3 +298,41 @@ def test_an_engine_whose_server_is_frozen_is_still_restarted_afterwards():
         wait_for(lambda: product.cli("resume").returncode == 0)
         product.wait_metric("restarts_total", 1, 60, outcome="recovered")
         assert engine.state()["pid"] != frozen
+
+
+def test_it_says_whether_the_code_or_only_the_settings_are_new(installed):
+    package, variables = installed
+    config = {"mode": "observe"}
+    with Simulator() as engine, Upgradable(engine.url, config=config, env=variables) as product:
+        product.wait_state("healthy")
+        said = product.upgrade_in_words()
+        assert "Nothing was upgraded" in said and "the same settings" in said
+        assert "taken over" not in said
+        product.config_file.write_text("mode: repair")
+        done = product.upgrade()
+        assert (done["upgraded"], done["changed_settings"]) == (False, ["mode"])
+        with (package / "api.py").open("a") as source:
+            source.write("# Another build.\n")
+        assert "It is another build of that version" in product.upgrade_in_words()
+
+
+def test_an_old_stream_is_not_finished_by_a_fallback_that_nobody_checks_any_longer():
+    relay = {"continue_streams": True, "move_after": "1s"}
+    with Simulator() as engine, Simulator() as first, Simulator() as second:
+        config = {"fallback": first.url, "relay": relay}
+        with Upgradable(engine.url, "--wedged-after", "2s", config=config) as product:
+
+            def wait_usable():
+                wait_for(lambda: product.status()["relay"]["fallback"]["problem"] is None)
+
+            wait_usable()
+            stream = slow_stream(engine, product)
+            product.config_file.write_text(json.dumps(config | {"fallback": second.url}))
+            product.upgrade()
+            wait_usable()
+            engine.wedge()
+            product.wait_state("wedged")
+            assert Stream(product.url, HELLO).text() and second.requests()
+            engine.heal()
+            product.wait_state("healthy")
+            assert first.requests() == [] and finished(engine, stream) == STORY

@@ -36,9 +36,18 @@ class Upgradable(Product):
         done = self.cli("upgrade", "--json", timeout=240, **options)
         assert done.returncode == 0, done.stderr
         answer = json.loads(done.stdout)
-        self.successors.append(psutil.Process(answer["new"]["pid"]))
-        wait_for(lambda: self._answering_pid() == answer["new"]["pid"], 30, "the new process")
+        self._follow(answer["new"]["pid"])
         return answer
+
+    def upgrade_in_words(self):
+        done = self.cli("upgrade", timeout=240)
+        assert done.returncode == 0, done.stderr
+        self._follow(int((self.state_dir / "watchdog.pid").read_text()))
+        return " ".join(done.stdout.split())
+
+    def _follow(self, pid):
+        self.successors.append(psutil.Process(pid))
+        wait_for(lambda: self._answering_pid() == pid, 30, "the new process")
 
     def _answering_pid(self):
         with contextlib.suppress(httpx.TransportError):
@@ -123,7 +132,8 @@ class Installation:
     def build(self, version):
         source = self._folder / version
         shutil.copytree(ROOT / "watchdog", source / "watchdog")
-        shutil.copy(ROOT / "README.md", source)
+        for name in "README.md", "LICENSE":
+            shutil.copy(ROOT / name, source)
         lines = (ROOT / "pyproject.toml").read_text().splitlines()
         lines = [f'version = "{version}"' if x.startswith("version = ") else x for x in lines]
         (source / "pyproject.toml").write_text("\n".join(lines))

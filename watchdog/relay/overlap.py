@@ -4,11 +4,14 @@ The newer relay gives orders, since only its process watches the engine. The old
 requests, so that they count as evidence, against a cap, and in the wait before a restart.
 """
 
+from time import monotonic
+
 from msgspec import Struct
 
 from ..common.traffic import AdminCall, OpenRequest
 from .context import RelayContext
 from .diversion import Stall
+from .fallback import Fallback
 
 
 class RelayOrders(Struct, frozen=True):
@@ -27,6 +30,10 @@ class RelayOrders(Struct, frozen=True):
     abandoned_before: float | None = None
     fallback_problem: str | None = None
     fallback_given_up_at: float | None = None
+    checks_fallback: bool = True
+    """False if the older relay's fallback is not the one that the newest process checks."""
+    model: str = ""
+    """What the engine serves now, which a restart may have changed."""
 
 
 class ReportedRequest(Struct, frozen=True):
@@ -57,6 +64,8 @@ class RelayReport(Struct, frozen=True):
     held: int = 0
     last_output: float | None = None
     admin_calls: tuple[ReportedCall, ...] = ()
+    fallback: str | None = None
+    """Its address."""
 
 
 class Overlap:
@@ -68,9 +77,28 @@ class Overlap:
         """Output from before an outage must not be taken for a sign of life."""
         self._context = context
         self._orders = RelayOrders()
+        self._checked_at = monotonic()
+
+    @property
+    def fallback_usable(self) -> bool:
+        return bool(self._context.fallback and self._context.fallback.usable)
+
+    @property
+    def shared_fallback(self) -> Fallback | None:
+        """What is found out about a fallback holds for the older relay only at the same address."""
+        fallback = self._context.fallback
+        return fallback if fallback and fallback.backend.url == self.older.fallback else None
+
+    def give_up_unchecked(self, hung_after: float) -> None:
+        """Requests stay at a fallback that nobody checks only for as long as it sends output."""
+        fallback, now = self._context.fallback, monotonic()
+        if self._orders.checks_fallback or not fallback:
+            self._checked_at = now
+        elif now - max(self._checked_at, fallback.backend.traffic().last_output or 0) > hung_after:
+            fallback.backend.give_up()
 
     def orders(self) -> RelayOrders:
-        backend, fallback = self._context.backend, self._context.fallback
+        backend, fallback = self._context.backend, self.shared_fallback
         return RelayOrders(
             *backend.controls,
             draining=backend.draining,
@@ -83,6 +111,8 @@ class Overlap:
             abandoned_before=backend.abandoned_before,
             fallback_problem=fallback.problem if fallback else "It is no longer configured.",
             fallback_given_up_at=fallback.backend.given_up_at if fallback else None,
+            checks_fallback=bool(fallback) and self._orders.checks_fallback,
+            model=backend.model,
         )
 
     def obey(self, orders: RelayOrders) -> None:
@@ -95,6 +125,7 @@ class Overlap:
         backend.cap(orders.cap)
         backend.cache_bypass.on = orders.bypass
         backend.stall = Stall(orders.stalled, orders.stalled_ranks, orders.others_flow)
+        backend.model = orders.model or backend.model
         self._share_cap()
         if orders.abandoned_before and orders.abandoned_before != before.abandoned_before:
             backend.abandon(orders.abandoned_before)
@@ -104,7 +135,7 @@ class Overlap:
                 fallback.backend.give_up()
 
     def report(self) -> RelayReport:
-        backend = self._context.backend
+        backend, fallback = self._context.backend, self._context.fallback
         traffic = backend.traffic()
         return RelayReport(
             tuple(
@@ -118,6 +149,7 @@ class Overlap:
                 ReportedCall(each.path, each.sent_at, each.ended_at, each.status, each.tags)
                 for each in traffic.admin_calls
             ),
+            fallback.backend.url if fallback else None,
         )
 
     def take_report(self, report: RelayReport) -> None:

@@ -40,19 +40,36 @@ async def _ask(url: str, token: str | None) -> dict[str, Any]:
     raise UserError(f"not upgraded, and the running watchdog goes on: {detail}{hint}")
 
 
+def _describe_changes(keys: list[str] | None) -> str:
+    if keys is None:
+        return "and has read the settings anew"
+    return f"with new settings for {', '.join(keys)}" if keys else "with the same settings"
+
+
 def upgrade(admin: Admin = None, config: ConfigFile = None, as_json: AsJson = False) -> None:
     """Replace the running watchdog with the installed version. No request or engine is stopped."""
     from ...config.sources import load_admin
 
     done = asyncio.run(_ask(*load_admin(config, admin)))
+    old, new, count = done["old"], done["new"], done["open_requests"]
+    # A running 0.1.0 does not say, and any later code has another version.
+    done.setdefault("upgraded", old["version"] != new["version"])
     if as_json:
         print_json(done)
         return
-    old, new, count = done["old"], done["new"], done["open_requests"]
-    say(
-        f"Version {new['version']} (pid {new['pid']}) has taken over from {old['version']} "
-        f"(pid {old['pid']})."
-    )
+    if done["upgraded"]:
+        build = " It is another build of that version." if old["version"] == new["version"] else ""
+        say(
+            f"Version {new['version']} (pid {new['pid']}) has taken over from {old['version']} "
+            f"(pid {old['pid']}).{build}"
+        )
+    else:
+        say(
+            f"Nothing was upgraded: the installed code is the running code ({old['version']}). "
+            "To upgrade, install the new version where the watchdog was started from."
+        )
+        settings = _describe_changes(done.get("changed_settings"))
+        say(f"A new process (pid {new['pid']}) has replaced pid {old['pid']}, {settings}.")
     if count:
         say(
             f"The old process exits once its open requests ({count}) have finished, or after "

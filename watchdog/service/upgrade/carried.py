@@ -38,7 +38,7 @@ def state_of(app: App, pids: tuple[int, ...]) -> State:
             relay=runtime.overlap.report(),
             remedies=tuple(RemedyInForce(e.remedy, e.until or 0.0, e.limit) for e in remedies),
             child=children.get(name),
-            fallback_usable=runtime.overlap.orders().fallback_problem is None,
+            fallback_usable=runtime.overlap.fallback_usable,
         )
     return State(engines, app.incidents.status()["store"]["healthy"], pids)
 
@@ -54,7 +54,7 @@ def restore(app: App, state: State) -> None:
         target.engine.relay.drain(carried.drained)
         runtime.overlap.outputs_count_from = 0.0 if carried.ready else now
         runtime.overlap.take_report(carried.relay)
-        if carried.fallback_usable:
+        if carried.fallback_usable and runtime.overlap.shared_fallback:
             runtime.trust_fallback()
         pid = carried.child.pid if carried.child else None
         runtime.take_over(pid, ready=carried.ready, has_served=carried.launch_has_served)

@@ -19,6 +19,7 @@ from ...store import database
 from ..app import RELEASE, App
 from . import carried, messages
 from .channel import TICK, Channel, framed, read_frame
+from .fingerprint import CODE, settings_of
 
 log = structlog.get_logger()
 
@@ -91,7 +92,7 @@ class Predecessor:
 
     async def take_over(self, app: App, state_dir: Path, relays: dict[str, socket.socket]) -> None:
         self._channel = channel = await Channel.over(self._connection.dup())
-        channel.send(messages.Ready(RELEASE))
+        channel.send(messages.Ready(RELEASE, CODE, settings_of(app.config)))
         if not isinstance(state := await channel.receive(), messages.State):
             raise UserError("the old process called the upgrade off")
         self.pids = state.pids

@@ -49,6 +49,9 @@ class Hello(Message, frozen=True):
 
 class Ready(Message, frozen=True):
     release: str
+    code: str = ""
+    """A digest of the package's files."""
+    settings: dict[str, str] = {}
 
 
 class Refusal(Message, frozen=True):

@@ -23,6 +23,7 @@ from ..app import RELEASE, App
 from ..duties import Duties
 from . import carried, messages
 from .channel import MAX_UNSENT
+from .fingerprint import CODE, settings_of
 from .incoming import Predecessor
 from .successor import Successor
 from .supervisors import own_line, why_not_exit
@@ -100,7 +101,7 @@ class Upgrader:
             raise UserError(f"the new version cannot start: {error.strerror}") from None
         try:
             try:
-                release = await asyncio.wait_for(successor.prepare(), START_LIMIT)
+                new = await asyncio.wait_for(successor.prepare(), START_LIMIT)
             except TimeoutError:
                 limit = format_duration(START_LIMIT)
                 raise UserError(f"the new version was not ready within {limit}") from None
@@ -116,10 +117,18 @@ class Upgrader:
         finally:
             self.successor.set_result(successor)
         reports = [each.overlap.report() for each in self._app.engines.values()]
-        log.info("handed over", version=release, new_pid=successor.process.pid)
+        upgraded = (new.release, new.code) != (RELEASE, CODE)
+        own = settings_of(self._app.config)
+        # Another release has other defaults, which would look like changes.
+        changed = None if upgraded else [key for key in own if own[key] != new.settings.get(key)]
+        log.info(
+            "handed over", version=new.release, upgraded=upgraded, new_pid=successor.process.pid
+        )
         return {
+            "upgraded": upgraded,
+            "changed_settings": changed,
             "old": {"pid": os.getpid(), "version": RELEASE},
-            "new": {"pid": successor.process.pid, "version": release},
+            "new": {"pid": successor.process.pid, "version": new.release},
             "open_requests": sum(report.active + report.held for report in reports),
             "grace": self._app.config.relay.upgrade_grace,
         }

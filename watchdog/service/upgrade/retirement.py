@@ -9,6 +9,7 @@ from time import monotonic
 import structlog
 
 from ..app import App
+from ..fallback_watch import HUNG_AFTER
 from . import messages
 from .channel import TICK
 from .incoming import Predecessor
@@ -37,6 +38,8 @@ async def retire(
     while not stop.is_set():
         # The sleep comes first, so that a connection just accepted is counted.
         await asyncio.sleep(TICK)
+        for runtime in app.engines.values():
+            runtime.overlap.give_up_unchecked(HUNG_AFTER)
         older = older_pids()
         left = sum(
             runtime.listener.give_away_idle(partial(successor.give, name))

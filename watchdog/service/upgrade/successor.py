@@ -60,14 +60,14 @@ class Successor:
                 raise
         self.process = psutil.Process(self._first.pid)
 
-    async def prepare(self) -> str:
-        """Wait until it is ready to take over, and return its release."""
+    async def prepare(self) -> messages.Ready:
+        """Wait until it is ready to take over."""
         self.channel = await Channel.over(self._socket)
         hello = await self.expect(messages.Hello)
         with contextlib.suppress(psutil.Error):
             self.process = psutil.Process(hello.pid)
         await asyncio.to_thread(self._first.wait)
-        return (await self.expect(messages.Ready)).release
+        return await self.expect(messages.Ready)
 
     async def expect(self, kind: type[_Expected]) -> _Expected:
         message = await self.channel.receive()
