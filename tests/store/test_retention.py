@@ -3,7 +3,9 @@ import os
 import msgspec
 import pytest
 
+from sglang_watchdog.common.private_files import write_private
 from sglang_watchdog.store import database, retention, text_files
+from sglang_watchdog.store.age_clock import Moment
 from sglang_watchdog.store.records import Capture, ResponseRow
 
 
@@ -19,7 +21,7 @@ def write(folder, number, cause, size=0):
     fields = {"sampling": {}, "load": {}, "findings": [], "outputs": [], "request": "x" * size}
     capture = Capture(id=f"cap-{number:010}", response=row, path="/", streamed=False, **fields)
     path = text_files.capture_path(folder, capture.id)
-    text_files.write_private(path, msgspec.json.encode(capture))
+    write_private(path, msgspec.json.encode(capture))
     return path
 
 
@@ -60,7 +62,7 @@ def test_the_index_follows_the_files(store, tmp_path):
 def test_old_text_expires_and_other_peoples_files_stay(tmp_path):
     old, new = (text_files.capture_path(tmp_path, f"cap-000000000{n}") for n in (1, 2))
     for path, at in ((old, 10), (new, 95), (old.with_name("notes.txt"), 10)):
-        text_files.write_private(path, b"{}")
+        write_private(path, b"{}")
         os.utime(path, (at, at))
-    retention.expire_text(tmp_path, max_age=50, now=100)
+    retention.expire_text(tmp_path, max_age=50, moment=Moment(100))
     assert sorted(path.name for path in old.parent.iterdir()) == [new.name, "notes.txt"]

@@ -7,6 +7,8 @@ from pathlib import Path
 import msgspec
 import structlog
 
+from ..common.private_files import write_private
+
 log = structlog.get_logger()
 
 
@@ -32,9 +34,7 @@ class StrikeFile:
             self.written = strikes = self.wanted
             try:
                 if strikes.count:
-                    draft = self._path.with_suffix(".draft")
-                    draft.write_bytes(msgspec.json.encode(strikes))
-                    draft.replace(self._path)
+                    write_private(self._path, msgspec.json.encode(strikes))
                 else:
                     self._path.unlink(missing_ok=True)
             except OSError as error:

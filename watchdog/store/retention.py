@@ -5,6 +5,7 @@ import os
 import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import msgspec
 
 from ..common.errors import UserError
 from . import database, references, text_files
+from .age_clock import DAY, Moment
 from .reader import Store
 from .records import Capture
 from .settings import CaptureSettings
@@ -130,32 +132,48 @@ def fit_captures(connection: sqlite3.Connection, state_dir: Path, max_size: int)
         _delete_captures(connection, state_dir, ids)
 
 
-def expire_text(state_dir: Path, max_age: float, now: float) -> None:
+def expire_text(state_dir: Path, max_age: float, moment: Moment) -> None:
     """Delete old text. It uses only the files, so it works even if the database does not."""
+    cutoff, spared = moment.expiry(max_age)
     for folder in (text_files.CAPTURES, text_files.LOGS):
         for entry in text_files.listed(state_dir, folder):
             with contextlib.suppress(FileNotFoundError):
-                if entry.stat().st_mtime < now - max_age:
+                at = entry.stat().st_mtime
+                if at < cutoff and not any(first <= at <= last for first, last in spared):
                     os.unlink(entry)
+                elif moment.is_sure and at > moment.now + DAY:
+                    os.utime(entry, (moment.now, moment.now))
 
 
-def trim_responses(connection: sqlite3.Connection, settings: CaptureSettings, now: float) -> None:
-    """Delete a bounded number of old rows, so that a page never waits long for the store."""
+def trim_responses(
+    connection: sqlite3.Connection, settings: CaptureSettings, moment: Moment
+) -> None:
+    """Change a bounded number of rows, so that a page never waits long for the store."""
     connection.execute(
         "DELETE FROM responses WHERE rowid IN (SELECT rowid FROM responses"
         " WHERE rowid <= (SELECT max(rowid) FROM responses) - ? LIMIT ?)",
         (min(settings.max_rows, 2**62), _ROWS_PER_STEP),
     )
+    cutoff, spared = moment.expiry(settings.max_row_age)
     connection.execute(
-        "DELETE FROM responses WHERE rowid IN (SELECT rowid FROM responses WHERE at < ? LIMIT ?)",
-        (now - settings.max_row_age, _ROWS_PER_STEP),
+        "DELETE FROM responses WHERE rowid IN (SELECT rowid FROM responses WHERE at < ?"
+        f"{' AND at NOT BETWEEN ? AND ?' * len(spared)} LIMIT ?)",
+        (cutoff, *chain.from_iterable(spared), _ROWS_PER_STEP),
     )
+    if moment.is_sure:
+        for table, column in (("responses", "at"), ("captures", "at"), ("epochs", "began_at")):
+            connection.execute(
+                f"UPDATE {table} SET {column} = ? WHERE rowid IN"
+                f" (SELECT rowid FROM {table} WHERE {column} > ? LIMIT ?)",
+                (moment.now, moment.now + DAY, _ROWS_PER_STEP),
+            )
 
 
 def trim_history(connection: sqlite3.Connection) -> None:
+    """Each write of an incident gives it a new rowid, and no clock can change that order."""
     connection.execute(
         "DELETE FROM incidents WHERE id IN (SELECT id FROM incidents"
-        " WHERE resolved_at IS NOT NULL ORDER BY opened_at DESC LIMIT -1 OFFSET ?)",
+        " WHERE resolved_at IS NOT NULL ORDER BY rowid DESC LIMIT -1 OFFSET ?)",
         (MAX_INCIDENTS,),
     )
     connection.execute("DELETE FROM evidence WHERE incident NOT IN (SELECT id FROM incidents)")
