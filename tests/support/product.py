@@ -67,6 +67,10 @@ class Product:
         self._http.close()
         self._scratch.cleanup()
 
+    def admin_at(self, url):
+        """For a watchdog whose flags give `--admin` another address."""
+        self.admin_url = self._http.base_url = url
+
     def start(self):
         with self._log.open("ab") as log:
             self.process = subprocess.Popen(

@@ -1,51 +1,74 @@
 """Who may change things, or read private text, through the admin listener."""
 
 import hmac
+import os
+from collections.abc import Callable
 from urllib.parse import urlsplit
 
 from fastapi import HTTPException, Request
+from fastapi.concurrency import run_in_threadpool
 from pydantic import SecretStr
 
 from ..common.address import is_loopback
+from . import peers
 
 
 class Guard:
     """Two FastAPI dependencies: `Depends(guard.change)` and `Depends(guard.private)`.
 
-    `host` is the address that the admin listener is bound to. If a token is set, it is required
-    even on loopback, which is open to every user of the machine and to any proxy on it.
+    `host` is the address that the admin listener is bound to. If a token is set, everyone needs
+    it. Otherwise only those are admitted who could read the state directory and signal the process.
     """
 
-    def __init__(self, host: str, token: SecretStr | None) -> None:
+    def __init__(
+        self, host: str, token: SecretStr | None, on_refusal: Callable[[], object] = tuple
+    ) -> None:
         self._on_loopback = is_loopback(host)
+        self._on_refusal = on_refusal
         self.token = token
 
     async def change(self, request: Request) -> None:
         """For routes that change anything."""
-        self._admit(request, "change anything")
+        await self._admit(request, "change anything")
 
     async def private(self, request: Request) -> None:
         """For routes that return prompts or model output."""
-        self._admit(request, "read captured text")
+        await self._admit(request, "read captured text")
 
-    def _admit(self, request: Request, purpose: str) -> None:
+    async def _admit(self, request: Request, purpose: str) -> None:
+        if refusal := await self._refusal(request, purpose):
+            self._on_refusal()
+            raise refusal
+
+    async def _refusal(self, request: Request, purpose: str) -> HTTPException | None:
         if _from_another_origin(request):
-            raise HTTPException(403, "requests from other web origins are refused")
+            return HTTPException(403, "requests from other web origins are refused")
         if self.token is not None:
-            if not _has_token(request, self.token):
-                problem = "wrong" if request.headers.get("authorization") else "missing"
-                raise HTTPException(
-                    401,
-                    f"the admin token is needed to {purpose}, and it is {problem}",
-                    headers={"WWW-Authenticate": "Bearer"},
-                )
-        elif not self._on_loopback:
-            raise HTTPException(
+            if has_token(request, self.token):
+                return None
+            problem = "wrong" if request.headers.get("authorization") else "missing"
+            return HTTPException(
+                401,
+                f"the admin token is needed to {purpose}, and it is {problem}",
+                headers={"WWW-Authenticate": "Bearer"},
+            )
+        if not self._on_loopback:
+            return HTTPException(
                 403, f"the admin listener is not on loopback, so set admin_token to {purpose}"
             )
-        elif not is_loopback(_host_name(request.headers.get("host", "localhost"))):
+        if not is_loopback(_host_name(request.headers.get("host", "localhost"))):
             # DNS rebinding: a site whose name resolves to 127.0.0.1 would count as the same origin.
-            raise HTTPException(403, "use localhost or 127.0.0.1 as the host, or set admin_token")
+            return HTTPException(403, "use localhost or 127.0.0.1 as the host, or set admin_token")
+        peer, own = request.scope.get("client"), request.scope.get("server")
+        user = await run_in_threadpool(peers.user_of, peer, own) if peer and own else None
+        if user in (0, os.geteuid()):
+            return None
+        whose = "this connection's user is unknown" if user is None else f"this is uid {user}"
+        return HTTPException(
+            403,
+            f"only root and the watchdog's own user may {purpose}, and {whose}; "
+            "use sudo, or set admin_token",
+        )
 
 
 def _from_another_origin(request: Request) -> bool:
@@ -58,7 +81,7 @@ def _from_another_origin(request: Request) -> bool:
     return origin.lower() not in (f"http://{host}", f"https://{host}")
 
 
-def _has_token(request: Request, token: SecretStr) -> bool:
+def has_token(request: Request, token: SecretStr) -> bool:
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
     return scheme.lower() == "bearer" and hmac.compare_digest(
         given.strip().encode("latin-1"), token.get_secret_value().encode()

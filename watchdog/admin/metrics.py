@@ -24,6 +24,9 @@ class ProcessMetrics:
             "config_reload_success", "0 if the last reload failed, so the old settings hold."
         )
         self.reload_success.set(1)
+        self.refusals = make.counter(
+            "admin_refusals", "Requests for a control or for captured text that were not admitted."
+        )
         self._tasks = make.gauge("tasks", "Tasks on the event loop.")
         self._lag = make.histogram(
             "event_loop_lag_seconds",

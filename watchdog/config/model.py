@@ -79,7 +79,7 @@ class Config(Section):
     admin: ListenAddress = DEFAULT_ADMIN
     """Where the metrics, the API and the status page are served."""
     admin_token: Secret | None = None
-    """Needed to change anything or read captured text, unless `admin` is on loopback."""
+    """Needed for controls and text. Unset, root and the watchdog's user have them on loopback."""
     mode: Mode = Mode.OBSERVE
     """`observe` never changes a response; `repair` corrects those that are not clean."""
     webhook: SecretUrl | None = None
