@@ -42,4 +42,5 @@ spikes:
 #     - {type: alertmanager, url: "http://127.0.0.1:9093"}
 
 captures:
-  keep_text: true                 # false stores no prompt and no model output
+  keep_text: true                 # false stores no model output, and holds no prompt
+  keep_prompts: false             # true writes bad responses' prompts to disk too

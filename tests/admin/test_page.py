@@ -89,6 +89,9 @@ def test_captured_text_needs_the_token_and_stays_text(page):
     sign_in(page)
     expect(page.locator("pre.output")).to_contain_text(HOSTILE)
     expect(page.locator("pre.output mark")).to_contain_text("<｜DSML｜invoke")
+    page.get_by_text("1 message").click()
+    expect(page.get_by_role("region", name="Messages")).to_contain_text("text 7")
+    expect(page.locator("main")).to_contain_text("Its prompt is not on disk")
     assert (
         page.evaluate("window.hacked") is None
         and page.locator("main script, main img").count() == 0

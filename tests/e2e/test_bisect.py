@@ -128,7 +128,8 @@ def test_a_mass_cancel_finds_the_flag_behind_a_hang(bench):
 
 
 def test_a_capture_is_what_is_sent(bench, tmp_path):
-    with Simulator() as engine, Product(engine.url, state_dir=tmp_path / "state") as product:
+    state = tmp_path / "state"
+    with Simulator() as engine, Product(engine.url, "--keep-prompts", state_dir=state) as product:
         engine.script("loop")
         request = {"model": "m", "messages": [{"role": "user", "content": "private words"}]}
         httpx.post(f"{product.url}/v1/chat/completions", json=request | {"temperature": 1.9})

@@ -172,7 +172,9 @@ def test_captures_are_private_hold_no_key_and_reach_no_log_or_page():
     with (
         Simulator("--api-key", keys[0]) as engine,
         Receiver() as pager,
-        Product(engine.url, "--webhook", pager.url, config={"api_key": keys[0]}) as product,
+        Product(
+            engine.url, "--webhook", pager.url, "--keep-prompts", config={"api_key": keys[0]}
+        ) as product,
     ):
         engine.script({"content": output}, repeat=True)
         product.wait_state("healthy")

@@ -6,6 +6,7 @@ import msgspec
 import pytest
 
 from sglang_watchdog.common.errors import UserError
+from sglang_watchdog.common.private_files import write_private
 from sglang_watchdog.config.model import Config
 from sglang_watchdog.config.routers import engines_behind
 from sglang_watchdog.forensics.compare.queries import compare_by
@@ -56,7 +57,7 @@ class Deployment:
         fields = {"sampling": {}, "load": {}, "findings": [], "outputs": [], "request": request}
         capture = Capture(id="cap-0123456789", response=row, path="/", streamed=False, **fields)
         path = text_files.capture_path(self.folder, capture.id)
-        text_files.write_private(path, msgspec.json.encode(capture))
+        write_private(path, msgspec.json.encode(capture))
         return write_report(self.store, capture.id).markdown.replace("\\", "")
 
 
@@ -76,7 +77,7 @@ def pair(unwatched):
 
 
 def test_a_router_has_its_peers_behind_it_or_else_every_engine_that_is_no_router():
-    engines = [{"name": "a"}, {"name": "b", "role": "decode"}, {"name": "all", "role": "router"}]
+    engines = [{"name": "a"}, {"name": "b"}, {"name": "all", "role": "router"}]
     engines.append({"name": "some", "role": "router", "peers": ["b", "all"]})
     assert engines_behind(Config(engines=engines)) == {"all": ("a", "b"), "some": ("b",)}
 

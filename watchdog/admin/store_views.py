@@ -102,6 +102,10 @@ def capture(store: Store, capture_id: str) -> dict[str, Any]:
             "references",
             "has_text",
             "history_leaked",
+            "held",
+            "tools",
+            "shape",
         )
     }
+    fields["has_request"] = found.request is not None
     return fields | {"response": found.response._asdict(), "texts": texts}

@@ -20,6 +20,12 @@ class Address(NamedTuple):
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
+    @property
+    def local_url(self) -> str:
+        """How this machine reaches a server that listens here."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"http://{self._replace(host=host)}"
+
 
 def parse_address(value: object) -> Address:
     """Read `HOST:PORT`, `[IPV6]:PORT`, `:PORT` (every interface) or `PORT` (loopback)."""

@@ -23,6 +23,7 @@ SHORTHANDS = {
     "restart_command": ("restart", "command"),
     "wedged_after": ("health", "wedged_after"),
     "restart_after": ("recovery", "restart_after"),
+    "keep_prompts": ("captures", "keep_prompts"),
 }
 _TOP_LEVEL = {*Config.model_fields, *EngineConfig.model_fields, *SHORTHANDS}
 _NO_SETTINGS = ("CONFIG", "HANDOVER_FD")
@@ -87,9 +88,8 @@ def load_admin(path: Path | None, flag: str | None) -> tuple[str, str | None]:
     layer = merge([file, _environment(), flags], _is_mapping)
     layer.values = {k: v for k, v in layer.values.items() if k in ("admin", "admin_token")}
     config = _validate(layer)
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.admin.host, config.admin.host)
     token = config.admin_token.get_secret_value() if config.admin_token else None
-    return f"http://{config.admin._replace(host=host)}", token
+    return config.admin.local_url, token
 
 
 def check_variables(path: Path | None) -> None:

@@ -7,10 +7,15 @@ import msgspec
 
 from ..common.masking import mask
 from ..common.traffic import RequestMeta
+from ..inspection.output import Output as RawOutput
+from ..inspection.verdicts import Excerpt, Place
+from ..inspection.verdicts import Finding as RawFinding
 from ..judging.judgement import Judgement
 from ..store import references
 from ..store.records import Call, Capture, Finding, Output, References, ResponseRow, new_id
+from ..wire.cache_salt import own_salt
 from ..wire.response_ids import response_ids
+from .prompt_shape import outline
 
 MAX_REQUEST = 8 << 20
 MAX_ARGUMENTS = 64 << 10
@@ -78,38 +83,43 @@ def capture_of(
     *,
     keep_text: bool,
 ) -> Capture:
+    """It has no request. The recorder holds that in memory, or writes it if prompts are kept."""
+
     def text(given: str) -> str:
         return mask(given.encode(errors="replace").decode(), secrets) if keep_text else ""
 
-    findings = [
-        Finding(
-            verdict=finding.verdict.value,
-            cause=finding.cause.value,
+    outputs, findings = [], []
+    for choice in judgement.choices:
+        raw = choice.output
+        output = Output(
             choice=choice.index,
-            field=finding.place.value,
-            call=finding.call,
-            offset=finding.offset,
-            excerpt=text(finding.excerpt.text),
-            mark=finding.excerpt.mark if keep_text else 0,
-            detail=text(finding.detail),
-            advice=finding.advice,
-        )
-        for choice in judgement.choices
-        for finding in choice.report.findings
-    ]
-    outputs = [
-        Output(
-            choice=choice.index,
-            content=text(choice.output.content),
-            reasoning=text(choice.output.reasoning),
-            calls=[Call(text(n), text(a[:MAX_ARGUMENTS])) for n, a in choice.output.calls],
+            content=text(raw.content),
+            reasoning=text(raw.reasoning),
+            calls=[Call(text(n), text(a[:MAX_ARGUMENTS])) for n, a in raw.calls],
             finish_reason=choice.finish_reason,
-            truncated=choice.truncated
-            or any(len(a) > MAX_ARGUMENTS for _, a in choice.output.calls),
+            truncated=choice.truncated or any(len(a) > MAX_ARGUMENTS for _, a in raw.calls),
         )
-        for choice in judgement.choices
-    ]
-    kept = keep_text and len(request) <= MAX_REQUEST
+        outputs.append(output)
+        for finding in choice.report.findings:
+            excerpt, masked = finding.excerpt, _field(output, finding)
+            # An excerpt may begin inside a secret, which only the whole field shows to be one.
+            if finding.offset <= len(masked) and not _field(raw, finding).startswith(masked):
+                excerpt = Excerpt.around(masked, finding.offset)
+            findings.append(
+                Finding(
+                    verdict=finding.verdict.value,
+                    cause=finding.cause.value,
+                    choice=choice.index,
+                    field=finding.place.value,
+                    call=finding.call,
+                    offset=finding.offset,
+                    excerpt=text(excerpt.text),
+                    mark=excerpt.mark if keep_text else 0,
+                    detail=text(finding.detail),
+                    advice=finding.advice,
+                )
+            )
+    tools, shape = outline(row.api, request)
     return Capture(
         id=new_id("cap"),
         response=row,
@@ -119,8 +129,20 @@ def capture_of(
         load=load,
         findings=sorted(findings, key=lambda finding: finding.verdict != row.verdict),
         outputs=outputs,
-        request=mask(request.decode(errors="replace"), secrets) if kept else None,
+        request=None,
         history_leaked=any(choice.report.history_leaked for choice in judgement.choices),
         has_text=keep_text,
         references=references_of(meta, secrets),
+        held=keep_text and 0 < len(request) <= MAX_REQUEST,
+        tools=text(tools or "") or None,
+        shape=shape,
+        salted=bool(own_salt(request)),
     )
+
+
+def _field(output: Output | RawOutput, finding: RawFinding) -> str:
+    """The text that a finding's offset points into."""
+    if finding.place is Place.ARGUMENTS:
+        calls = output.calls[finding.call or 0 :]
+        return calls[0].arguments if calls else ""
+    return output.reasoning if finding.place is Place.REASONING else output.content

@@ -80,6 +80,7 @@ class IncidentService:
         make = Families(registry)
         self._writer = StoreWriter(state_dir, make, self._store_again)
         self._recorder = Recorder(state_dir, options.captures, self._writer, make)
+        self.held_requests = self._recorder.held
         self._client_key = clients.new_key()
         """It is replaced by the stored one, unless the disk fails."""
         self.ledger = Ledger(
@@ -247,7 +248,7 @@ class IncidentService:
                 capture_of, row, judgement, request, meta, load(), secrets, keep_text=keep_text
             )
             held = sum(len(piece) for each in meta.openings if each for piece in each.pieces)
-            self._recorder.add_capture(len(request) + held, make)
+            self._recorder.add_capture(len(request) + held, make, request, secrets)
 
     async def save_evidence(
         self, engine: str, collect: Callable[[], Awaitable[Assessment]]

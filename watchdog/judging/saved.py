@@ -195,7 +195,7 @@ def _whole(line: int, value: Any, name: str, request: Any = None) -> Saved | Use
             return _whole(line, inner, name, value.get("request"))
         case {"outputs": [dict(output), *_], "request": _}:  # One of the watchdog's own captures.
             message = output | {"tool_calls": output.get("calls")}
-            return _whole(line, message, name, value["request"])
+            return _whole(line, message, name, value["request"] or value.get("tools"))
         case {"response": dict(inner)}:
             return _whole(line, inner, name, value.get("request"))
         case {"content": str() | None} | {"tool_calls": list()} | {"reasoning_content": str()}:

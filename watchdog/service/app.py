@@ -11,7 +11,7 @@ import structlog
 from fastapi import FastAPI
 from prometheus_client import CollectorRegistry, disable_created_metrics
 
-from ..admin import controls, doctor, history, status_page, upgrade
+from ..admin import controls, doctor, history, prompts, status_page, upgrade
 from ..admin.app import build_app
 from ..admin.auth import Guard
 from ..admin.compare_subprocess import Comparer
@@ -84,6 +84,7 @@ class App:
             engines_behind(config, self._roles),
             lambda engine, since: comparer.ask(engine, "all", since),
         )
+        self.incidents.held_requests.url = config.admin.local_url
         services = Services(
             RelayMetrics(registry),
             HealthMetrics(registry),
@@ -106,7 +107,9 @@ class App:
             RecoveryMetrics(registry),
             self._on_recovery,
         )
-        self._guard = Guard(config.admin.host, config.admin_token)
+        self._guard = Guard(
+            config.admin.host, config.admin_token, self.process_metrics.refusals.inc
+        )
         self._state_dir = state_dir
 
     def admin(self, start_upgrade: upgrade.Upgrade) -> FastAPI:
@@ -116,6 +119,7 @@ class App:
         app.include_router(controls.router(self.recovery, self._guard), dependencies=[settled])
         app.include_router(upgrade.router(start_upgrade, self._guard))
         app.include_router(history.router(self.incidents.ledger, self._state_dir, self._guard))
+        app.include_router(prompts.router(self.incidents.held_requests, self._guard))
         app.include_router(doctor.router(self._examine, self._guard))
         app.include_router(status_page.router())
         return app

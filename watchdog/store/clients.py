@@ -8,7 +8,7 @@ import secrets
 from pathlib import Path
 
 from ..common.errors import UserError
-from . import text_files
+from ..common.private_files import write_private
 
 KEY_FILE = "clients.key"
 _KEY_SIZE = 32
@@ -37,7 +37,7 @@ def stored_key(state_dir: Path, fresh: bytes) -> bytes:
     try:
         return read_key(state_dir)
     except UserError:
-        text_files.write_private(state_dir / KEY_FILE, fresh)
+        write_private(state_dir / KEY_FILE, fresh)
         return fresh
 
 

@@ -19,6 +19,7 @@ from .records import (
     CaptureSummary,
     Epoch,
     Evidence,
+    Holder,
     Incident,
     ResponseRow,
 )
@@ -144,6 +145,9 @@ class Store:
         if not text_files.CAPTURE_ID.fullmatch(capture_id := _normalize_id(capture_id)):
             return None
         return _read(text_files.capture_path(self._state_dir, capture_id), Capture)
+
+    def holder(self) -> Holder | None:
+        return _read(self._state_dir / text_files.HOLDER, Holder)
 
     def epochs(self, engine: str | None = None) -> list[Epoch]:
         """Oldest first."""

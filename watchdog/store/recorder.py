@@ -1,21 +1,26 @@
 """Keeps rows, captures, evidence and epochs, off the event loop and within their limits."""
 
 import asyncio
+import codecs
 import contextlib
 import sqlite3
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache, partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
+from ..common.masking import mask_bytes
 from ..common.metrics import Families
+from ..common.private_files import write_private
 from . import retention, text_files
+from .age_clock import AgeClock, Moment
 from .epochs import EpochWriter, Launch
+from .held_requests import HeldRequests
 from .records import Capture, ResponseRow
 from .settings import CaptureSettings
 from .writer import StoreWriter
@@ -24,8 +29,16 @@ MAX_WAITING_ROWS = 50_000
 MAX_WAITING_CAPTURES = 256
 MAX_WAITING_BYTES = 64 << 20
 _TIDY_INTERVAL = 60.0
+_PIECE = 256 << 10
 _STATEMENT_SIZES = (64, 8, 1)
 """Rows per INSERT. Each statement takes the GIL once, so large ones disturb the relay less."""
+
+
+class _Waiting(NamedTuple):
+    size: int
+    make: Callable[[], Capture]
+    request: bytes
+    keys: Collection[str]
 
 
 @cache
@@ -41,13 +54,22 @@ def _insert_rows(count: int) -> str:
     return f"INSERT INTO responses ({', '.join(names)}) SELECT {columns} FROM (VALUES {values})"
 
 
+def _json_string(data: bytes) -> msgspec.Raw:
+    """UTF-8 as a JSON string. Decoded whole, one emoji would make it four times as large."""
+    pieces = (data[at : at + _PIECE] for at in range(0, len(data), _PIECE))
+    texts = codecs.iterdecode(pieces, "utf-8", "replace")
+    return msgspec.Raw(b"".join([b'"', *(msgspec.json.encode(t)[1:-1] for t in texts), b'"']))
+
+
 class Recorder:
     def __init__(
         self, state_dir: Path, settings: CaptureSettings, writer: StoreWriter, families: Families
     ) -> None:
         self.settings = settings
+        self.held = HeldRequests(state_dir)
         self._state_dir = state_dir
         self._writer = writer
+        self._clock = AgeClock(state_dir)
         dropped = families.counter(
             "store_dropped_records",
             "Response rows and captures that were not kept, because the disk failed or lagged.",
@@ -57,7 +79,7 @@ class Recorder:
         self._dropped_captures = dropped.labels("capture")
         self._written_captures = families.counter("captures", "Captures that were written.")
         self._rows: list[ResponseRow] = []
-        self._captures: deque[tuple[int, Callable[[], Capture]]] = deque()
+        self._captures: deque[_Waiting] = deque()
         self._waiting_bytes = 0
         self._launches: dict[str, Launch] = {}
         self._behind: dict[str, Sequence[str]] = {}
@@ -68,13 +90,15 @@ class Recorder:
         elif self.settings.max_rows:
             self._rows.append(row)
 
-    def add_capture(self, size: int, make: Callable[[], Capture]) -> None:
+    def add_capture(
+        self, size: int, make: Callable[[], Capture], request: bytes, keys: Collection[str]
+    ) -> None:
         """`make` runs in the store's thread, since masking a long prompt takes time."""
         if len(self._captures) >= MAX_WAITING_CAPTURES or self._waiting_bytes > MAX_WAITING_BYTES:
             self._dropped_captures.inc()
         elif self.settings.max_size:
             self._waiting_bytes += size
-            self._captures.append((size, make))
+            self._captures.append(_Waiting(size, make, request, keys))
 
     def add_evidence(
         self, incident: str, slot: int, details: dict[str, Any], lines: list[str]
@@ -85,7 +109,7 @@ class Recorder:
             connection.execute("INSERT OR REPLACE INTO evidence VALUES (?, ?, ?, ?)", values)
             if lines and self.settings.keep_text:
                 path = text_files.log_path(self._state_dir, incident, slot)
-                text_files.write_private(path, msgspec.json.encode(lines))
+                write_private(path, msgspec.json.encode(lines))
 
         self._writer.keep(("evidence", incident, slot), store)
 
@@ -126,41 +150,52 @@ class Recorder:
 
     async def flush(self) -> None:
         rows, self._rows = self._rows, []
-        if rows and not await self._writer.attempt(partial(self._store_rows, rows)):
+        moment = await self._clock.read()
+        if rows and not await self._writer.attempt(partial(self._store_rows, rows, moment)):
             self._dropped_rows.inc(len(rows))
         for _ in range(len(self._captures)):
             if not self._captures:
                 return
-            size, make = self._captures.popleft()
-            self._waiting_bytes -= size
-            stored = await self._writer.attempt(partial(self._store_capture, make))
+            waiting = self._captures.popleft()
+            self._waiting_bytes -= waiting.size
+            stored = await self._writer.attempt(partial(self._store_capture, waiting))
             (self._written_captures if stored else self._dropped_captures).inc()
 
-    def _store_rows(self, rows: list[ResponseRow], connection: sqlite3.Connection) -> None:
+    def _store_rows(
+        self, rows: list[ResponseRow], moment: Moment, connection: sqlite3.Connection
+    ) -> None:
         done = 0
         for size in _STATEMENT_SIZES:
             while len(rows) - done >= size:
                 values = list(chain.from_iterable(rows[done : done + size]))
                 connection.execute(_insert_rows(size), values)
                 done += size
-        retention.trim_responses(connection, self.settings, time.time())
+        retention.trim_responses(connection, self.settings, moment)
 
-    def _store_capture(self, make: Callable[[], Capture], connection: sqlite3.Connection) -> None:
-        capture = make()
+    def _store_capture(self, waiting: _Waiting, connection: sqlite3.Connection) -> None:
+        capture = waiting.make()
+        if capture.held and self.settings.keep_prompts:
+            request = _json_string(mask_bytes(waiting.request, waiting.keys))
+            capture = msgspec.structs.replace(capture, request=request, held=False)
         data = msgspec.json.encode(capture)
-        text_files.write_private(text_files.capture_path(self._state_dir, capture.id), data)
+        write_private(text_files.capture_path(self._state_dir, capture.id), data)
+        if capture.held:
+            self.held.add(capture.id, waiting.request, waiting.keys)
         retention.index_capture(connection, capture, len(data))
         retention.fit_captures(connection, self._state_dir, self.settings.max_size)
 
     async def _tidy(self) -> None:
+        moment = await self._clock.read()
+
         def tidy(connection: sqlite3.Connection) -> None:
             retention.reindex_captures(connection, self._state_dir)
             retention.fit_captures(connection, self._state_dir, self.settings.max_size)
-            retention.trim_responses(connection, self.settings, time.time())
+            retention.trim_responses(connection, self.settings, moment)
             retention.trim_history(connection)
 
         with contextlib.suppress(OSError):
             await asyncio.to_thread(
-                retention.expire_text, self._state_dir, self.settings.max_age, time.time()
+                retention.expire_text, self._state_dir, self.settings.max_age, moment
             )
+            await asyncio.to_thread(self.held.tidy)
         await self._writer.attempt(tidy)

@@ -182,6 +182,35 @@ class References(Struct, frozen=True, kw_only=True):
     trace_ids: list[str] = []
 
 
+class Part(Struct, frozen=True):
+    kind: str
+    """Such as `text`, `image_url`, `reasoning` or `tool_calls`."""
+    size: int
+    """Bytes in the request."""
+
+
+class MessageShape(Struct, frozen=True):
+    role: str
+    parts: list[Part]
+
+
+class Shape(Struct, frozen=True, kw_only=True):
+    """A prompt without its text."""
+
+    size: int
+    """Bytes in the whole request."""
+    messages: list[MessageShape] = []
+    left_out: int = 0
+    """How many messages are missing from the middle of a long conversation."""
+
+
+class Holder(Struct, frozen=True):
+    """How to ask the running watchdog for a request that it holds in memory."""
+
+    url: str
+    key: str
+
+
 class Capture(Struct, frozen=True, kw_only=True):
     """A bad response with what led to it. Keys in its text are overwritten by as many `*`."""
 
@@ -196,12 +225,19 @@ class Capture(Struct, frozen=True, kw_only=True):
     findings: list[Finding]
     outputs: list[Output]
     request: str | None
-    """The request's body. None when it was too large, or when no text is kept."""
+    """The request's body. None unless prompts are kept, and when it was too large."""
     history_leaked: bool = False
     """The request's own history holds leaked markup."""
     has_text: bool = True
     """False when no text is kept: the outputs and excerpts are empty, too."""
     references: References = References()
+    held: bool = False
+    """Its request was put in the watchdog's memory instead, where it may still be."""
+    tools: str | None = None
+    """The request's `tools`, `tool_choice` and `parallel_tool_calls`, as a JSON object."""
+    shape: Shape | None = None
+    salted: bool = False
+    """The request had the watchdog's own salt, to bypass the cache."""
 
 
 class ArgumentChange(Struct, frozen=True):

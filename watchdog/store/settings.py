@@ -7,7 +7,9 @@ from ..common.setting_types import PositiveDuration, Section, Size
 
 class CaptureSettings(Section):
     keep_text: bool = True
-    """Whether prompts, model output and the engine's log lines are stored at all."""
+    """Whether output, tools and the engine's log lines are stored, and prompts held at all."""
+    keep_prompts: bool = False
+    """Whether bad responses' prompts are written to disk. If not, the last few stay in memory."""
     max_size: Size = Size(256 * 2**20)
     """The most that all captures together take on disk; 0 keeps none."""
     max_age: PositiveDuration = 7 * 86400.0

@@ -11,6 +11,7 @@ from pathlib import Path
 
 CAPTURES = "captures"
 LOGS = "logs"
+HOLDER = "holder.json"
 CAPTURE_ID = re.compile(r"cap-[0-9a-f]{10}")
 
 _OURS = re.compile(r"(cap-[0-9a-f]{10}|inc-[0-9a-f]{10}\.[0-9]+)\.json(\.part)?")
@@ -31,16 +32,3 @@ def listed(state_dir: Path, folder: str) -> Iterator[os.DirEntry[str]]:
     """
     with suppress(FileNotFoundError), os.scandir(state_dir / folder) as entries:
         yield from (entry for entry in entries if _OURS.fullmatch(entry.name))
-
-
-def write_private(path: Path, data: bytes) -> None:
-    """Write a file atomically, readable only by its owner."""
-    path.parent.mkdir(mode=0o700, exist_ok=True)
-    part = path.with_name(f"{path.name}.part")
-    try:
-        with open(os.open(part, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-            file.write(data)
-        part.replace(path)
-    finally:
-        if part.exists():
-            part.unlink()

@@ -101,6 +101,28 @@ export async function capture({ argument }) {
     found.has_text
       ? h("p", { class: "muted" }, h("mark", { class: "markup" }, "Markup"), " ", h("mark", { class: "decay" }, "Degeneration"))
       : h("p", { class: "muted" }, "No text is kept (captures.keep_text)."),
-    h("p", { class: "muted" }, "To send it again: ", h("code", {}, `sglang-watchdog replay ${found.id}`)),
+    found.shape && shapeCard(found),
+    h("p", { class: "muted" }, replayHint(found)),
   ];
+}
+
+function shapeCard({ shape, tools }) {
+  const sizes = (parts) => parts.map(({ kind, size }) => `${words(kind)} ${count(size)}`).join(", ");
+  const rows = shape.messages.map(({ role, parts }) => [words(role), sizes(parts)]);
+  const total = rows.length + shape.left_out;
+  const summary = `${count(total)} message${total === 1 ? "" : "s"}${shape.left_out ? `, ${count(rows.length)} of them listed` : ""}`;
+  return h(
+    "section",
+    { class: "card" },
+    h("h2", {}, `request of ${count(shape.size)} bytes`),
+    rows.length > 0 && h("details", { "data-key": "shape" }, h("summary", {}, summary), table("Messages", ["Role", "Parts, in bytes"], rows)),
+    tools && h("details", { "data-key": "tools" }, h("summary", {}, "Tools"), h("pre", {}, tools)),
+  );
+}
+
+function replayHint({ id, held, has_request }) {
+  const command = h("code", {}, `sglang-watchdog replay ${id}`);
+  if (has_request) return ["To send it again: ", command];
+  if (!held) return "Its request was not kept, so it cannot be sent again.";
+  return ["Its prompt is not on disk. To send it again while it is among the last in the watchdog's memory: ", command];
 }

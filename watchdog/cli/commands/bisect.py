@@ -15,6 +15,7 @@ from ...common.durations import describe_duration
 from ...common.errors import UserError
 from ...engine.command import option as engine_option
 from ...forensics.bisect.methods import Method, methods_for
+from ...forensics.prompts import PromptGone, with_request
 from ...forensics.replay.conditions import MAX_CONCURRENCY
 from ...forensics.replay.workload import MAX_TOKENS, Workload, captured_workload
 from ...forensics.report.document import find
@@ -103,8 +104,9 @@ def bisect(
         raise UserError(_USAGE)
     settings = load_config(config)
     key = settings.engines[0].api_key
-    kind, capture = _look_up(identifier, state_dir, config) if identifier else (None, None)
-    if Method.CAPTURE in (reproduce or ()) and capture is None:
+    needed = Method.CAPTURE in (reproduce or ())
+    kind, capture = _look_up(identifier, state_dir, config, needed) if identifier else (None, None)
+    if needed and capture is None:
         raise UserError("--reproduce capture needs the id of a capture that holds its request")
     job = Job(
         command=command,
@@ -126,9 +128,10 @@ def bisect(
         (say if plan else _tell)(line)
     if plan:
         return
-    require_free_port(job.url)
     if not yes and sys.stdin.isatty():
         typer.confirm("Go on?", abort=True, err=True)
+    # Only now, so that a watchdog which held the request, and its engine, can be stopped meanwhile.
+    require_free_port(job.url)
     with kept.locked():
         outcome = asyncio.run(_until_signal(Runner(job, progress, kept, _engine, _tell).run()))
         if isinstance(outcome, signal.Signals):
@@ -161,11 +164,18 @@ def _tell(line: str) -> None:
 
 
 def _look_up(
-    identifier: str, state_dir: Path | None, config: Path | None
+    identifier: str, state_dir: Path | None, config: Path | None, needs_request: bool
 ) -> tuple[IncidentKind, Workload | None]:
     with Store.open(state_dir_of(state_dir, config)) as store:
         incident, capture = find(store, identifier)
-    workload = captured_workload(capture) if capture and capture.request else None
+        workload = None
+        try:
+            if capture:
+                workload = captured_workload(with_request(store, incident, capture))
+        except PromptGone as error:
+            if needs_request:
+                raise
+            _tell(f"Other requests are sent, since {error}.")
     return incident.kind if incident else IncidentKind.LEAK_SPIKE, workload
 
 

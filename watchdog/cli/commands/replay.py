@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 from ...common.errors import UserError
+from ...forensics.prompts import PromptGone, with_request
 from ...forensics.replay.conditions import (
     MAX_CONCURRENCY,
     MAX_CONDITIONS,
@@ -190,11 +191,15 @@ def _captured(
     identifier: str, state_dir: Path | None, config: Path | None
 ) -> tuple[Workload, str | None]:
     with Store.open(state_dir_of(state_dir, config)) as store:
-        _, capture = find(store, identifier)
+        incident, capture = find(store, identifier)
         if capture is None:
             raise UserError(
                 f"{identifier} has no captured request; without an id, a built-in workload is sent"
             )
+        try:
+            capture = with_request(store, incident, capture)
+        except PromptGone as error:
+            raise UserError(f"{error}. Without an id, a built-in workload is sent") from None
         epoch = store.epoch_at(capture.response.engine)
     return captured_workload(capture), epoch.upstream if epoch else None
 

@@ -36,6 +36,10 @@ def watch(
     restart_after: Annotated[
         str | None, option("DURATION", "An unproven wedge is restarted at this stall (120s).")
     ] = None,
+    keep_prompts: Annotated[
+        bool | None,
+        typer.Option("--keep-prompts", help="Write bad responses' prompts to disk too."),
+    ] = None,
     name: Annotated[str | None, option("TEXT", "The engine's name in metrics (sglang).")] = None,
     log_level: Annotated[str | None, option("LEVEL", "debug, info, warning, error (info).")] = None,
     state_dir: StateDir = None,

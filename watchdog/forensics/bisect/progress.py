@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from ...common.errors import UserError
+from ...common.private_files import write_private
 from .methods import Method
 from .search import Step
 from .soundness import Count, Verdict
@@ -95,9 +96,9 @@ class Folder:
         return file
 
     def write(self, name: str, text: str) -> Path:
-        file, unfinished = self.path / name, self.path / f"{name}.part"
+        file = self.path / name
         try:
-            unfinished.write_text(text, "utf-8", "backslashreplace")
-            return unfinished.replace(file)
+            write_private(file, text.encode(errors="backslashreplace"))
+            return file
         except OSError as error:
             raise UserError(f"cannot write {file}: {error.strerror}") from None

@@ -129,9 +129,7 @@ def captured_workload(capture: Capture) -> Workload:
     try:
         request = json.loads(body := capture.request or "")
     except ValueError:
-        raise UserError(
-            f"{capture.id} holds no request, since it was too large or no text is kept"
-        ) from None
+        raise UserError(f"the request of {capture.id} is not JSON") from None
     request = {name: value for name, value in request.items() if name not in _SINGLE_USE_FIELDS}
     description = f"the request of {capture.id} ({len(body) / 1000:,.0f} kB)"
     return Workload(capture.path, lambda *_: repeat(request), description)

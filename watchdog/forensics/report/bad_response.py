@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ...inspection.advice import Known, advice_for
 from ...inspection.verdicts import Cause
 from ...store import clients
-from ...store.records import Capture, Finding, Output
+from ...store.records import Capture, Finding, Output, Shape
 from ...wire.cache_salt import own_salt
 from .markdown import bullets, code, collapsed, fence, plain, section, table
 
@@ -83,6 +83,7 @@ def findings(capture: Capture) -> list[str]:
     expected = _EXPECTED.get(capture.response.verdict, "A usable response.")
     return [
         section("How tools were invoked", table(("Request", ""), _invocation(capture))),
+        section("Shape of the prompt", *_shape(capture.shape)),
         section("Expected against actual", f"**Expected:** {expected}", _actual(capture)),
         section("Raw output", *_raw_output(capture)),
         section(
@@ -95,7 +96,7 @@ def findings(capture: Capture) -> list[str]:
 
 def _body(capture: Capture) -> dict[str, Any]:
     try:
-        body = json.loads(capture.request or "{}")
+        body = json.loads(capture.tools or capture.request or "{}")
     except (ValueError, RecursionError):
         return {}
     return body if isinstance(body, dict) else {}
@@ -116,7 +117,7 @@ def _invocation(capture: Capture) -> list[tuple[str, str]]:
     if row.tools and body:
         choice = body.get("tool_choice", "auto (not set)")
         rows.append(("Tool choice", value(choice) if isinstance(choice, str) else "an object"))
-    if own_salt((capture.request or "")[:100].encode()):
+    if capture.salted or own_salt((capture.request or "")[:100].encode()):
         rows.append(("Cache bypass", _bypass(row.cached_tokens)))
     figures = {
         "Earlier rounds": row.rounds,
@@ -126,6 +127,21 @@ def _invocation(capture: Capture) -> list[tuple[str, str]]:
         "DP rank": row.dp_rank,
     }
     return rows + [(name, f"{number:,}") for name, number in figures.items() if number is not None]
+
+
+def _shape(shape: Shape | None) -> list[str]:
+    if shape is None:
+        return []
+    count, shown = len(shape.messages) + shape.left_out, shape.messages[-MAX_SHOWN:]
+    rows = [
+        (code(each.role), ", ".join(f"{code(part.kind)} {part.size:,}" for part in each.parts))
+        for each in shown
+    ]
+    last = f" These are the last {len(shown)} of its {count:,} messages." * (count > len(shown))
+    return [
+        f"The request has {shape.size:,} bytes.{last}",
+        table(("Role", "Parts, in bytes"), rows) if rows else "",
+    ]
 
 
 def _bypass(cached_tokens: int | None) -> str:
@@ -195,10 +211,13 @@ def likely_cause(capture: Capture, known: Known) -> str:
 
 
 def steps(capture: Capture) -> list[str]:
-    replay = f"sglang-watchdog replay {capture.id if capture.request else '--upstream URL'}"
-    bisect = f"sglang-watchdog bisect {f'{capture.id} ' if capture.request else ''}-- COMMAND"
+    kept = capture.request or capture.held
+    replay = f"sglang-watchdog replay {capture.id if kept else '--upstream URL'}"
+    bisect = f"sglang-watchdog bisect {f'{capture.id} ' if kept else ''}-- COMMAND"
+    held = " Run it before the watchdog stops, since the prompt is only in its memory."
     return [
-        f"{code(replay)} shows whether it needs the load, the cache, the temperature or one rank.",
+        f"{code(replay)} shows whether it needs the load, the cache, the temperature or one rank."
+        + (held if capture.held else ""),
         "Its test of the cache counts only if it confirms the bypass; `doctor` checks that too.",
         "Change one thing at a time, and let `sglang-watchdog compare` judge each change.",
         f"On a host without traffic, {code(bisect)} changes the engine's flags for you.",

@@ -14,6 +14,7 @@ from ..compare.folding import fold
 from ..compare.periods import describe
 from ..compare.queries import break_down_epoch
 from ..doctor.flag_checks import Check, Level, Setup, check_flags, corruption_risks, hang_risks
+from ..prompts import PromptGone, with_request
 from . import bad_response, corruption, degraded, flags, outage
 from .markdown import bullets, code, plain, section, table
 
@@ -50,6 +51,12 @@ def _first_kept(store: Store, found: Iterable[CaptureSummary]) -> Capture | None
 
 def write_report(store: Store, given: str, *, prompts: bool = False) -> BugReport:
     incident, capture = find(store, given)
+    holds = "Prompts are left out."
+    if prompts and capture:
+        try:
+            capture, holds = with_request(store, incident, capture), "It holds the prompts."
+        except PromptGone as error:
+            holds = f"Prompts are left out, since {plain(str(error))}."
     if incident and incident.kind.is_outage:
         title, sections = _about_an_outage(store, incident)
     elif incident and incident.kind is IncidentKind.CORRUPTION:
@@ -61,7 +68,6 @@ def write_report(store: Store, given: str, *, prompts: bool = False) -> BugRepor
     subject = incident or capture
     assert subject
     name = subject.id
-    holds = "It holds the prompts." if prompts and capture else "Prompts are left out."
     footer = f"Written by sglang-watchdog from {code(name)}. Times are UTC. {holds}"
     if not incident and (more := len(store.captures_for(given)) - 1) > 0:
         footer += f" The id has {more} more; `sglang-watchdog captures ID` lists its captures."

@@ -1,0 +1,59 @@
+"""The last bad responses' requests, which stay in memory because prompts are not written."""
+
+import secrets
+import threading
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from ..common.masking import mask_bytes
+from ..common.private_files import write_private
+from . import text_files
+from .records import Holder
+
+MAX_HELD = 256
+MAX_HELD_BYTES = 32 << 20
+
+
+class HeldRequests:
+    """Any thread may call it, and every call blocks.
+
+    Commands ask the admin listener for a request. They find its address, and a key that opens
+    nothing else, in the state directory. So whoever can read a capture can also replay it.
+    """
+
+    def __init__(self, state_dir: Path) -> None:
+        self.url = ""
+        """Where this machine reaches the admin listener."""
+        self.key = secrets.token_hex(16)
+        self._state_dir = state_dir
+        self._held: dict[str, tuple[bytes, Collection[str]]] = {}
+        self._lock = threading.Lock()
+
+    def add(self, capture_id: str, request: bytes, keys: Collection[str]) -> None:
+        """`keys` are masked when the request is read."""
+        with self._lock:
+            self._held[capture_id] = request, keys
+            size = sum(len(body) for body, _ in self._held.values())
+            while size > MAX_HELD_BYTES or len(self._held) > MAX_HELD:
+                size -= len(self._held.pop(next(iter(self._held)))[0])
+        path = self._state_dir / text_files.HOLDER
+        holder = msgspec.json.encode(Holder(self.url, self.key))
+        with suppress(FileNotFoundError):
+            if path.read_bytes() == holder:
+                return
+        write_private(path, holder)
+
+    def read(self, capture_id: str) -> bytes | None:
+        self.tidy()
+        found = self._held.get(capture_id)
+        return mask_bytes(*found) if found else None
+
+    def tidy(self) -> None:
+        """A request goes with its capture, whether that has expired or was purged."""
+        with self._lock:
+            for capture_id in list(self._held):
+                if not text_files.capture_path(self._state_dir, capture_id).exists():
+                    del self._held[capture_id]
