@@ -44,8 +44,6 @@ RESEND, HOLD, FAIL = NextStep
         (STALE_UNREAD, {"repeatable": False, "resends": 2}, RESEND),
         (STALE_UNREAD, {"body_kept": False}, FAIL),
         (DIED, {"client_has": ClientHas.STREAM_OUTPUT, "continuable": True}, HOLD),
-        (DIED, {"wedges": 1}, HOLD),
-        (DIED, {"wedges": 2}, FAIL),
         (TURNED_AWAY, {"resends": 2, "refusals": 3}, HOLD),
         (TURNED_AWAY, {"refusals": 4}, FAIL),
         (TURNED_AWAY, {"refusals": 4, "gate_closed": True}, HOLD),

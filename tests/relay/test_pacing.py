@@ -43,6 +43,7 @@ def test_a_storm_is_counted_once():
 
 @dataclass(eq=False)
 class Request:
+    fingerprint = trial = None
     size: int = 1
     belongs_to_sender: bool = False
     hold_until: float | None = None
@@ -90,9 +91,11 @@ def test_release_is_paced_and_in_order():
     requests = [Request() for _ in range(500)]
     gate = outage(*requests)
     gate.set_engine(unavailable=False, restart_coming=True, now=50)
-    gate.release(51)
+    for _ in range(50):
+        gate.release(51)
     assert [r.fate for r in requests] == ["sent"] * 20 + ["held"] * 480
-    gate.release(60)
+    for _ in range(50):
+        gate.release(60)
     assert not gate.held
 
 

@@ -124,5 +124,5 @@ async def test_a_request_that_was_open_during_two_wedges_is_not_sent_again():
             await eventually(lambda sent=sent: len(relay.engine.seen) == sent)
             relay.fail()
             relay.recover()
-        assert (await answer).status_code == 502
+        assert (await answer).status_code == 422
     assert len(relay.engine.seen) == 2

@@ -5,6 +5,7 @@ not help, since the loop would have to win the interpreter's lock back for every
 runs in a greenlet, and calls `pause_point` wherever it can afford to be interrupted.
 """
 
+import asyncio
 import math
 import re
 import threading
@@ -16,6 +17,7 @@ from greenlet import getcurrent, greenlet
 
 T = TypeVar("T")
 _PIECE = 16 << 10
+_QUEUED_SLICE = 0.002
 _BETWEEN_WORDS = re.compile(r"[\s,，。]")
 
 
@@ -73,6 +75,22 @@ class Job(Generic[T]):
             return False
         self.result, worker.result, _spare.worker = worker.result, None, worker
         return True
+
+
+class JobQueue:
+    """Runs one job at a time, so that hundreds which begin together hold up the loop no longer than
+    one does, and only one has its working memory."""
+
+    def __init__(self) -> None:
+        self._turn = asyncio.Lock()
+
+    async def run(self, work: Callable[[], T]) -> T:
+        async with self._turn:
+            job = Job(work)
+            while True:
+                await asyncio.sleep(0)
+                if job.advance(_QUEUED_SLICE):
+                    return job.result
 
 
 def pause_point() -> None:

@@ -5,15 +5,20 @@ No I/O; the time is passed in.
 
 import math
 from collections import OrderedDict
+from collections.abc import Iterator
 from typing import Protocol
 
 from ..common.traffic import OpenRequest
 from .http.messages import RelayError
 from .settings import RelaySettings
+from .suspects import Failure, Suspect, Suspects
+from .trials import Progress, Trial, Trials, likeliest_first
 
 TICK = 0.05
 RAMP = 10.0
 """Seconds after an outage for which release is paced."""
+AT_ONCE = 16
+"""Requests that are released in one turn of the event loop, for which open streams wait."""
 HOLD_FOR = 300.0
 LOAD_MARGIN = 1.5
 """Without `relay.hold_for`, requests wait for `HOLD_FOR` plus this many times the load time."""
@@ -22,6 +27,14 @@ LOAD_MARGIN = 1.5
 class Waiter(Protocol):
     hold_until: float | None
     """Set when it first waits, so that being held again does not start the limit anew."""
+    trial: Trial | None
+    """Set when it is admitted as a suspect."""
+
+    @property
+    def fingerprint(self) -> str | None: ...
+    @property
+    def half_of_a_pair(self) -> bool:
+        """Its other half is at another engine, so it cannot wait for a trial."""
 
     @property
     def size(self) -> int: ...
@@ -32,6 +45,7 @@ class Waiter(Protocol):
     def describe(self) -> OpenRequest | None:
         """The request as evidence for health, or None if it is not at the engine now."""
 
+    def progress(self) -> Progress | None: ...
     def admit(self) -> None: ...
     def refuse(self, error: RelayError) -> None: ...
 
@@ -48,9 +62,19 @@ def held_too_long() -> RelayError:
     return unavailable("hold_expired", "The engine did not take the request within relay.hold_for.")
 
 
+def quarantined(fingerprint: str) -> RelayError:
+    """The SDKs do not retry this status."""
+    message = (
+        f"This request was at the engine when it failed twice, so it is refused for now. "
+        f"Its fingerprint is {fingerprint}."
+    )
+    return RelayError(422, "quarantined", message)
+
+
 class Gate:
     def __init__(self, settings: RelaySettings) -> None:
         self.settings = settings
+        self.trials = Trials(Suspects())
         self.cap: int | None = None
         self.elsewhere = 0
         """Requests in other processes that count against the cap, after an upgrade."""
@@ -64,6 +88,7 @@ class Gate:
         self.active: set[Waiter] = set()
         self.held: OrderedDict[Waiter, int] = OrderedDict()
         self._held_bytes = 0
+        self._on_trial: Waiter | None = None
         self._opened_at = -math.inf
         self._released = 0
 
@@ -90,10 +115,22 @@ class Gate:
         if was_closed and not self.closed:
             self._opened_at, self._released = now, 0
 
+    def note_failure(self, engine: str, failure: Failure) -> None:
+        """The engine has crashed or wedged."""
+        for waiter in self.active:
+            self._follow_trial(waiter)
+        suspects = self.trials.suspects
+        if suspect := self.trials.note_failure(failure):
+            suspects.convict(suspect.request, failure.known_at)
+            for waiter in (*self.held, *self.active):  # They now wait for a second restart.
+                waiter.hold_until = waiter.hold_until and failure.known_at + self.hold_for
+        suspects.note_failure(engine, failure)
+
     def enter(self, waiter: Waiter, now: float) -> None:
-        if not (self.closed or self.held or self._full()):
-            self.active.add(waiter)
-            waiter.admit()
+        if error := self._quarantine(waiter):
+            waiter.refuse(error)
+        elif not (self.closed or self._full() or self._must_queue(waiter, now)):
+            self._admit(waiter, now)
         elif error := self._cannot_hold(waiter):
             waiter.refuse(error)
         else:
@@ -104,21 +141,70 @@ class Gate:
 
     def leave(self, waiter: Waiter) -> None:
         self.active.discard(waiter)
+        if waiter is self._on_trial:
+            self._on_trial = None
         self._held_bytes -= self.held.pop(waiter, 0)
 
     def expire(self, now: float) -> None:
-        for waiter in [w for w in self.held if w.hold_until is not None and w.hold_until <= now]:
-            self.leave(waiter)
-            waiter.refuse(held_too_long())
+        for waiter in list(self.held):
+            late = waiter.hold_until is not None and waiter.hold_until <= now
+            if error := self._quarantine(waiter) or (held_too_long() if late else None):
+                self.leave(waiter)
+                waiter.refuse(error)
 
     def release(self, now: float) -> None:
-        allowance = self._allowance(now)
-        while self.held and not self.closed and not self._full() and self._released < allowance:
-            waiter = next(iter(self.held))
+        allowance = min(self._allowance(now), self._released + AT_ONCE)
+        for waiter in self._due(now):
+            if self.closed or self._full() or self._released >= allowance:
+                return
             self.leave(waiter)
-            self.active.add(waiter)
             self._released += 1
-            waiter.admit()
+            self._admit(waiter, now)
+
+    def _due(self, now: float) -> Iterator[Waiter]:
+        """The held requests that need not wait for a trial, in the order in which they go."""
+        if self.closed:
+            return
+        if self._on_trial:
+            self._follow_trial(self._on_trial)
+        suspects = {waiter: found for waiter in self.held if (found := self._suspect(waiter))}
+        for waiter in sorted(suspects, key=lambda waiter: likeliest_first(suspects[waiter])):
+            if self.trials.is_busy(now):
+                break
+            yield waiter
+        for waiter in list(self.held):
+            if self.trials.holds_others(now):
+                break
+            if waiter in self.held and not (waiter in suspects or self._quarantine(waiter)):
+                yield waiter
+
+    def _must_queue(self, waiter: Waiter, now: float) -> bool:
+        if not self.trials.suspects.any:
+            return bool(self.held)
+        if waiter.half_of_a_pair:
+            return False
+        if self._suspect(waiter) or self.trials.holds_others(now):
+            return True
+        return any(not self._suspect(other) for other in self.held)
+
+    def _admit(self, waiter: Waiter, now: float) -> None:
+        suspect = self._suspect(waiter)
+        waiter.trial = self.trials.begin(suspect, now) if suspect else None
+        if waiter.trial and waiter.trial.alone:
+            self._on_trial = waiter
+        self.active.add(waiter)
+        waiter.admit()
+
+    def _follow_trial(self, waiter: Waiter) -> None:
+        if waiter.trial:
+            self.trials.note(waiter.trial, waiter.progress())
+
+    def _suspect(self, waiter: Waiter) -> Suspect | None:
+        return self.trials.suspects.suspect(waiter.fingerprint)
+
+    def _quarantine(self, waiter: Waiter) -> RelayError | None:
+        culprit = self.trials.suspects.culprit(waiter.fingerprint)
+        return quarantined(culprit.request.fingerprint) if culprit else None
 
     def _allowance(self, now: float) -> float:
         """How many requests may have been released by now. The rate doubles every second."""

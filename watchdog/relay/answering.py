@@ -12,12 +12,9 @@ from functools import partial
 from time import monotonic
 
 from ..common.traffic import Opening, OpenRequest, RequestMeta
-from ..continuation.cut import Cut
 from ..continuation.delivered import Delivered
-from ..continuation.joining import Spent
 from ..continuation.obstacles import CannotContinue, Obstacle
 from ..repair.actions import Ending
-from ..wire.cache_salt import REPLAY_HEADER
 from ..wire.endings import (
     NO_PROGRESS,
     error_message,
@@ -26,16 +23,16 @@ from ..wire.endings import (
     server_error_at,
     sheds_load,
 )
+from ..wire.marks import marks_of
 from ..wire.peek import Peek, peek
 from ..wire.preamble import carries_output
 from ..wire.routes import ApiFormat
 from .attempt import Attempt, Client
 from .client_response import ClientResponse
 from .context import RelayContext
-from .continuing import CONTINUED_HEADER, ContinuedFilter
+from .continuing import ContinuedFilter
 from .exchange import Exchange
-from .failure_policy import TWO_WEDGES, Upstream, failure_in
-from .fallback import MOVED_HEADER
+from .failure_policy import Upstream, failure_in
 from .filter_selection import filter_for
 from .filters import ErrorFilter, ResponseFilter
 from .http.fast_path import Nowhere
@@ -72,8 +69,14 @@ class Answering(Exchange, ABC):
         """Set once an attempt has a response head."""
         self._opening: Opening | None = None
         """Of the response that is judged, whose id the client may never see."""
-        self._joining: tuple[Cut, Spent] | None = None
+        self._joining: ContinuedFilter | None = None
         """Set while the attempt continues a stream that was cut."""
+        self._abridged: bytes | None = None
+        """What is judged in the body's place, if there is no room to keep that."""
+        self._postponed: list[Callable[[], None]] | None = None
+        """What the attempt has reported since it was lost, while that waits for its turn."""
+        self._last_batch = b""
+        """What had passed on the fast path when the connection was lost."""
         self._sound_words: SoundWords | None = None
         """Set if repair may ask to continue the stream, should it go bad."""
         self._next_slice: tuple[Attempt | None, Callable[[], None]] | None = None
@@ -81,7 +84,7 @@ class Answering(Exchange, ABC):
         self._model = ""
         """The model that began the client's stream."""
         self._concurrency = 0
-        self._admitted_at = 0.0
+        self._admitted_at = self._first_output_at = 0.0
         self._had_output = False
         self._passed_error = False
         """The engine's own error event has gone to the client."""
@@ -90,18 +93,20 @@ class Answering(Exchange, ABC):
         self._last_piece = b""
         """Of a stream that came through a proxy."""
         self._peeked: Peek | None = None
-        self._moved_here = MOVED_HEADER in request.fields
+        self._marks = marks_of(request.fields, context.proofs)
         rank = request.text(b"x-data-parallel-rank")
         self._header_rank = int(rank) if rank and rank.isdecimal() and len(rank) < 6 else None
-        self._repair = context.repair if context.inspects else None
-        if REPLAY_HEADER in request.fields or request.text(b"x-watchdog-repair") == "off":
-            self._repair = None
+        self._repair = context.repair if context.inspects and not self._marks.unrepaired else None
         if self._repair:
             context.retry_budget.note_request(self._arrived_at)
 
     @abstractmethod
     def _try_again(self, failure: UpstreamFailure) -> bool:
         """Replace the attempt by another. If that is not allowed, the attempt is left as it is."""
+
+    @abstractmethod
+    def _postpone(self, step: Callable[[], None]) -> bool:
+        """Have `step` taken in its turn, before `_try_again`. False if its turn is now."""
 
     @abstractmethod
     def _cannot_continue(self, obstacle: Obstacle) -> None: ...
@@ -114,10 +119,12 @@ class Answering(Exchange, ABC):
     @property
     def paired(self) -> bool:
         """A router sent it to both a prefill and a decode server, so only that may resend it."""
-        fields = self.request.fields
         # A compressed request cannot be read, so it is assumed to be paired.
-        hidden = b"x-override-bootstrap-room" in fields or b"content-encoding" in fields
-        return hidden or self._peek.has_bootstrap_room
+        return b"content-encoding" in self.request.fields or self.half_of_a_pair
+
+    @property
+    def half_of_a_pair(self) -> bool:
+        return b"x-override-bootstrap-room" in self.request.fields or self._peek.has_bootstrap_room
 
     def describe(self) -> OpenRequest | None:
         attempt = self.attempt
@@ -153,7 +160,7 @@ class Answering(Exchange, ABC):
     @property
     def _sender_retries(self) -> bool:
         """Whether a router or a watchdog in front tries elsewhere if it gets an error status."""
-        return self._moved_here or self._context.settings.hold_requests is False
+        return self._marks.moved or self._context.settings.hold_requests is False
 
     # The response.
 
@@ -188,29 +195,27 @@ class Answering(Exchange, ABC):
 
     def _start_stream(self, head: ResponseHead) -> None:
         self.response.start_stream(head, self.api, withhold=self._sender_retries)
-        others_continue = self._moved_here or CONTINUED_HEADER in self.request.fields
+        others_continue = self._marks.moved or self._marks.continued
         if self._context.continues_streams and not others_continue:
             self.response.delivered = Delivered(self.api)
 
     def _filter_for(self, head: ResponseHead) -> ResponseFilter:
-        context, response, repair = self._context, self.response, self._repair
-        if CONTINUED_HEADER in self.request.fields:
+        context = self._context
+        if self._marks.judged_by_sender:
             if head.status == 200 and context.inspects:
                 context.inspection.skip(SkipReason.CONTINUATION)
             return ResponseFilter(head)
         if self._joining is None:
             self._model = context.backend.model
             return self._first_filter(head)
-        cut, spent = self._joining
-        inner = filter_for(context, cut.api, cut.request, head, response, repair)
-        return ContinuedFilter(inner, self.api, cut, spent)
+        return self._joining
 
     def _first_filter(self, head: ResponseHead) -> ResponseFilter:
         """The filter for a response that begins the turn."""
         context, body, delivered = self._context, self.request.body, self.response.delivered
         repair = None if self._engine_keeps_the_turn else self._repair
-        filter_ = filter_for(context, self.api, body, head, self.response, repair)
-        if delivered and body and isinstance(filter_, RepairFilter):
+        filter_ = filter_for(context, self.api, self._abridged or body, head, self.response, repair)
+        if delivered and body and isinstance(filter_, RepairFilter) and not self._abridged:
             self._sound_words = SoundWords(context, self.api, body, delivered)
             filter_.repairer.allow_continuation(self._sound_words.can_continue)
         return filter_
@@ -229,14 +234,19 @@ class Answering(Exchange, ABC):
     def on_body(self, data: bytes) -> None:
         attempt = self.attempt
         assert attempt and self._filter
+        if self._postponed is not None:
+            self._postponed.append(partial(self.on_body, data))
+            return
         if self._may_stand_for_an_outage and self._filter.head.is_event_stream:
             if (start := server_error_at(data)) is not None:
                 if start:
                     self._pass_on(attempt, data[:start])
-                lost = UpstreamFailure("gave up in the middle of its answer")
-                if not attempt.connection or self._try_again(lost):
+                    if not attempt.connection:
+                        return
+                data, lost = data[start:], UpstreamFailure("gave up in the middle of its answer")
+                if self._postpone(partial(self.on_body, data)) or self._try_again(lost):
                     return
-                data, self._passed_error = data[start:], True
+                self._passed_error = True
             self._last_piece = data
         self._pass_on(attempt, data)
 
@@ -303,6 +313,17 @@ class Answering(Exchange, ABC):
             step()
 
     def on_fast_path_batch(self, data: bytes) -> None:
+        if self.attempt and self.attempt.connection and self.attempt.connection.open:
+            self._take_batch(data)
+        else:
+            self._last_batch = data  # Every stream may have been lost in this turn of the loop.
+
+    def _take_last_batch(self) -> None:
+        data, self._last_batch = self._last_batch, b""
+        if data and self.attempt and self._filter:
+            self._take_batch(data)
+
+    def _take_batch(self, data: bytes) -> None:
         assert self.attempt and self._filter
         self._note_failure(self._filter.head, data)
         if self._filter.batcher and self._filter.batcher.passes:
@@ -316,25 +337,30 @@ class Answering(Exchange, ABC):
     def on_end(self) -> None:
         filter_ = self._filter
         assert filter_
+        if self._postponed is not None:
+            self._postponed.append(self.on_end)
+            return
         if isinstance(filter_, ErrorFilter) and not filter_.released:
             self._on_error_answer(filter_.head, filter_.body)
             return
         # A proxy may end its response in good order although the engine behind it was lost.
         cut_short = self._backend.kind is not _ENGINE and self.response.is_stream
+        if cut_short and not self._has_finished and self._postpone(self.on_end):
+            return
         if not (cut_short and self._try_again(UpstreamFailure("ended its stream too early"))):
             self._end_filter(None)
 
     def _on_error_answer(self, head: ResponseHead, body: bytes) -> None:
         backend, status = self._backend, head.status
         failure = failure_in(status, body, backend.kind, engine_out=self._context.backend.is_out)
-        if failure and self._try_again(failure):
+        if failure and (self._postpone(self.on_end) or self._try_again(failure)):
             return
         if not self.response.is_stream:
             self._send(body)
             self._end(head)
         elif failure:
             self._fail(failure)
-        elif self._joining and status != TWO_WEDGES:
+        elif self._joining:
             self._cannot_continue(Obstacle.REFUSED)
         else:
             message = error_message(body) or f"The engine answered with HTTP {status}."
@@ -360,8 +386,11 @@ class Answering(Exchange, ABC):
         last, stream = attempt.last_output, self.response.is_stream
         goes_on = last is not None and not data.startswith(NO_PROGRESS)
         if goes_on or not stream or carries_output(self.api, data):
-            attempt.last_output = attempt.backend.last_output = now = monotonic()
+            # The HTTP server answers a background request by itself, before any token.
+            at_once = self.api is ApiFormat.RESPONSES and not stream and self._peek.needs_state
+            attempt.note_output(now := monotonic(), shows_work=not at_once)
             if last is None:
+                self._first_output_at = now
                 if stream and not self._had_output:
                     self._context.metrics.first_token.observe(now - self._arrived_at)
                 self._had_output, self.hold_until = True, None
@@ -393,7 +422,7 @@ class Answering(Exchange, ABC):
 
     def _may_retry(self) -> bool:
         context, repair = self._context, self._repair
-        if repair is None or self.paired or self._backend.gate.engine_unavailable:
+        if repair is None or self.paired or self._abridged or self._backend.gate.engine_unavailable:
             return False
         spend = context.retry_budget.spend
         return not context.closing and spend(monotonic(), repair.retry_share, repair.retry_floor)
@@ -404,9 +433,10 @@ class Answering(Exchange, ABC):
         """Give a stream that will not be finished whatever the filter still holds."""
         if self.attempt:
             self.attempt.leave_fast_path()
+        self._take_last_batch()
         held = self._filter.flush() if self._filter else b""
         # The watchdog that moved a stream here can continue it only if it has no part of a call.
-        if self.response.is_stream and not self._moved_here:
+        if self.response.is_stream and not self._marks.moved:
             self._send(held)
 
     def _end_with(self, error: RelayError, outcome: RequestOutcome) -> None:
@@ -424,18 +454,20 @@ class Answering(Exchange, ABC):
             self._context.inspection.skip(SkipReason.FALLBACK)
         elif self._filter:
             self._filter.close(self._meta(), complete=outcome is RequestOutcome.OK)
-        if outcome in _ENGINES_OWN and not (self._shed or REPLAY_HEADER in self.request.fields):
+        elif self._joining:
+            self._joining.discard()
+        if outcome in _ENGINES_OWN and not (self._shed or self._marks.replayed):
             self._backend.note_outcome(
                 failed=outcome is not RequestOutcome.OK, aborted=self._aborted
             )
-        if self.attempt and self.attempt.last_output:
-            self._backend.note_rank_output(self._dp_rank, self.attempt.last_output)
+        if self.attempt and self.attempt.heard_at:
+            self._backend.note_rank_output(self._dp_rank, self.attempt.heard_at)
         super()._finish(outcome)
 
     def _meta(self) -> RequestMeta:
         fields = self.request.fields
         key = fields.get(b"authorization") or fields.get(b"x-api-key", b"")
-        replayed = b"x-watchdog-replay" in fields or REPLAY_HEADER in fields
+        replayed = self._marks.replayed
         rank, openings = self._header_rank, (self.response.opening, self._opening)
         return RequestMeta(
             self.api, self._concurrency, rank, replayed, key, self._admitted_at, fields, openings

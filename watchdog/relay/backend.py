@@ -19,6 +19,7 @@ from .http.pool import Pool
 from .http.upstream_connection import UpstreamConnection
 from .metrics import EngineMetrics
 from .settings import RelaySettings
+from .suspects import Failure
 
 log = structlog.get_logger()
 
@@ -31,7 +32,6 @@ Wedge = tuple[str, int]
 
 class OpenAttempt(Protocol):
     connection: UpstreamConnection | None
-    wedge: Wedge | None
 
     def interrupt(self, cause: str) -> None: ...
 
@@ -48,6 +48,7 @@ class Backend:
         """Those that have a connection to the engine now."""
         self.last_output: float | None = None
         self.last_failure: float | None = None
+        self.canary_passed_at: float | None = None
         self.admin_calls = AdminCalls()
         self.finish_probes: Callable[[], Awaitable[None]] | None = None
         """Ends the watchdog's own requests to the engine, before a call that needs it idle."""
@@ -64,7 +65,6 @@ class Backend:
         self.abandoned_before: float | None = None
         self.given_up_at: float | None = None
         self.url = url
-        self._outages = 0
         self._outcomes = [0, 0, 0]
         self._name = name
         self._metrics = metrics
@@ -72,11 +72,16 @@ class Backend:
         self._last_output_by_rank: dict[int, float] = {}
         self._failed = self._partly_failed = self._restart_coming = self._held = False
         self._gate_timer: asyncio.TimerHandle | None = None
+        self._releases_soon = False
         self._pacer_timer: asyncio.TimerHandle | None = None
 
     @property
     def in_service(self) -> bool:
         return not (self._failed or self._held or self.draining)
+
+    @property
+    def has_failed(self) -> bool:
+        return self._failed
 
     @property
     def wholly_failed(self) -> bool:
@@ -97,9 +102,9 @@ class Backend:
         return self._failed, self._partly_failed, self._restart_coming, self._held
 
     @property
-    def wedge(self) -> Wedge:
-        """The present outage, or else the next."""
-        return self.url, self._outages
+    def worked_at(self) -> float:
+        """When the engine last gave output, to a client or to the watchdog."""
+        return max(self.last_output or -math.inf, self.canary_passed_at or -math.inf)
 
     def reconfigure(self, settings: RelaySettings) -> None:
         self.settings = self.pool.settings = self.gate.settings = self.pacer.settings = settings
@@ -108,12 +113,21 @@ class Backend:
 
     def set_engine(self, *, failed: bool, partly: bool, restart_coming: bool) -> None:
         """`partly`: some ranks still serve. `restart_coming`: a failed engine will be replaced."""
-        if failed and not self._failed:
-            for attempt in self.attempts:
-                attempt.wedge = attempt.wedge or self.wedge
-        self._outages += self._failed and not failed
+        if failed and not (self._failed or self._held):  # A planned restart begins with a hold.
+            self.note_failure(partly=partly)
+        elif self._failed and not failed:
+            self.gate.trials.forget_lost()
         self._failed, self._partly_failed, self._restart_coming = failed, partly, restart_coming
         self._update_gate()
+
+    def note_failure(self, *, partly: bool = False) -> None:
+        """The engine has crashed or wedged, and a request may be the cause."""
+        self.gate.note_failure(self.url, self.failure(partly=partly))
+
+    def failure(self, *, partly: bool) -> Failure:
+        self.traffic()  # It learns of the latest output.
+        self.gate.trials.worked_at = self.worked_at
+        return Failure(monotonic(), self.worked_at, partly)
 
     def hold(self, on: bool) -> None:
         """Keep new generation requests from the engine while it is restarted or flushed."""
@@ -132,7 +146,6 @@ class Backend:
         """Cut the connections to an engine that hangs, and that is not ours to restart."""
         self.given_up_at = monotonic()
         for attempt in list(self.attempts):
-            attempt.wedge = self.wedge
             attempt.interrupt("stopped answering")
 
     def drain(self, on: bool) -> None:
@@ -193,8 +206,13 @@ class Backend:
 
     def leave(self, waiter: admission.Waiter) -> None:
         self.gate.leave(waiter)
-        if self.gate.held:
-            asyncio.get_running_loop().call_soon(self.gate.release, monotonic())
+        if self.gate.held and not self._releases_soon:
+            self._releases_soon = True
+            asyncio.get_running_loop().call_soon(self._release_after_leaving)
+
+    def _release_after_leaving(self) -> None:
+        self._releases_soon = False
+        self.gate.release(monotonic())
 
     def _schedule_release(self) -> None:
         if self.gate.held and self._gate_timer is None:
@@ -202,6 +220,7 @@ class Backend:
 
     def _release(self) -> None:
         self._gate_timer = None
+        self.gate.trials.worked_at = self.worked_at
         self.gate.expire(monotonic())
         self.gate.release(monotonic())
         self._schedule_release()

@@ -15,11 +15,10 @@ from .http.backpressure import ReadSwitch
 from .http.messages import HttpRequest, RelayError
 from .http.request_parser import RequestParser
 from .http.response_writer import ResponseWriter
+from .kept_bodies import KEEP_ALWAYS
 
 KEEP_OTHER = 1024 * 1024
 """Bodies on other routes are streamed through above this size."""
-KEEP_ALWAYS = 64 * 1024
-"""A body up to this size is kept even when `relay.keep_total` is used up."""
 LINGER = 5.0
 _CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 
@@ -33,7 +32,7 @@ class ClientConnection(asyncio.Protocol):
         self._parser = RequestParser(context.settings)
         self._closed_at: float | None = None
         self._continued = False
-        self._kept = 0
+        self._waits_for_room = False
         self._active_at = self._blocked_at = monotonic()
 
     # The event loop's callbacks.
@@ -86,7 +85,7 @@ class ClientConnection(asyncio.Protocol):
         self.exchange = None
         self._active_at = monotonic()
         self._continued = False
-        self._keep(0)
+        self._context.bodies.forget(self, self._active_at)
         if self._closed_at is not None:
             return
         request = self._parser.requests.popleft()
@@ -129,6 +128,8 @@ class ClientConnection(asyncio.Protocol):
         elif not (parser.requests or parser.in_head):
             if quiet > settings.idle_timeout:
                 self._close(linger=False)
+        elif self._waits_for_room:
+            self._advance()
         elif self._awaits_client() and quiet > settings.read_timeout:
             self._refuse(RelayError(408, "request_timeout", "The request did not arrive in time."))
         elif self.exchange:
@@ -164,7 +165,9 @@ class ClientConnection(asyncio.Protocol):
     def _wants_more(self) -> bool:
         """Reading goes on during a response, since that is how a hang-up is noticed."""
         requests = self._parser.requests
-        if len(requests) > 1 or (requests and self.blocked and not self.exchange):
+        if self._waits_for_room or len(requests) > 1:
+            return False
+        if requests and self.blocked and not self.exchange:
             return False
         if not self.exchange or requests[0].complete:
             return True
@@ -174,26 +177,36 @@ class ClientConnection(asyncio.Protocol):
         """Start the request once its body is whole, or as soon as it is too large to keep."""
         context = self._context
         api = api_for(request.method.decode(), request.path)
+        context.bodies.count(self, request.size)
+        self._waits_for_room = False
         if request.complete:
             request.body = b"".join(request.parts)
             request.parts.clear()
-            self._keep(request.size)
         else:
             if not self._continued and request.http11 and request.text(b"expect") == "100-continue":
                 self._continued = True
                 self._transport.write(_CONTINUE)
-            self._keep(request.size)
-            size = request.length or request.size
-            limit = context.settings.keep_body if api else KEEP_OTHER
-            crowded = size > KEEP_ALWAYS and context.kept_bytes > context.settings.keep_total
-            if not (request.websocket or size > limit or crowded):
+            if not request.websocket and self._keeps(request, generation=api is not None):
                 return
+            context.bodies.forget(self, monotonic())
         response = ClientResponse(ResponseWriter(self._transport, request), api)
         if api is None:
             self.exchange = Exchange(context, self, request, response)
         else:
             self.exchange = Generation(context, self, request, response, api)
         self.exchange.start()
+
+    def _keeps(self, request: HttpRequest, *, generation: bool) -> bool:
+        """Whether a body that is still arriving is gathered, and not streamed through."""
+        bodies, now = self._context.bodies, monotonic()
+        size = request.length or request.size
+        if not generation:
+            return size <= KEEP_OTHER and not bodies.is_crowded_by(size)
+        if size > self._context.settings.keep_body or bodies.has_waited_too_long(self, now):
+            return False
+        most = request.length or (size if size <= KEEP_ALWAYS else self._context.settings.keep_body)
+        self._waits_for_room = not bodies.may_read(self, most, self.resume_upload, now)
+        return True
 
     def _refuse(self, error: RelayError) -> None:
         if self.exchange:
@@ -204,20 +217,16 @@ class ClientConnection(asyncio.Protocol):
         if self._closed_at is None:
             self._close(linger=True)
 
-    def _keep(self, size: int) -> None:
-        self._context.kept_bytes += size - self._kept
-        self._kept = size
-
     def _forget_requests(self) -> None:
-        self._keep(0)
+        self._context.bodies.forget(self, monotonic())
         self._parser.close()
 
     # The socket.
 
     def _set_blocked(self, blocked: bool) -> None:
         self.blocked = blocked
-        if self.exchange and self.exchange.attempt and self.exchange.attempt.connection:
-            self.exchange.attempt.connection.reading.set(not blocked)
+        if self.exchange and self.exchange.attempt:
+            self.exchange.attempt.set_blocked(blocked)
 
     def _close(self, *, linger: bool) -> None:
         """With `linger`, drop input for a while. Unread input would reset the connection."""

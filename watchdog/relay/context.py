@@ -2,13 +2,17 @@
 
 from dataclasses import dataclass, field
 
+from ..common.slices import JobQueue
 from ..repair.retry_budget import RetryBudget
 from ..repair.settings import RepairSettings
+from ..wire.marks import Proofs
 from .backend import Backend
 from .fallback import Fallback
 from .inspection_queue import InspectionQueue
+from .kept_bodies import KeptBodies
 from .metrics import EngineMetrics
 from .settings import RelaySettings
+from .suspects import Suspects
 
 
 @dataclass(slots=True)
@@ -27,9 +31,20 @@ class RelayContext:
     """The watchdog is shutting down."""
     handed_over: bool = False
     """A newer process accepts the connections, and this one finishes the requests that it has."""
-    kept_bytes: int = 0
-    """The size of the request bodies that are in memory."""
+    proofs: Proofs = field(default_factory=Proofs)
     retry_budget: RetryBudget = field(default_factory=RetryBudget)
+    arrival_work: JobQueue = field(default_factory=JobQueue)
+    """For reading a large request before it is sent."""
+    loss_work: JobQueue = field(default_factory=JobQueue)
+    """For what follows a lost attempt. One crash loses them all at once."""
+    bodies: KeptBodies = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.bodies = KeptBodies(self.settings)
+
+    @property
+    def suspects(self) -> Suspects:
+        return self.backend.gate.trials.suspects
 
     @property
     def in_service(self) -> bool:
@@ -43,10 +58,12 @@ class RelayContext:
     @property
     def continues_streams(self) -> bool:
         wanted = self.settings.continue_streams
-        return self.inspects and (self.repair is not None if wanted is None else wanted)
+        # A stream that begins while suspects are tried may be cut by the watchdog's own doing.
+        usual = self.repair is not None or self.suspects.on_trial
+        return self.inspects and (usual if wanted is None else wanted)
 
     def reconfigure(self, settings: RelaySettings, repair: RepairSettings | None) -> None:
-        self.settings = self.inspection.settings = settings
+        self.settings = self.inspection.settings = self.bodies.settings = settings
         self.repair = repair
         for backend in self.backends:
             backend.reconfigure(settings)

@@ -1,5 +1,7 @@
 """The relay's part in continuing a stream: it asks the engine how, and joins the two streams."""
 
+import asyncio
+
 from msgspec.structs import replace
 
 from ..common.slices import pause_point
@@ -17,14 +19,13 @@ from .backend import Backend
 from .failure_policy import failure_in
 from .filters import ResponseFilter
 from .http.messages import HttpRequest, ResponseHead
+from .http.upstream_connection import UpstreamFailure
 from .query import QueryFailed, query
 
-CONTINUED_HEADER = b"x-request-id-watchdog-continued"
-"""Marks the request for the rest of a turn. Another watchdog on its way neither judges nor repairs
-the answer, since it cannot know whether the turn has opened a quotation before the cut."""
 
-
-async def plan_at(backend: Backend, own: Backend, cut: Cut, request: HttpRequest) -> Plan:
+async def plan_at(
+    backend: Backend, own: Backend, cut: Cut, request: HttpRequest, timeout: float
+) -> Plan:
     """The questions carry the client's own headers. Raises `CannotContinue` or `QueryFailed`."""
 
     async def ask(api: ApiFormat, question: Json) -> Json:
@@ -38,7 +39,10 @@ async def plan_at(backend: Backend, own: Backend, cut: Cut, request: HttpRequest
         return decode(OBJECT, body)
 
     try:
-        return await plan(cut, ask)
+        async with asyncio.timeout(timeout):
+            return await plan(cut, ask)
+    except TimeoutError:
+        raise QueryFailed(UpstreamFailure("stopped answering")) from None
     except (Unreadable, LookupError, TypeError, AttributeError):
         raise CannotContinue(Obstacle.UNSUPPORTED) from None
 
@@ -63,7 +67,10 @@ class ContinuedFilter(ResponseFilter):
         frames, self._replayed = self._replayed, []
         for frame in frames:
             pause_point()
-            self._unsent += self._remainder.feed(self._inner.feed(frame))
+            try:
+                self._unsent += self._remainder.feed(self._inner.feed(frame))
+            except Unreadable:
+                raise CannotContinue(Obstacle.UNSUPPORTED) from None
 
     @property
     def holds_finish(self) -> bool:

@@ -18,17 +18,21 @@ async def divert(context: RelayContext) -> None:
     while True:
         await asyncio.sleep(TICK if context.backend.in_trouble else IDLE_TICK)
         if context.backend.in_trouble:
-            _divert_some(context, pacer, monotonic())
+            await _divert_some(context, pacer, monotonic())
 
 
-def _divert_some(context: RelayContext, pacer: MovePacer, now: float) -> None:
-    fallback = context.fallback
+async def _divert_some(context: RelayContext, pacer: MovePacer, now: float) -> None:
+    fallback, gate = context.fallback, context.backend.gate
     pacer.earn(context.settings.move_rate, TICK, now)
     if fallback:
         fallback.note_time(now)
     for generation in _stranded(context, now):
         if not pacer.allows:
             return
+        if fallback and fallback.usable:
+            await generation.prepare_to_move()
+        if generation not in gate.active and generation not in gate.held:
+            continue
         moved = fallback and fallback.usable and generation.move_to(fallback.backend, now)
         if moved or (context.backend.wholly_failed and generation.hand_back()):
             pacer.spend()
@@ -41,7 +45,7 @@ def _stranded(context: RelayContext, now: float) -> Iterator[Generation]:
     stuck = {}
     for waiter in backend.gate.active:
         request = waiter.describe()
-        if request is None:  # It is connecting, or asking how to continue.
+        if request is None:  # It is connecting.
             if stall.whole:
                 stuck[waiter] = (False, math.inf)
         elif is_stuck(request, stall, context.settings.move_after, now):

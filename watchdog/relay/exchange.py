@@ -2,6 +2,7 @@
 
 import asyncio
 
+from ..wire.marks import MOVED_HEADER
 from ..wire.routes import ApiFormat
 from .admin_calls import waits_for_probes
 from .attempt import Attempt, Client
@@ -9,7 +10,6 @@ from .backend import Backend
 from .client_response import ClientHas, ClientResponse
 from .context import RelayContext
 from .failure_policy import NextStep, RequestState, after_failure
-from .fallback import MOVED_HEADER
 from .http.messages import HttpRequest, RelayError, ResponseHead
 from .http.upstream_connection import UpstreamFailure
 from .metrics import OTHER_ROUTE, RequestOutcome

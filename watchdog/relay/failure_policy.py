@@ -8,10 +8,6 @@ from .http.upstream_connection import UpstreamFailure
 
 MAX_RESENDS = 2
 """How often a request that the engine may have read is sent again. It may be what kills it."""
-MAX_WEDGES = 2
-"""A request that was open during this many is not sent again."""
-TWO_WEDGES = 422
-"""The status with which a watchdog tells the one that moved a request so."""
 MAX_REFUSALS = 4
 """How often a router's refusal is waited out while no outage is known."""
 _NO_ENGINE = (502, 503)
@@ -48,7 +44,6 @@ class RequestState(NamedTuple):
     """Whether requests wait for an engine that has failed."""
     continuable: bool = False
     """The client has some of a stream's output, and the rest can be asked for."""
-    wedges: int = 0
     refusals: int = 0
     """Those that came while no outage was known."""
 
@@ -64,7 +59,7 @@ def failure_in(
     no_engine = status in _NO_ENGINE or (status == 500 and _ROUTER_LOST_ITS_WORKER in body)
     if upstream is Upstream.FALLBACK:
         # While the request's own engine serves, that engine is the one to refuse it.
-        no_engine |= status in _NOT_SET_UP_ALIKE or not (engine_out or status == TWO_WEDGES)
+        no_engine |= status in _NOT_SET_UP_ALIKE or not engine_out
         engine_out = True
     if no_engine and upstream is not Upstream.ENGINE:
         return UpstreamFailure(cause, delivered=False, refused=True)
@@ -80,8 +75,6 @@ def after_failure(failure: UpstreamFailure, request: RequestState) -> NextStep:
     if not (request.repeatable or never_read):
         return NextStep.FAIL
     if failure.delivered and request.resends >= MAX_RESENDS:
-        return NextStep.FAIL
-    if request.wedges >= MAX_WEDGES:
         return NextStep.FAIL
     if failure.refused and request.refusals >= MAX_REFUSALS and not request.gate_closed:
         return NextStep.FAIL

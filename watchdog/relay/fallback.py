@@ -6,13 +6,6 @@ from .backend import Backend
 from .diversion import GradualReturn
 from .failure_policy import Upstream
 
-MOVED_HEADER = b"x-request-id-watchdog-moved"
-"""Marks a request that a watchdog has moved, and gives the number of wedges that it was open in.
-
-The watchdog that receives it neither holds nor moves it, so no request can circle. SGLang's router
-passes on a header of this name, and drops those that begin with `x-watchdog-`.
-"""
-
 
 def without_rank(body: bytes) -> bytes:
     """The request without its data-parallel rank, which the fallback may not have."""
@@ -30,6 +23,7 @@ class Fallback:
         self._own = own
         self._return = GradualReturn()
         backend.kind, own.gate.has_fallback = Upstream.FALLBACK, True
+        backend.gate.trials.suspects = own.gate.trials.suspects
 
     @property
     def usable(self) -> bool:

@@ -57,6 +57,7 @@ class Listener:
         while True:
             await asyncio.sleep(SWEEP_INTERVAL)
             now = monotonic()
+            context.suspects.forget_old(now, in_trouble=context.backend.in_trouble)
             for backend in context.backends:
                 backend.pool.close_idle(now - context.settings.upstream_idle_timeout)
             for connection in list(self._connections):

@@ -2,7 +2,6 @@
 
 import math
 
-from .backend import Wedge
 from .failure_policy import MAX_RESENDS
 from .http.upstream_connection import UpstreamFailure
 
@@ -17,22 +16,17 @@ class Losses:
         """How often an engine has lost it, after it may have read it."""
         self.refusals = 0
         """How often a router has refused it while no outage was known."""
-        self.wedges: frozenset[Wedge] = frozenset()
         self.delay = RESEND_DELAY
         """How long to wait before the next attempt."""
         self._fallback_failures = 0
         self._fallback_at = -math.inf
 
-    def add(self, failure: UpstreamFailure, wedge: Wedge | None, *, outage_known: bool) -> None:
+    def add(self, failure: UpstreamFailure, *, outage_known: bool) -> None:
         self.resends += failure.delivered
-        self.wedges = self.wedges_with(wedge)
         self.delay = RESEND_DELAY
         if failure.refused and not outage_known:
             self.delay *= 2**self.refusals
             self.refusals += 1
-
-    def wedges_with(self, wedge: Wedge | None) -> frozenset[Wedge]:
-        return self.wedges | {wedge} if wedge else self.wedges
 
     def note_fallback_failure(self, now: float) -> None:
         self._fallback_failures += 1

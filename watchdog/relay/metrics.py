@@ -27,7 +27,7 @@ _CONCURRENCY_LIMITS = (1, 4, 16, 32, 64, 128, 256)
 CONCURRENCY_BANDS = ("1", "2-4", "5-16", "17-32", "33-64", "65-128", "129-256", "257+")
 _REFUSALS = (
     "bad_request", "body_too_large", "draining", "engine_unavailable", "head_too_large",
-    "hold_expired", "hold_full", "request_timeout", "too_many_connections", "two_wedges",
+    "hold_expired", "hold_full", "quarantined", "request_timeout", "too_many_connections",
 )  # fmt: skip
 OTHER_ROUTE = "other"
 CONTINUED = "continued"

@@ -16,6 +16,7 @@ from ..recovery.backends.selection import build_backend
 from ..recovery.errors import RestartError
 from ..recovery.history import stored_load_time
 from ..recovery.settings import RestartSettings
+from .stored_roles import stored_roles
 
 _NO_RESTART_FIX = "Give --restart-command, or fill in the `restart` section."
 
@@ -31,7 +32,7 @@ class Running(NamedTuple):
 async def examine_setup(config: Config, timeout: float, running: Running | None = None) -> Findings:
     port = (config.engines[0].listen or config.admin).port
     state = running.state_dir if running else config.state_dir or default_state_dir(port)
-    routers = engines_behind(config)
+    routers = engines_behind(config, stored_roles(state.expanduser()))
     examined: dict[str, Examination] = {}
     # Routers come last, since their findings name the versions of the other engines.
     for engine in sorted(config.engines, key=lambda engine: engine.name in routers):

@@ -11,8 +11,8 @@ from prometheus_client import Gauge
 
 from ..engine.client import Answer, CanaryForm, EngineClient, Identity
 from ..engine.roles import Role
-from ..relay.fallback import MOVED_HEADER, Fallback
-from ..wire.cache_salt import REPLAY_HEADER
+from ..relay.fallback import Fallback
+from ..wire.marks import MOVED_HEADER, REPLAY_HEADER
 
 log = structlog.get_logger()
 
@@ -23,6 +23,8 @@ SILENT_FOR = 10.0
 """When no moved request has had output for this long, the fallback is sent a canary."""
 CANARY_TIMEOUT = 20.0
 _NO_TOKEN = "It answers, but gives no token."
+_NO_ANSWER = "It does not answer."
+_OUTAGES = (_NO_TOKEN, _NO_ANSWER, "It answers with HTTP 5")
 HUNG_AFTER = 60.0
 """A fallback that has neither passed a check nor sent output for this long loses its requests."""
 
@@ -47,7 +49,7 @@ def model_problem(own: Identity | None, other: Identity) -> str | None:
 
 def answer_problem(answer: Answer) -> str | None:
     if answer.failure:
-        return "It does not answer."
+        return _NO_ANSWER
     if answer.key_refused:
         return "It refuses this engine's api_key."
     return f"It answers with HTTP {answer.status}." if answer.status >= 429 else None
@@ -76,10 +78,18 @@ class FallbackWatch:
                     passed_at = monotonic()
                 elif fallback.problem == _NO_TOKEN or self._silent_for(passed_at) > HUNG_AFTER:
                     fallback.backend.give_up()
-                await asyncio.sleep(CHECK_EVERY if fallback.usable else RECHECK_AFTER)
+                await self._until_next_check()
         finally:
             await self.client.close()
             await self._keyless.close()
+
+    async def _until_next_check(self) -> None:
+        fallback, checked_at = self._fallback, monotonic()
+        while True:
+            await asyncio.sleep(min(RECHECK_AFTER, CHECK_EVERY))
+            lost_one = (fallback.backend.last_failure or -math.inf) > checked_at
+            if lost_one or not fallback.usable or monotonic() - checked_at >= CHECK_EVERY:
+                return
 
     async def _find_problem(self) -> str | None:
         found = await self._identify()
@@ -139,5 +149,9 @@ class FallbackWatch:
             log.info("fallback usable", engine=self._name)
         elif problem != self._fallback.problem and self._own():
             log.warning("fallback not usable", engine=self._name, reason=problem)
+        if problem and self._fallback.usable and problem.startswith(_OUTAGES):
+            self._fallback.backend.note_failure()
+        elif problem is None and not self._fallback.usable:
+            self._fallback.backend.gate.trials.forget_lost()
         self._fallback.problem = problem
         self._usable.set(problem is None)

@@ -8,7 +8,7 @@ the name stands as in a call, and each value after its key. A request in plain w
 import html
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from enum import IntEnum
 from itertools import islice
 from urllib.parse import unquote
@@ -19,6 +19,8 @@ from .dialects import DIALECTS
 MAX_PLACES = 2048
 MAX_COMPARISONS = 32
 """A call that is named at more places, or nearly matches at more, may be in the prompt."""
+LEFT_OUT = "[✂]"
+"""Stands in an abridged prompt for text that is not known."""
 _MAX_LINES = 256
 _MARGIN = 400
 _ESCAPE = re.compile(r"\\+u([0-9a-fA-F]{4})|((?:\\+x[0-9a-fA-F]{2})+)|\\+([nrt])?")
@@ -56,6 +58,7 @@ class PromptCalls:
 
     def __init__(self, messages: Iterable[str]) -> None:
         self._text = "\0".join(["".join(map(_unescaped, in_pieces(each))) for each in messages])
+        self._is_abridged = LEFT_OUT in self._text
         self._places: dict[str, list[int]] = {}
 
     def hold(self, name: str, arguments: Mapping[str, object]) -> Held:
@@ -73,20 +76,26 @@ class PromptCalls:
                 continue
             start, end = max(0, place - reach), place + 2 * reach
             at_most = Held.AS_MARKUP if self._follows_tag(place) else Held.PERHAPS
+            if self._is_abridged and LEFT_OUT in _in_message(text, start, place, end):
+                held = max(held, Held.PERHAPS)
             if not lines:
                 if at_most is Held.AS_MARKUP or _NO_ARGUMENTS.match(text, place + len(name)):
                     held = at_most
             elif place > done and any(text.find(clue, start, end) >= 0 for clue in clues):
                 if (compared := compared + 1) > MAX_COMPARISONS:
                     return Held.PERHAPS
-                # Markup does not reach from one message into another.
-                after, next_message, _ = text[place:end].partition("\0")
-                done = place + (len(after) if next_message else reach)
-                found = _match(text[start:place].rpartition("\0")[2] + after, lines)
+                next_message = text.find("\0", place, end)
+                done = next_message if next_message >= 0 else place + reach
+                found = _match(_in_message(text, start, place, end), lines)
                 held = max(held, min(found, at_most))
             if held is Held.AS_MARKUP:
                 break
         return held
+
+    def names(self, name: str) -> bool:
+        """Whether the tool is called anywhere, with whatever arguments."""
+        places = self._places_of(name := _unescaped(name))
+        return len(places) > MAX_PLACES or any(self._is_called(at, len(name)) for at in places)
 
     def _places_of(self, name: str) -> list[int]:
         """Where the name is followed as in a call."""
@@ -112,6 +121,15 @@ class PromptCalls:
 
     def _follows_tag(self, place: int) -> bool:
         return bool(_TAG.search(self._text[max(0, place - _TAG_REACH) : place].rpartition("\0")[2]))
+
+
+def names_a_call(text: str, names: Collection[str]) -> bool:
+    return bool(names) and any(map(PromptCalls([text]).names, names))
+
+
+def _in_message(text: str, start: int, place: int, end: int) -> str:
+    """Markup does not reach from one message into another."""
+    return text[start:place].rpartition("\0")[2] + text[place:end].partition("\0")[0]
 
 
 def _occurrences(name: str, text: str) -> Iterator[int]:
@@ -160,10 +178,12 @@ def _has_argument(text: str, words: str, key: str, lines: list[str]) -> bool:
 def _unescaped(text: str) -> str:
     """The text in lower case, without the escapes of JSON, Python, HTML, Markdown and URLs."""
     for _ in range(3):
-        plain = unquote(html.unescape(_ESCAPE.sub(_characters, text)))
+        plain = unquote(html.unescape(_ESCAPE.sub(_characters, text) if "\\" in text else text))
         if plain == text:
             break
         text = plain
+    if text.isascii() and not ("\0" in text or "\x1b" in text or '""' in text):
+        return text.lower()  # The same, ten times as fast.
     return _QUOTES.sub('"', unicodedata.normalize("NFKC", _INVISIBLE.sub("", text))).casefold()
 
 

@@ -12,7 +12,7 @@ from ...common.slices import pause_point
 from ..context import Context
 from . import tokens
 from .blocks import Block, BlockReader
-from .dialects import CANDIDATE, DIALECTS, TEXT_STARTS
+from .dialects import CANDIDATE, DIALECTS, MARKUP_STARTS, TEXT_STARTS
 from .quoting import QuoteTracker
 from .syntax import MAX_MATCH, NEVER, Dialect
 
@@ -84,6 +84,15 @@ def compile_patterns(markers: tuple[str, ...]) -> None:
 def may_begin_markup(preceding: str, text: str) -> bool:
     """Two `preceding` characters are enough. With fewer, the answer errs towards True."""
     return _patterns(()).candidate.search(preceding + text, len(preceding)) is not None
+
+
+def has_markup(text: str, markers: tuple[str, ...]) -> bool:
+    """Whether any tag or control token begins in the text, quoted or not."""
+    patterns = _patterns(markers)
+    if not any(start in text for start in (*MARKUP_STARTS, *(marker[0] for marker in markers))):
+        return False
+    places = (found.start() for found in patterns.candidate.finditer(text))
+    return any(patterns.signatures.match(text, place) for place in places)
 
 
 class Scanner:

@@ -1,0 +1,158 @@
+"""The part of a generation that is remembered beyond its body and beyond its end.
+
+That is its fingerprint and its losses, for `suspects.py`, and its abridged form, for a relay that
+has no room to keep its body.
+"""
+
+import asyncio
+from abc import ABC
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+
+from ..common.culprits import RequestLabel
+from ..judging.abridging import abridged
+from ..wire.fingerprint import fingerprint
+from .answering import Answering
+from .attempt import Attempt
+from .kept_bodies import KEEP_ALWAYS
+from .metrics import RequestOutcome
+from .suspects import Loss
+from .trials import Progress, Trial
+
+_SILENCE = 1.0
+"""A client that hangs up after this much silence may have given up on a wedged engine."""
+_SENT_POLL = 0.01
+_MAX_ID = 200
+
+
+class Remembered(Answering, ABC):
+    fingerprint: str | None = None
+    """Worked out only when it can matter."""
+    trial: Trial | None = None
+    _unreported: Loss | None = None
+    """A loss that waits for the fingerprint."""
+    _reported_for: Attempt | None = None
+    """The attempt whose loss was last noted."""
+    _shedding: asyncio.Task[None] | None = None
+
+    # Before the gate.
+
+    def _read_request(self, then: Callable[[], None]) -> None:
+        context, body = self._context, self.request.body
+        crowded = context.bodies.is_crowded_by(self.size) or context.bodies.has_turn(self.client)
+        if body and crowded and not context.backend.is_out:
+            self._shedding = asyncio.get_running_loop().create_task(self._shed_body(body, then))
+        elif not (context.suspects.any or context.backend.in_trouble):
+            then()
+        elif len(body or b"") <= KEEP_ALWAYS:
+            self._learn_fingerprint()
+            then()
+        else:
+            self._waiting = asyncio.get_running_loop().create_task(self._identify(then))
+
+    async def _identify(self, then: Callable[[], None]) -> None:
+        await self._context.arrival_work.run(self._learn_fingerprint)
+        self._waiting = None
+        then()
+
+    async def _shed_body(self, body: bytes, then: Callable[[], None]) -> None:
+        """The whole body is kept until the engine has it, and then only what judging needs."""
+        context = self._context
+        await context.arrival_work.run(self._learn_fingerprint)
+        markers = context.inspection.judge.settings.markers
+        short = await context.arrival_work.run(partial(abridged, self.api, body, markers))
+        self._peek  # noqa: B018 (it is read while the body is there)
+        self._abridged = short if short and len(short) <= max(len(body) // 2, KEEP_ALWAYS) else None
+        then()
+        while not (self.attempt and self.attempt.connection and self.attempt.connection.writable):  # noqa: ASYNC110
+            await asyncio.sleep(_SENT_POLL)
+        # Without an abridged form it passes uninspected, unless its response has begun already.
+        if self._abridged or not self._filter:
+            self.request.body = None
+            context.bodies.count(self.client, len(self._abridged or b""))
+        context.bodies.end_turn(self.client, monotonic())
+
+    @property
+    def size(self) -> int:
+        return self.request.size
+
+    def _learn_fingerprint(self) -> None:
+        """A body that is streamed through is known only by its length."""
+        request = self.request
+        if self.fingerprint is None and (request.body or request.length):
+            self.fingerprint = fingerprint(
+                request.path, request.body or b"%d" % (request.length or 0)
+            )
+
+    # At the engine.
+
+    def progress(self) -> Progress | None:
+        attempt = self.attempt
+        if not (attempt and attempt.sent_at):
+            return None
+        heard_at, streamed = attempt.heard_at, self.response.is_stream or self._peek.stream
+        return Progress(
+            attempt.sent_at, heard_at - self._first_output_at if heard_at else None, streamed
+        )
+
+    def _loss(self) -> Loss | None:
+        """The present attempt as one that is lost now."""
+        if self.attempt is self._reported_for or not (progress := self.progress()):
+            return None
+        streamed_for = (progress.streamed_for or 0.0) if progress.streamed else None
+        return Loss(self._backend.url, progress.sent_at, monotonic(), streamed_for)
+
+    def _end_stay(self, *, lost: bool) -> None:
+        if lost and (loss := self._loss()):
+            self._unreported, self._reported_for = loss, self.attempt
+        if trial := self.trial:
+            trials, self.trial = self._backend.gate.trials, None
+            trials.note(trial, self.progress())
+            trials.end(trial, monotonic(), lost=lost)
+
+    def _report_loss(self) -> None:
+        loss, self._unreported = self._unreported, None
+        if loss and self.fingerprint:
+            request = self.request
+            given = request.fields.get(b"x-request-id", b"")[:_MAX_ID].decode(errors="replace")
+            label = RequestLabel(self.fingerprint, request.path, request.size, given.strip())
+            self._context.suspects.note_loss(label, loss)
+
+    def _note_stall(self, loss: Loss | None) -> None:
+        """A request that leaves a stalled engine is a suspect before health has decided."""
+        backend = self._backend
+        self._end_stay(lost=True)
+        if loss:
+            if not backend.has_failed:
+                failure = backend.failure(partly=not backend.stall.whole)
+                self._context.suspects.note_failure(backend.url, failure)
+            self._unreported = loss
+            self._report_loss()
+
+    # The end.
+
+    def _end_with_suspicion(self, outcome: RequestOutcome) -> None:
+        """A request that ends without its answer may come again, as its client's retry."""
+        if self._shedding:
+            self._shedding.cancel()
+        attempt, context = self.attempt, self._context
+        answered = outcome in (RequestOutcome.OK, RequestOutcome.CLIENT_ERROR)
+        if answered and not self.fingerprint:
+            return
+        if outcome is RequestOutcome.OK and self.fingerprint:
+            context.suspects.acquit(self.fingerprint)
+        heard_at = max(attempt.heard_at, attempt.sent_at) if attempt else 0.0
+        flowing = outcome is RequestOutcome.CANCELLED and monotonic() - heard_at < _SILENCE
+        self._end_stay(lost=not (answered or flowing))
+        self._reported_for = None
+        if self._unreported and self.fingerprint:
+            self._report_loss()
+        elif self._unreported:
+            context.bodies.count(self, len(self.request.body or b""))
+            self._shedding = asyncio.get_running_loop().create_task(self._report_later())
+
+    async def _report_later(self) -> None:
+        await self._context.loss_work.run(self._learn_fingerprint)
+        self._context.bodies.forget(self, monotonic())
+        self._report_loss()
