@@ -402,17 +402,30 @@ def _ask(product, kind):
     httpx.post(url, json=body, trust_env=False).raise_for_status()
 
 
+def _has_said_all(incidents):
+    """An update that is still due would be written by the reader, with its own host and paths."""
+    diagnosed = any(each["diagnosis"] for each in incidents)
+    return diagnosed and not any(each["update_due"] for each in incidents)
+
+
 def _write_state(state):
-    """Record a resolved wedge, two epochs, a leak spike with an undelivered page, and a pause."""
+    """Record an incident of each detector, two epochs, an undelivered page, and a pause."""
     with Simulator() as engine, Receiver() as pager:
         unwedge = ["curl", "-s", "--noproxy", "*", f"{engine.url}/simulator/reset", "-d", "{}"]
         flags = ["--wedged-after", "1s", "--restart-after", "4s", "--webhook", pager.url]
         flags += ["--restart-command", shlex.join(unwedge)]
-        with Product(engine.url, *flags, state_dir=state) as product:
+        config = {"integrity": {"interval": 0.05, "token_floor": 10_000_000}}
+        with Product(engine.url, *flags, config=config, state_dir=state) as product:
             product.wait_state("healthy")
             engine.wedge()
             pager.wait_for_page("wedge", "resolved")
             product.wait_metric("restarts_total", 1, outcome="recovered")
+            engine.set(stale_share=1, error_share=1)
+            while not pager.pages("degraded"):
+                httpx.post(product.url + "/v1/chat/completions", json=_REQUEST, trust_env=False)
+                time.sleep(0.5)
+            pager.wait_for_page("corruption")
+            engine.set(error_share=0)
             pager.default = 503
             for kind in [None] * 10 + ["leak", "leak", "broken_call"]:
                 _ask(product, kind)
@@ -420,9 +433,31 @@ def _write_state(state):
             for kind in [None] * 6 + ["leak", "swallowed", "decay"]:
                 _ask(product, kind)
             product.wait_metric("page_deliveries_total", 1, outcome="failed")
+            wait_for(lambda: _has_said_all(product.incidents()), what="the spike's update")
             product.cli("pause", "--for", "7d", "--reason", "driver upgrade").check_returncode()
     with closing(sqlite3.connect(state / "incidents.db")) as connection:
         connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+
+def bisect(folder, *options):
+    """The words of the recorded search. A path among them would tie it to one host."""
+    engine = ["python", "-m", "sglang_watchdog.simulator", "--port", "30917"]
+    engine += ["--enable-hierarchical-cache", "--cured-by", "disable_overlap_schedule=true"]
+    options += ("--folder", str(folder), "--reproduce", "workload", "--concurrency", "4")
+    return ["bisect", *options, "--", *engine, "--faults", '{"bad_share": 0.3}']
+
+
+def _write_search(folder):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    pipes = {"stdin": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+    with tempfile.TemporaryDirectory() as scratch:
+        words = [*COMMAND, *bisect(scratch)]
+        with subprocess.Popen(words, env=os.environ | {"PATH": path}, **pipes) as search:
+            next(line for line in search.stderr if line.startswith("Launch 3"))
+            search.terminate()
+            search.wait()
+        folder.mkdir()
+        shutil.copy(Path(scratch, "progress.json"), folder)
 
 
 def _quoted(markdown, stored):
@@ -439,6 +474,7 @@ def record(name):
     recorded_at = time.time()
     passing = shutil.ignore_patterns("*.reserve", "*lock", "*.pid", "*-wal", "*-shm")
     shutil.copytree(state, folder / "state", ignore=passing)
+    _write_search(folder / "bisect")
     offered, stored = observe(folder / "state", recorded_at)
     written = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
     stored["reports"] = {key: _quoted(text, written) for key, text in stored["reports"].items()}
