@@ -153,7 +153,7 @@ class Overlap:
         )
 
     def take_report(self, report: RelayReport) -> None:
-        backend, before, self.older = self._context.backend, self.older, report
+        backend, self.older = self._context.backend, report
         backend.inherited = tuple(
             OpenRequest(
                 each.sent_at,
@@ -168,10 +168,10 @@ class Overlap:
         )
         if output := self._counted(report.last_output):
             backend.last_output = max(backend.last_output or output, output)
-        for each in report.admin_calls:
-            if each not in before.admin_calls:
-                call = AdminCall(each.path, each.sent_at, each.ended_at, each.status, each.tags)
-                backend.admin_calls.add(call)
+        backend.admin_calls.inherit(
+            AdminCall(each.path, each.sent_at, each.ended_at, each.status, each.tags)
+            for each in report.admin_calls
+        )
         self._share_cap()
 
     def _counted(self, output: float | None) -> float | None:
