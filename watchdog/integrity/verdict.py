@@ -17,7 +17,7 @@ _NOISE_SHARE, _CONFIDENCE = 0.001, 0.9998
 VIOLATION_LASTS = 600.0
 _FLUKE = 1e-5
 """The chance that a fault which goes on gives as many sound reads in a row as end an incident."""
-_FEWEST_SOUND = 20
+_FEWEST_SOUND, _LEAN = 20, 6
 _VIOLATION = "The engine's own check logged a kv_canary violation."
 
 
@@ -120,7 +120,7 @@ def _where(
 def _least_share(reads: Sequence[Read]) -> float:
     """A fault is found when its wrong reads lie close, so the first ones overstate it."""
     places = [place for place, read in enumerate(reads) if read.wrong]
-    return interval(len(places) - 1, places[-1] - places[0] + 1, 0.8)[0] if places else 0.0
+    return interval(len(places), places[-1] - places[0] + _LEAN, 0.8)[0] if places else 0.0
 
 
 def _locate(
