@@ -168,6 +168,13 @@ TABLE = {
         ),
         "busy queue_full",
     ),
+    "H15 while one request's many answers run and wait": (
+        engine(
+            turning(80, running=3, waiting=9, prefill_at=ago(89), **DECODING),
+            traffic=replace(STORM, requests=(request(90, streamed=False),)),
+        ),
+        "busy queue_full",
+    ),
     "H15 with too few cancels": (
         engine(turning(80, running=4, waiting=1, **DECODING), traffic=STORM),
         "busy queue_full",
@@ -244,9 +251,15 @@ TABLE = {
     ),
     "H17 under load": (
         engine(
-            turning(19, running=8, waiting=5, **DECODING), traffic=traffic(*[request(60, 20)] * 6)
+            turning(19, running=8, waiting=0, **DECODING), traffic=traffic(*[request(60, 20)] * 6)
         ),
         "wedged output_stuck",
+    ),
+    "L11": (
+        engine(
+            turning(19, running=8, waiting=1, **DECODING), traffic=traffic(*[request(60, 20)] * 8)
+        ),
+        "busy queue_full",
     ),
     "H18": (engine(turning(20, waiting=0), launched_at=ago(300)), "wedged output_stuck"),
     "L1": (
@@ -295,18 +308,18 @@ TABLE = {
         "busy paused",
     ),
     "L6 unseen pause": (engine(silent(600), says_paused=True), "busy paused"),
-    "L6 update": (
+    "L6 update that has no answer yet": (
         engine(
             silent(600),
             samples=stacks(RECV, REDUCE),
-            traffic=Traffic(admin_calls=(call("/update_weights_from_disk", 600),)),
+            traffic=Traffic(admin_calls=(call("/update_weights", 600),)),
         ),
-        "busy weight_update",
+        "wedged ranks_out_of_step withheld",
     ),
     "L6 just ended": (
         engine(
             silent(600),
-            traffic=Traffic(admin_calls=(call("/update_weights_from_disk", 600, 5, 200),)),
+            traffic=Traffic(admin_calls=(call("/update_weights", 600, 5, 200),)),
         ),
         "suspect scheduler_stalled",
     ),
@@ -314,6 +327,7 @@ TABLE = {
         engine(
             silent(20, canary_ok_at=-math.inf),
             launched_at=ago(21),
+            calls_count_from=ago(21),
             traffic=Traffic(admin_calls=(call("/pause_generation", 22, 22, 200),)),
         ),
         "wedged scheduler_stalled",

@@ -5,6 +5,7 @@ import pytest
 from sglang_watchdog.common.traffic import AdminCall
 from sglang_watchdog.engine.gpu_faults import GpuFault
 from sglang_watchdog.health.assessment import Assessment, HealthReason, State
+from sglang_watchdog.recovery.settings import RecoverySettings
 from support.hangs import CASES, arguments_of
 from support.virtual_engine import CANARY, H100, LOOP, VirtualEngine
 
@@ -74,9 +75,9 @@ def test_ranks_that_step_together_are_wedged_together():
 
 
 @each(HANGS)
-def test_without_gpu_readings_no_hang_outlasts_restart_after(case):
+def test_without_gpu_readings_no_hang_outlasts_the_engines_limit_for_a_step(case):
     seconds, engine = hang(ranks_of(case), card=None)
-    assert seconds < 10 if case["expect"]["restart_within"] == 10 else 115 < seconds < 120
+    assert seconds < 10 if case["expect"]["restart_within"] == 10 else 300 <= seconds < 302
     assert any("nvidia-smi" in note for note in engine.monitor.described().notes)
 
 
@@ -146,16 +147,9 @@ def test_a_collection_gets_the_time_that_the_operator_sets_for_it():
             {},
             id="ranks that only seem to stand in two collectives",
         ),
-        pytest.param(
-            STUCK_KERNEL,
-            {"card": dict.fromkeys(H100, H100["spinning"])},
-            id="readings that never showed work",
-        ),
         pytest.param(STUCK_KERNEL, {"server": rank("gil", "idle")}, id="a busy front end"),
         pytest.param(
-            STUCK_KERNEL,
-            {"gpu_pid_offset": 5000, "other_gpus": ["working"] * 2},
-            id="GPUs that may be a neighbour's",
+            STUCK_KERNEL, {"card": None, "arguments": {"device": "cpu"}}, id="it runs on CPUs"
         ),
     ],
 )
@@ -164,8 +158,34 @@ def test_what_cannot_be_told_waits_for_restart_after(ranks, attributes):
     assert 115 < seconds < 120 and not any(change.proven for change in engine.changes)
 
 
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        pytest.param({"card": None}, id="no readings"),
+        pytest.param({"card": dict.fromkeys(H100, H100["spinning"])}, id="none ever showed work"),
+        pytest.param({"gpu_pid_offset": 5000, "other_gpus": ["working"] * 2}, id="a neighbour's"),
+    ],
+)
+def test_a_step_on_gpus_that_cannot_be_read_pages_early_and_gets_the_engines_limit(attributes):
+    seconds, engine = hang(STUCK_KERNEL, **attributes)
+    wedge = next(change for change in engine.changes if change.state == "wedged")
+    assert 300 <= seconds < 302 and 20 <= wedge.stalled_for < 21
+
+
+@pytest.mark.parametrize(("said", "limit"), [(900, 900), (45.5, 45.5), (None, 300), ("soon", 300)])
+def test_the_limit_for_a_step_is_the_one_that_the_engine_reports(said, limit):
+    seconds, _ = hang(LONG_STEP, card=None, arguments={"watchdog_timeout": said})
+    assert limit <= seconds < limit + 2
+
+
+@pytest.mark.parametrize("given", [60, 120])
+def test_a_restart_after_that_is_given_decides_whatever_the_engines_limit(given):
+    seconds, _ = hang(LONG_STEP, card=None, recovery=RecoverySettings(restart_after=given))
+    assert given - 5 < seconds < given
+
+
 def test_a_rank_that_is_missing_leaves_it_undecided():
-    assert 115 < hang(titled(RECEIVING, REDUCING), arguments={"tp_size": 4})[0] < 120
+    assert 300 <= hang(titled(RECEIVING, REDUCING), arguments={"tp_size": 4})[0] < 302
 
 
 @pytest.mark.parametrize(
@@ -199,15 +219,15 @@ def test_a_card_without_traffic_or_limit_is_judged_by_its_own_power():
 
 def test_gpus_that_differ_and_cannot_be_matched_to_their_ranks_are_no_evidence():
     ranks = titled(rank("asleep", "spinning"), rank("spinning", "idle"))
-    assert 115 < hang(ranks, gpu_pid_offset=5000)[0] < 120
+    assert 300 <= hang(ranks, gpu_pid_offset=5000)[0] < 302
 
 
 @pytest.mark.parametrize(
-    ("power", "limit", "restarted_at"), [(340, 700, None), (250, 700, 119), (340, None, 119)]
+    ("power", "limit", "restarted_at"), [(340, 700, None), (250, 700, 300), (340, None, 300)]
 )
 def test_a_gpu_that_keeps_its_power_and_moves_no_memory_is_not_still(power, limit, restarted_at):
     card = {"working": (100, 55, 320), "spinning": (100, 1, power)}
-    seconds, _ = hang(STUCK_KERNEL, 200, card=card, power_limit=limit)
+    seconds, _ = hang(STUCK_KERNEL, 400, card=card, power_limit=limit)
     assert seconds == (restarted_at and pytest.approx(restarted_at, abs=1))
 
 

@@ -139,7 +139,7 @@ def test_a_refused_canary_does_not_hide_a_stream_that_has_stopped():
         await engine.serve()
         return await engine.hang()
 
-    assert 115 < VirtualEngine().play(scenario) < 120
+    assert 300 <= VirtualEngine().play(scenario) < 302
 
 
 def test_an_engine_that_fails_canaries_and_clients_pages_and_is_not_restarted():
@@ -415,7 +415,7 @@ def test_an_idle_engine_that_can_release_its_memory_unseen_gets_no_canary():
         return idle, await engine.hang()
 
     idle, seconds = VirtualEngine(enable_memory_saver=True).play(scenario)
-    assert idle == 1 and 115 < seconds < 122
+    assert idle == 1 and 300 <= seconds < 302
 
 
 def test_a_release_that_bypasses_the_relay_is_seen_on_the_gpus():
@@ -440,7 +440,7 @@ def test_a_pause_that_bypasses_the_relay_is_seen_in_the_log():
         engine.monitor.log.feed(line % b"continue")
         return await engine.hang()
 
-    assert 115 < VirtualEngine().play(scenario) < 135
+    assert 300 <= VirtualEngine().play(scenario) < 315
 
 
 def test_a_sleeping_vllm_is_asked_before_each_canary():

@@ -32,7 +32,7 @@ async def test_a_refused_call_does_not_hide_the_one_that_succeeded():
     async with Relay(OK, REFUSED) as relay:
         for _ in range(3):
             await relay.client.post(RELEASE, json={})
-        assert [call.status for call in relay.backend.traffic().admin_calls] == [200, 400]
+        assert [call.status for call in relay.backend.traffic().admin_calls] == [200]
 
 
 async def test_a_release_is_passed_on_only_when_the_canaries_have_finished():

@@ -82,6 +82,7 @@ class VirtualEngine(EngineClient):
         self.last_output = self.last_failure = self.restarted_at = None
         self.changes, self.registry = [], CollectorRegistry()
         self._health = HealthSettings(**health or {})
+        self.recovery = RecoverySettings()
         self._beat = self._decoded = 0.0
 
     def play(self, scenario, **own):
@@ -118,7 +119,7 @@ class VirtualEngine(EngineClient):
 
     async def wait(self, seconds):
         """Let this much time pass, or less if the policy restarts the engine."""
-        end, settings = self.now() + seconds, RecoverySettings()
+        end = self.now() + seconds
         while self.now() < end and self.restarted_at is None:
             await asyncio.sleep(0.25)
             if self.streaming:
@@ -132,8 +133,9 @@ class VirtualEngine(EngineClient):
                 found.still_for,
                 down_for=found.stalled_for,
                 restartable=found.restartable,
+                step_limit=found.step_limit,
             )
-            if decide(situation, RestartHistory(), settings, self.now()).remedy:
+            if decide(situation, RestartHistory(), self.recovery, self.now()).remedy:
                 self.restarted_at = self.now()
 
     def send(self, *, streamed=False):
@@ -209,6 +211,7 @@ class VirtualEngine(EngineClient):
             "/v1/models": {"data": [{"id": "m"}]},
             "/server_info": self.arguments,
             "/health": 503 if self.hung else {},
+            "/health_generate": 503 if self.hung else {},
         }.get(path, 404)
 
     def _traffic(self):

@@ -27,14 +27,25 @@ class OpenRequest(NamedTuple):
 
 
 class AdminCall(NamedTuple):
-    """A POST or PUT that is no generation request, such as `/pause_generation`."""
+    """A call that may pause the engine or change its weights, such as `/pause_generation`."""
 
     path: str
     sent_at: float
     ended_at: float | None
+    """None while its caller waits for the answer."""
     status: int | None
+    """None if no answer has come."""
     tags: frozenset[str] = frozenset()
     """The kinds of memory that it releases or resumes. None are named if it means all."""
+
+    @property
+    def accepted(self) -> bool:
+        return self.status is not None and 200 <= self.status < 300
+
+    @property
+    def known_at(self) -> float:
+        """When the last was heard of it."""
+        return self.ended_at or self.sent_at
 
 
 class CancelStorm(NamedTuple):
@@ -53,7 +64,7 @@ class Traffic:
     last_output_by_rank: Mapping[int, float] = field(default_factory=dict)
     """The same for requests whose DP rank is known."""
     admin_calls: tuple[AdminCall, ...] = ()
-    """For each recent path and set of tags, the last call that succeeded and the last other."""
+    """For each route, the oldest open call, and by tags the last accepted and unanswered ones."""
     last_failure: float | None = None
     """When a generation last got a server error, or lost its connection to the engine."""
     cancels: tuple[float, ...] = ()

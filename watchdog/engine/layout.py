@@ -1,5 +1,6 @@
 """How an engine is spread over ranks, from its arguments and its processes' titles. No I/O."""
 
+import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -29,6 +30,8 @@ class Layout:
     releases_memory: bool = False
     """It was started so that it can hand its GPU memory to a trainer."""
     may_have_more_ranks: bool = False
+    step_limit: float | None = None
+    """The seconds after which it ends itself in the middle of a step, if it has said so."""
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> "Layout":
@@ -39,12 +42,14 @@ class Layout:
 
         dp_attention = bool(arguments.get("enable_dp_attention")) or size("attn_dp_size") > 1
         replicas = 1 if dp_attention else size("dp_size")
+        limit = arguments.get("watchdog_timeout")
         return cls(
             size("tp_size") * size("pp_size") * replicas if "tp_size" in arguments else 0,
             size("nnodes") > 1,
             dp_attention,
             arguments.get("device") == "cpu",
             bool(arguments.get("enable_memory_saver")),
+            step_limit=limit if isinstance(limit, int | float) and 0 < limit < math.inf else None,
         )
 
     @classmethod
@@ -55,6 +60,10 @@ class Layout:
             for spelling in spellings:
                 if re.fullmatch("[0-9]{1,4}", value := option(command, spelling) or ""):
                     arguments[name] = int(value)
+        if re.fullmatch(
+            r"[0-9]{1,9}(\.[0-9]*)?", limit := option(command, "--watchdog-timeout") or ""
+        ):
+            arguments["watchdog_timeout"] = float(limit)
         arguments["enable_dp_attention"] = "--enable-dp-attention" in " ".join(command)
         arguments["enable_memory_saver"] = bool(_RELEASES_MEMORY.search(" ".join(command)))
         # A config file may hold any size, so until the engine answers, ranks may be missing.

@@ -7,6 +7,8 @@ error quotes, a name in a stack dump, or a flag among the server's arguments.
 import re
 from enum import StrEnum
 
+from .maintenance_routes import PAUSES
+
 MAX_LINE = 400
 
 
@@ -100,16 +102,9 @@ _REQUEST = re.compile(r"obj=|text[=\"']|prompt[=:\"']|input_ids|messages|content
 _ACCESS = re.compile(
     r'INFO: +\S* - "(?P<method>GET|POST) (?P<path>/[\w/]+)(?:\?\S*)? HTTP/1\.[01]" 200(?: OK)?'
 )
-_RESUMING_PATHS = {
-    "/pause_generation": "/continue_generation",
-    "/release_memory_occupation": "/resume_memory_occupation",
-    "/checkpoint/prepare": "/checkpoint/restore",
-    "/sleep": "/wake_up",
-    "/pause": "/resume",
-}
 _ACCESS_EVENTS = {
-    **dict.fromkeys(_RESUMING_PATHS, LogEvent.PAUSED),
-    **dict.fromkeys(_RESUMING_PATHS.values(), LogEvent.RESUMED),
+    **dict.fromkeys(PAUSES, LogEvent.PAUSED),
+    **dict.fromkeys(PAUSES.values(), LogEvent.RESUMED),
 }
 
 

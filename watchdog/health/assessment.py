@@ -73,6 +73,8 @@ class RankAssessment:
     stalled_for: float = 0.0
     restartable: bool = True
     still_for: float = 0.0
+    may_compute: bool = False
+    """It may be in one long step, on GPUs whose work cannot be told."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +103,12 @@ class Assessment:
     """It stands still for lack of another engine, whose own incident tells of the fault."""
     answered_at: float = -math.inf
     """Every rank has shown that it serves since this reading of `time.monotonic`."""
+    unconfirmed: bool = False
+    """Some rank has not been seen to work since it failed, or since this watchdog began to look."""
+    keeps_clients_waiting: bool = False
+    """It is paused, and clients have waited for as long as it takes to call a stall a wedge."""
+    step_limit: float | None = None
+    """The engine's own limit for a step, while every stalled rank may be computing one unseen."""
 
     @property
     def wedged_ranks(self) -> tuple[int, ...]:
@@ -116,6 +124,11 @@ class Assessment:
     def ready(self) -> bool:
         """Whether new traffic should be sent here."""
         return self.state in (State.HEALTHY, State.BUSY, State.SUSPECT)
+
+    @property
+    def works(self) -> bool:
+        """Whether it is healthy, and each rank has shown that."""
+        return self.state is State.HEALTHY and not self.unconfirmed
 
     @property
     def serves(self) -> bool:

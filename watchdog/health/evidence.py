@@ -101,8 +101,8 @@ def notes_on(launch: Launch) -> tuple[str, ...]:
     has_ranks = ranks_among([process.name for process in launch.tree.processes])
     if has_ranks and context.gpus.is_blind and not context.layout.on_cpu:
         notes.append(
-            "The GPUs cannot be read, so a hang on a GPU waits for --restart-after, and a longer "
-            "healthy step is lost: give the watchdog nvidia-smi."
+            "The GPUs cannot be read, so a hang on a GPU looks like a long step, and is restarted "
+            "late: give the watchdog nvidia-smi."
         )
     notes += [
         f"The worker at {url} does not answer, or refuses the token."

@@ -11,7 +11,7 @@ from ..engine.gpu_faults import GpuFault
 from ..engine.logs import LogEvent
 from ..engine.processes import ProcessStatus
 from ..engine.roles import Role
-from .assessment import Assessment
+from .assessment import Assessment, HealthReason
 from .samples import Samples
 
 _MAX_EXCLUDED = 32
@@ -26,6 +26,15 @@ class DecodeSteps(NamedTuple):
     batch: float
     context: int
     """The tokens that its requests held."""
+
+
+class Failure(NamedTuple):
+    """How a rank was when it was last found stalled."""
+
+    at: float
+    reason: HealthReason
+    stalled_for: float
+    still_for: float
 
 
 @dataclass(slots=True)
@@ -63,6 +72,8 @@ class Rank:
     """When a known cause last explained its silence. It is kept because the evidence may expire."""
     stalled_since: float | None = None
     """When its present stall began. It is kept because the requests that showed it may leave."""
+    suspect_since: float | None = None
+    """When that stall was first noticed."""
     output_stuck_at: float = NEVER
     """When silent requests last showed that what it decodes does not arrive."""
     canary_status: int | None = None
@@ -109,6 +120,22 @@ class Facts:
     """The engine shows a pause, which may have been ordered without going through the relay."""
     releases_memory: bool = False
     """It was started so that it can hand its GPU memory to a trainer."""
+    calls_count_from: float = NEVER
+    """Maintenance from before this went to another engine, or has been refuted by tokens."""
+    call_waits_since: float | None = None
+    """A maintenance call waits in the relay, until the engine has shown that it works."""
+    clients_kept: tuple[float, float] | None = None
+    """When clients were first and last seen to wait during the present maintenance."""
+    health_passed_at: float = NEVER
+    health_failed_at: float = NEVER
+    """When the engine's own check last passed and failed. It is asked if nothing else can be."""
+    failures: dict[int, Failure] = field(default_factory=dict)
+    """The ranks that have stalled, and have not been seen to work since."""
+    earlier_failures: dict[int, Failure] = field(default_factory=dict)
+    """Those of them whose stall began under the watchdog process before this one."""
+    ranks_known: bool = True
+    on_cpu: bool = False
+    step_limit: float | None = None
     dp_ranks_tied: bool = False
     processes: Mapping[str, ProcessStatus] = field(default_factory=dict)
     died_first: tuple[str, ...] = ()
@@ -143,8 +170,20 @@ class Facts:
         return self.connection_failure is ConnectionFailure.SILENT
 
     def output_at_rank(self, number: int) -> float:
-        by_rank = self.traffic.last_output_by_rank
-        return self.output_at if len(self.ranks) == 1 else by_rank.get(number, NEVER)
+        """The engine may ignore the rank that a client names, so that never answers a doubt."""
+        if len(self.ranks) == 1:
+            return self.output_at
+        rank, at = self.ranks[number], self.traffic.last_output_by_rank.get(number, NEVER)
+        if rank.canary_due_since is not None:
+            return min(at, rank.canary_due_since)
+        if rank.running and (rank.canary_status or not self.canary_usable):
+            return min(at, max(rank.worked_at, rank.heartbeat_at or NEVER))
+        return at
+
+    @property
+    def answered_at(self) -> float:
+        """When the last canary that passed was sent."""
+        return max(rank.answered_at for rank in self.ranks.values())
 
     def served_after_death(self, seconds: float) -> bool:
         """Whether a process has died, and the engine still answered this many seconds later."""

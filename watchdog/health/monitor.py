@@ -17,6 +17,7 @@ from ..engine.processes import EngineProcess, may_be_starting
 from .assessment import Assessment, State
 from .evidence import evidence_of, notes_on
 from .facts import DecodeSteps
+from .memory import Memory
 from .metrics import HealthMetrics
 from .probe_window import ProbeWindow, probe_window
 from .probes import gpus, http, processes, versions
@@ -29,7 +30,13 @@ log = structlog.get_logger()
 
 Probe = Callable[[Launch], Awaitable[float]]
 """Makes one round of checks, and returns the seconds to wait before the next."""
-_PROBES: tuple[Probe, ...] = (http.poll, processes.poll, gpus.poll, versions.poll)
+_PROBES: tuple[Probe, ...] = (
+    http.poll,
+    http.ask_own_check,
+    processes.poll,
+    gpus.poll,
+    versions.poll,
+)
 _CANARY_WAIT = 10.0
 _FAULTS_FRESH = 20.0
 _OWN_STALL = 1.0
@@ -66,6 +73,7 @@ class Monitor:
         )
         self.log = self._context.log
         self._logged_notes: set[str] = set()
+        self._making_way: asyncio.Task[None] | None = None
         self._launch = Launch(self._context, found_running=True)
         metrics.add_engine(name)
         metrics.show(name, self.assessment, self._launch.facts, monotonic())
@@ -154,7 +162,29 @@ class Monitor:
 
     async def finish_canaries(self) -> None:
         """Call this before a request that needs the engine to be idle is relayed."""
-        await self._launch.canaries.finish(_CANARY_WAIT)
+        if self._making_way is None or self._making_way.done():
+            self._making_way = asyncio.create_task(self._make_way(self._launch))
+        await asyncio.shield(self._making_way)
+
+    async def _make_way(self, launch: Launch) -> None:
+        """A canary goes first, so that no call can hide a stall that began before it."""
+        launch.facts.call_waits_since = began = monotonic()
+        interval = self.settings.poll_interval
+        while (waited := monotonic() - began) < _CANARY_WAIT and self._launch is launch:
+            if launch.holds_up_calls() and waited < interval:
+                self._context.wake.set()
+            elif not launch.canaries.are_open:
+                break
+            await asyncio.sleep(interval / 20)
+        launch.facts.call_waits_since = None
+        launch.canaries.hush(interval / 4)  # By then the calls show in the traffic.
+
+    def memory(self) -> Memory:
+        return self._launch.memory(self._hooks.traffic(), monotonic())
+
+    def recall(self, memory: Memory, now: float) -> bool:
+        """Go on from what the last watchdog process knew. False if that was of another engine."""
+        return self._launch.recall(memory, now)
 
     async def flush_cache(self) -> None:
         answer = await self.client.call("/flush_cache?timeout=10", method="POST", timeout=20)
@@ -254,4 +284,4 @@ class Monitor:
 
 def _change_key(assessment: Assessment) -> tuple[object, ...]:
     kind = assessment.state, assessment.reason, assessment.proven, assessment.follows_peer
-    return *kind, assessment.wedged_ranks
+    return *kind, assessment.wedged_ranks, assessment.works, assessment.keeps_clients_waiting

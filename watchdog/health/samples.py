@@ -20,6 +20,8 @@ class Sample:
     seen: Mapping[str, Observation]
     complete: bool = True
     """Whether it has the stack of every rank."""
+    has_all_ranks: bool = True
+    """Whether it has every rank, with its stack or without."""
 
 
 class Span(NamedTuple):

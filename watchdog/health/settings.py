@@ -25,7 +25,7 @@ class BusyLimits(Section):
     weight_update: Duration = 1800.0
     """How long a weight update may take, or weights may be read."""
     paused: Duration = 3600.0
-    """How long the engine may stay paused, or without its GPU memory."""
+    """How long a pause explains silence; then it pages as a wedge, but is not restarted."""
     garbage_collection: Duration | None = None
     """How long a few ranks may hold the GIL while the rest wait; unset, it adds no time."""
     transfer: Duration | None = None

@@ -44,7 +44,7 @@ class Ledger:
         mask: Callable[[str], str],
     ) -> None:
         self.pager = Pager(settings, writer, Families(registry), self._note_delivery)
-        self._state_dir = state_dir
+        self.state_dir = state_dir
         self._writer = writer
         self._mask = mask
         self._recent: dict[str, Incident] = {}
@@ -256,7 +256,7 @@ class Ledger:
             self.note(incident, "page", text)
 
     def _page(self, incident: Incident) -> Page:
-        return page_for(incident, self.sharing(incident), self.pager.settings, self._state_dir)
+        return page_for(incident, self.sharing(incident), self.pager.settings, self.state_dir)
 
     def _as_sentence(self, text: str) -> str:
         line = one_line(self._mask(text), MAX_TEXT)

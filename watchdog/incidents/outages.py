@@ -24,7 +24,7 @@ _ACTIONS = (
 
 
 class OutageTracker:
-    """An outage is one incident from its first symptom until the engine is healthy.
+    """An outage is one incident from its first symptom until each rank is seen to work.
 
     It may pass through `down`, `starting` and `wedged` again on the way.
     """
@@ -43,20 +43,25 @@ class OutageTracker:
     @property
     def incidents(self) -> list[Incident]:
         """The outage, and `gave_up` if that is open too."""
-        return [each for each in self._ledger.unresolved(self._engine) if each.kind.is_outage]
+        return self._ledger.unresolved(self._engine, *_OUTAGES.values(), IncidentKind.GAVE_UP)
 
     def on_assessment(self, assessment: Assessment) -> Incident | None:
         """Returns the incident that this assessment opens, if it opens one."""
         self._latest = assessment
-        if assessment.state is State.HEALTHY:
+        if assessment.works:
             self._failed_action = None
-            self._resolve(IncidentKind.WEDGE, IncidentKind.DOWN, IncidentKind.GAVE_UP)
+            self._resolve(*(kind for kind in IncidentKind if kind.is_outage))
             return None
         if incident := self.incident:
             self._ledger.note(incident, "state", f"Now {assessment.state}: {assessment.summary}")
             return None
         if _is_own_outage(assessment) and not self._is_planned:
             return self._open(assessment)
+        is_paged = assessment.follows_peer or self._ledger.unresolved(
+            self._engine, IncidentKind.PAUSED
+        )
+        if assessment.keeps_clients_waiting and not is_paged:
+            return self._open_pause(assessment)
         return None
 
     def on_recovery(self, event: RecoveryEvent) -> None:
@@ -102,8 +107,19 @@ class OutageTracker:
             lasted=assessment.stalled_for,
         )
 
+    def _open_pause(self, assessment: Assessment) -> Incident:
+        return self._ledger.open(
+            IncidentKind.PAUSED,
+            self._engine,
+            headline=f"Engine {self._engine} keeps clients waiting",
+            reason=assessment.summary,
+            reason_code=assessment.reason.value,
+            action="It is not restarted for this.",
+            figures={"open_requests": assessment.evidence.get("open_requests", 0)},
+        )
+
     def _give_up(self, event: RecoveryEvent) -> None:
-        is_healthy = self._latest is not None and self._latest.state is State.HEALTHY
+        is_healthy = self._latest is not None and self._latest.works
         if is_healthy or self._ledger.unresolved(self._engine, IncidentKind.GAVE_UP):
             return
         outage = self.incident

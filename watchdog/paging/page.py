@@ -26,6 +26,8 @@ _NEXT_STEPS = {
     "For the evidence and what to try: {report}",
     IncidentKind.DEGRADED: "It is not restarted. Read its log, and move traffic if you can. "
     "For more: {report}",
+    IncidentKind.PAUSED: "Find out who paused it, and resume it or move the traffic. "
+    "For more: {report}",
     IncidentKind.GAVE_UP: "Restarts have stopped. Find the cause, then restart by hand. "
     "For more: {report}",
 }

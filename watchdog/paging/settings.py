@@ -17,6 +17,7 @@ _SEVERITIES = {
     IncidentKind.LEAK_SPIKE: Severity.WARNING,
     IncidentKind.CORRUPTION: Severity.ERROR,
     IncidentKind.DEGRADED: Severity.ERROR,
+    IncidentKind.PAUSED: Severity.ERROR,
     IncidentKind.GAVE_UP: Severity.CRITICAL,
 }
 

@@ -12,6 +12,7 @@ import msgspec
 import structlog
 
 from ..common.errors import UserError
+from ..common.private_files import owner_only, write_private
 from .history_record import RestartHistory
 from .settings import Remedy
 
@@ -93,7 +94,7 @@ class HistoryFile:
         except (ValueError, msgspec.MsgspecError, RecursionError) as error:
             log.warning("the restart history is damaged", path=str(self._path), error=str(error))
             with contextlib.suppress(OSError):
-                self._path.with_suffix(".damaged").write_bytes(data)
+                write_private(self._path.with_suffix(".damaged"), data)
             # Every restart writes the file, so assume the worst: a restart at its last change.
             stored = dict.fromkeys(names, RestartHistory().attempted(Remedy.RESTART, written_at))
         now = time.monotonic()
@@ -108,12 +109,12 @@ class HistoryFile:
             # The disk may be full, so free the space that was reserved for this and try again.
             self._reserve.unlink(missing_ok=True)
             self._replace(data)
-        with contextlib.suppress(OSError), self._reserve.open("ab") as reserve:
+        with contextlib.suppress(OSError), open(self._reserve, "ab", opener=owner_only) as reserve:
             os.posix_fallocate(reserve.fileno(), 0, _RESERVE)
 
     def _replace(self, data: bytes) -> None:
         draft = self._path.with_suffix(".draft")
-        with draft.open("wb") as file:
+        with open(draft, "wb", opener=owner_only) as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())

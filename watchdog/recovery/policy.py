@@ -11,6 +11,7 @@ from .settings import RecoverySettings, Remedy
 from .trouble import Trouble
 
 FAILED_STATES = (State.WEDGED, State.DOWN)
+_RESTART_AFTER = 120.0
 _STILL_SHARE = 0.25
 """The part of `restart_after` that is waited when every rank is seen to do no work."""
 _LEAD, _LEAD_SHARE = 1.0, 0.01
@@ -74,6 +75,8 @@ class Situation:
     partner_paused: bool = False
     trouble: Trouble | None = None
     history_saved: bool = True
+    step_limit: float | None = None
+    """The engine's own limit for a step, if its ranks may be computing one unseen."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -196,6 +199,7 @@ def _too_early(
     remedy: Remedy,
     now: float,
 ) -> str | None:
+    restart_after = _RESTART_AFTER if settings.restart_after is None else settings.restart_after
     if situation.state not in FAILED_STATES:
         trouble = situation.trouble
         assert trouble is not None
@@ -207,18 +211,18 @@ def _too_early(
                 f"{remedy} is next, once recovery.remedy_interval has passed since the last action."
             )
     elif not situation.proven and situation.supervisor is not SupervisorStatus.DEAD:
-        lead = min(_LEAD, settings.restart_after * _LEAD_SHARE)
-        if_still = settings.restart_after * _STILL_SHARE
+        lead = min(_LEAD, restart_after * _LEAD_SHARE)
+        if_still = restart_after * _STILL_SHARE
         still = situation.still_for > 0
-        due = situation.stalled_for + lead >= settings.restart_after
+        limit, due = restart_after, situation.stalled_for + lead >= restart_after
+        if settings.restart_after is None and situation.step_limit:
+            limit, due = situation.step_limit, situation.stalled_for >= situation.step_limit
         if not (due or (still and situation.still_for + lead >= if_still)):
             if still:
                 return f"It is restarted if no rank has worked for {format_duration(if_still)}."
-            return (
-                f"It is restarted if the stall reaches {format_duration(settings.restart_after)}."
-            )
+            return f"It is restarted if the stall reaches {format_duration(limit)}."
     elif situation.state is State.DOWN and situation.supervisor is not SupervisorStatus.DEAD:
-        grace = min(settings.down_grace, settings.restart_after)
+        grace = min(settings.down_grace, restart_after)
         if situation.down_for < grace:
             return f"It is restarted unless something else does so in {format_duration(grace)}."
     return None

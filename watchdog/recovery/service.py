@@ -206,7 +206,7 @@ class Recovery:
     async def _step(self, target: EngineRecovery) -> None:
         name, now = target.name, time.monotonic()
         history = self.history.records[name]
-        serves = target.engine.monitor.served and target.assessment.state is State.HEALTHY
+        serves = target.engine.monitor.served and target.assessment.works
         if history.paused_until is not None and not history.is_paused(now):
             await self.resume(name)
         elif serves and (history.uncured or history.gave_up) and not target.acting:
@@ -238,6 +238,7 @@ class Recovery:
             partner_paused=any(records[each.name].is_paused(now) for each in partners),
             trouble=self.remedies[target.name].trouble,
             history_saved=self.history.problem is None,
+            step_limit=assessment.step_limit,
         )
 
     async def _decide(self, target: EngineRecovery, now: float) -> None:

@@ -122,8 +122,9 @@ class Remedy(StrEnum):
 class RecoverySettings(Section):
     """When to restart, and how often."""
 
-    restart_after: Duration = 120.0
-    """How long an unproven wedge may last; a quarter of it if every rank is seen to do no work."""
+    restart_after: Duration | None = None
+    """How long an unproven wedge may last; a quarter of it if every rank is seen to do no work.
+    Unset, 120s, or the engine's own limit for a step where GPUs that cannot be read may compute."""
     down_grace: Duration = 10.0
     """How long an engine that is down is left to its own supervisor (at most `restart_after`)."""
     min_interval: Duration = 60.0

@@ -1,18 +1,27 @@
 """One try at one backend: it connects, sends the request, and reports what comes back."""
 
 import asyncio
+import math
 import os
 import ssl
+from http import HTTPStatus
 from time import monotonic
 from typing import Protocol
 
 from ..common.traffic import AdminCall
 from ..wire.cache_salt import SALT_HEADER, outgoing
 from ..wire.routes import ApiFormat
-from .admin_calls import is_admin_call, tags_of
+from .admin_calls import call_of
 from .backend import Backend, Wedge
 from .http.messages import LAST_CHUNK, HttpRequest, ResponseHead, chunk
 from .http.upstream_connection import UpstreamConnection, UpstreamFailure
+
+_MAX_UNATTENDED = 64
+_UNATTENDED_WAIT = 1800.0
+_BY_A_PROXY = (HTTPStatus.BAD_GATEWAY, HTTPStatus.GATEWAY_TIMEOUT)
+"""These do not say what the engine has made of a call."""
+_BACKLOG_TIME = 1.0
+"""What arrives this soon after a client has begun to read again was waiting in buffers."""
 
 
 class Client(Protocol):
@@ -57,8 +66,17 @@ class Attempt:
         """Set if the engine failed while this was open at it."""
         self._owner, self._request = owner, request
         self._connecting: asyncio.Task[None] | None = None
+        self._call: AdminCall | None = None
+        """Set while it is a maintenance call that the engine has not answered."""
+        self._giving_up: asyncio.TimerHandle | None = None
+        """Set once the caller of such a call has left."""
+        self._heard_at = 0.0
+        self._backlog_until = -math.inf
 
     def start(self, *, fresh: bool) -> None:
+        if self._owner.api is None and (call := call_of(self._request, self.body, monotonic())):
+            self._call = call
+            self.backend.admin_calls.note(self, call)
         # A streamed body cannot be sent twice, so it never risks a stale connection.
         connection = None if fresh or self.body is None else self.backend.pool.take()
         if connection:
@@ -68,6 +86,19 @@ class Attempt:
 
     def cancel(self) -> None:
         """End the attempt, if it has not ended. The owner hears nothing more of it."""
+        calls = self.backend.admin_calls
+        if self._giving_up:
+            return
+        if self._call and self.connection and self.uploaded and calls.unattended < _MAX_UNATTENDED:
+            # The engine carries such a call out regardless, and only its answer says so.
+            calls.note(self, self._call._replace(ended_at=monotonic()))
+            calls.unattended += 1
+            self._giving_up = asyncio.get_running_loop().call_later(_UNATTENDED_WAIT, self._close)
+            self.connection.reading.set(True)
+        else:
+            self._close()
+
+    def _close(self) -> None:
         if self._connecting:
             self._connecting.cancel()
             self._connecting = None
@@ -76,13 +107,34 @@ class Attempt:
 
     def interrupt(self, cause: str) -> None:
         """End the attempt as if its connection had broken."""
-        self.cancel()
-        self._owner.on_failure(self, UpstreamFailure(cause))
+        self._close()
+        if not self._giving_up:
+            self._owner.on_failure(self, UpstreamFailure(cause))
 
     @property
     def heard_at(self) -> float:
-        """Like `last_output`, but with what has passed on the fast path, and 0 for never."""
-        return max(self.connection.last_event_at if self.connection else 0.0, self.last_output or 0)
+        """When its output last showed that the engine works, or 0 for never.
+
+        What a slow client takes from the buffers may have been generated long before.
+        """
+        at = max(self.connection.last_event_at if self.connection else 0.0, self.last_output or 0)
+        if at > self._backlog_until:
+            self._heard_at = at
+        return self._heard_at
+
+    def note_output(self, at: float, *, shows_work: bool = True) -> None:
+        self.last_output = at
+        if not shows_work:
+            self._backlog_until = at
+        if at > self._backlog_until:
+            self.backend.last_output = max(self.backend.last_output or 0, at)
+
+    def set_blocked(self, blocked: bool) -> None:
+        """Stop reading from the engine while the client does not read."""
+        self._heard_at = self.heard_at
+        self._backlog_until = math.inf if blocked else monotonic() + _BACKLOG_TIME
+        if self.connection:
+            self.connection.reading.set(not blocked)
 
     def leave_fast_path(self) -> None:
         if self.connection:
@@ -115,7 +167,12 @@ class Attempt:
 
     def on_head(self, head: ResponseHead) -> None:
         owner = self._owner
-        if head.status >= 200 or (head.status == 101 and self._request.websocket):
+        if head.status >= 200:
+            self._end_call(None if head.status in _BY_A_PROXY else head.status)
+        if self._giving_up:
+            if self._call is None:
+                self._close()
+        elif head.status >= 200 or (head.status == 101 and self._request.websocket):
             self.head = head
             owner.on_head(head)
             if head.status == 101:
@@ -130,8 +187,7 @@ class Attempt:
         self._owner.on_body(data)
 
     def on_fast_path_batch(self, data: bytes, last_at: float) -> None:
-        self.last_output = last_at
-        self.backend.last_output = max(self.backend.last_output or 0, last_at)
+        self.note_output(last_at)
         self._owner.on_fast_path_batch(data)
 
     def on_end(self) -> None:
@@ -142,7 +198,8 @@ class Attempt:
 
     def on_failure(self, failure: UpstreamFailure) -> None:
         self._detach()
-        self._owner.on_failure(self, failure)
+        if not self._giving_up:
+            self._owner.on_failure(self, failure)
 
     def on_writable(self) -> None:
         self._owner.client.resume_upload()
@@ -171,23 +228,27 @@ class Attempt:
         connection.begin(self, head, body or b"", to_head=request.method == b"HEAD")
         if client.blocked:
             connection.reading.set(False)
-        self._note_admin_call(ended_at=None)
         if self.body is None:
             client.resume_upload()
+        elif self._owner.api and not connection.idle_since:
+            self.body = b""  # Only a request on a pooled connection is sent again from here.
 
     def _detach(self) -> UpstreamConnection | None:
+        self._heard_at = self.heard_at
         connection, self.connection = self.connection, None
+        # A call that never reached the engine is as good as refused.
+        self._end_call(None if connection else HTTPStatus.SERVICE_UNAVAILABLE)
         if connection:
             self.backend.attempts.discard(self)
-            self._note_admin_call(ended_at=monotonic())
         return connection
 
-    def _note_admin_call(self, ended_at: float | None) -> None:
-        request = self._request
-        if self._owner.api is None and is_admin_call(request):
-            status = self.head.status if self.head else None
-            path, tags = request.path[:128], tags_of(request, self.body)
-            self.backend.admin_calls.add(AdminCall(path, self.sent_at, ended_at, status, tags))
+    def _end_call(self, status: int | None) -> None:
+        call, self._call = self._call, None
+        if call:
+            self.backend.admin_calls.end(self, call._replace(ended_at=monotonic(), status=status))
+            if self._giving_up:
+                self._giving_up.cancel()
+                self.backend.admin_calls.unattended -= 1
 
 
 def _why_unreachable(error: OSError) -> str:

@@ -10,6 +10,7 @@ import structlog
 
 from ..common.traffic import OpenRequest, RequestMeta
 from ..config.model import Config, EngineConfig
+from ..config.routers import behind_router
 from ..engine.client import EngineClient, Identity
 from ..engine.roles import Role
 from ..health.assessment import Assessment, HealthReason, State
@@ -42,6 +43,7 @@ from .cache_watch import CacheWatch, Surroundings
 from .cached_tokens import CachedTokens
 from .degradation_watch import DegradationMetrics, DegradationWatch
 from .fallback_watch import FallbackWatch
+from .health_file import HealthFile
 from .recovery_relay import RecoveryRelay
 from .routed_service import Member, Router, Service, judge_service, take_stale, worth_waiting_for
 from .stalls import stall_of
@@ -111,6 +113,9 @@ class EngineRuntime:
         )
         client = EngineClient(own.upstream, None)
         self.monitor = Monitor(own.name, client, config.health, own, services.health_metrics, hooks)
+        self._health_file = HealthFile(
+            services.incidents.ledger.state_dir, self.monitor, self._backend.admin_calls
+        )
         around = Surroundings(
             lambda: self._arguments,
             self._is_held,
@@ -146,7 +151,13 @@ class EngineRuntime:
             self._fallback_watch.client.api_key = self.monitor.client.api_key
 
     def work(self) -> list[Coroutine[None, None, None]]:
-        work = [self.monitor.run(), self.prober.run(), self.degradation.run()]
+        self._health_file.load()
+        work = [
+            self.monitor.run(),
+            self._health_file.run(),
+            self.prober.run(),
+            self.degradation.run(),
+        ]
         return [*work, self._fallback_watch.run()] if self._fallback_watch else work
 
     def take_over(self, pid: int | None, *, ready: bool, has_served: bool) -> None:
@@ -177,7 +188,8 @@ class EngineRuntime:
     @property
     def ready(self) -> bool:
         """Whether it has served and is in service. `/health` on the relay uses `in_service` too."""
-        return self.monitor.assessment.ready and self._relay.in_service
+        found = self.monitor.assessment
+        return found.ready and not found.keeps_clients_waiting and self._relay.in_service
 
     @property
     def identity(self) -> Identity | None:
@@ -191,9 +203,9 @@ class EngineRuntime:
         """The watched engines to which this router sends requests. Any other engine has none."""
         if self.role is not Role.ROUTER:
             return []
-        others = [each for each in self._named_or_all() if each.role is not Role.ROUTER]
-        paired = [each for each in others if each.role.is_disaggregated]
-        return paired if paired and self._own.peers is None else others
+        engines = self._services.engines
+        roles = {name: each.role for name, each in engines.items()}
+        return [engines[name] for name in behind_router(self._own.peers, roles)]
 
     def served_model(self) -> ServedModel:
         """A router serves the model of the engines behind it, and a fallback must have the same."""

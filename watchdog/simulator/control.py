@@ -33,6 +33,7 @@ class Control:
             "pid": os.getpid(),
             "ready": scheduler.ready,
             "paused": scheduler.paused,
+            "released": sorted(scheduler.released),
             "open_requests": scheduler.open_requests,
             "faults": msgspec.to_builtins(scheduler.faults),
         }
@@ -65,7 +66,7 @@ class Control:
         self._model.scripts.clear()
         self._model.reseed(faults.seed)
         self._journal.clear()
-        self._scheduler.paused = False
+        self._scheduler.paused, self._scheduler.released = False, frozenset()
         self._scheduler.flush_cache()
         self._scheduler.set_faults(faults)
         return await self._state(request)

@@ -29,6 +29,7 @@ class Faults(Struct, forbid_unknown_fields=True):
     health_status: Annotated[int, Meta(ge=200, le=599)] = 200
     token_delay: Seconds = 0.0
     first_token_delay: Seconds = 0.0
+    maintenance_delay: Seconds = 0.0
     slow_rank: Count | None = None
     slowdown: Annotated[float, Meta(gt=0)] = 1.0
     error_share: Share = 0.0

@@ -56,9 +56,9 @@ class _Stream:
             headers={"content-type": "text/event-stream; charset=utf-8"}
         )
 
-    async def send(self, data: bytes) -> None:
+    async def send(self, data: bytes, *, flush: bool = True) -> None:
         self._pending += data
-        if self._pending and self._scheduler.delivering:
+        if flush and self._pending and self._scheduler.delivering:
             await self.response.prepare(self._request)
             data, self._pending = bytes(self._pending), bytearray()
             await self.response.write(data)
@@ -97,7 +97,8 @@ class Generation:
                 entry.pieces += 1
                 if prompt.stream:
                     events = writer.piece(choice, piece, settled[choice] if last else None)
-                    await stream.send(preamble + events)
+                    is_due = (entry.pieces - 1) % prompt.stream_interval == 0
+                    await stream.send(preamble + events, flush=is_due)
                     preamble = b""
         await scheduler.until(lambda: scheduler.delivering)
         if asked.cut_after is not None and request.transport:

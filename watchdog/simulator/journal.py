@@ -20,6 +20,8 @@ class Entry(Struct):
     cancelled_at: float | None = None
     status: int | None = None
     body: dict[str, Any] | None = None
+    memory_released: bool = False
+    """It came while the memory was released, which would have crashed SGLang."""
     probe: bool = False
     kind: str | None = None
     """`healthy`, `scripted`, or the kind of bad turn; None until it is admitted."""

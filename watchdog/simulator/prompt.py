@@ -39,6 +39,7 @@ class Tool(NamedTuple):
 
 class _Sampling(Struct):
     max_new_tokens: Count | None = None
+    stream_interval: Count | None = None
     temperature: float | None = None
 
 
@@ -46,6 +47,7 @@ class _Fields(Struct):
     model: str | None = None
     stream: bool | None = None
     stream_options: dict[str, Any] | None = None
+    stream_interval: Count | None = None
     n: Annotated[int, Meta(ge=1, le=128)] | None = None
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
@@ -92,6 +94,8 @@ class Prompt:
         """The messages, as the units of the prefix cache."""
         sampling = fields.sampling_params or _Sampling(temperature=fields.temperature)
         self.temperature = 1.0 if sampling.temperature is None else sampling.temperature
+        self.stream_interval = sampling.stream_interval or fields.stream_interval or 1
+        """After its first piece, a stream is sent this many at a time."""
         limits = (
             fields.max_completion_tokens,
             fields.max_tokens,

@@ -42,6 +42,9 @@ class Scheduler:
         self.started = time.time()
         self.ready = False
         self.paused = False
+        self.released: frozenset[str] = frozenset()
+        """The kinds of memory that it is without."""
+        self._occupied = 0
         self._capacity = options.max_running_requests
         self._loads = [Load() for _ in range(options.dp_size)]
         self._frozen: dict[int, Load] = {}
@@ -90,6 +93,14 @@ class Scheduler:
         return sum(load.running + load.waiting for load in self._loads)
 
     @property
+    def running_requests(self) -> int:
+        return sum(load.running for load in self._loads)
+
+    @property
+    def any_rank_turns(self) -> bool:
+        return len(self._frozen) < len(self._loads)
+
+    @property
     def delivering(self) -> bool:
         return self.faults.wedge != "output"
 
@@ -97,10 +108,20 @@ class Scheduler:
         """Control messages go through each scheduler's loop, so they hang when one does."""
         await self.until(lambda: not any(map(self._blocked, range(len(self._loads)))))
 
+    async def occupy(self, seconds: float) -> None:
+        """Keep every scheduler's loop from turning for this long, once it has got the message."""
+        await self.ask_every_rank()
+        self._occupied += 1
+        self.notify()
+        await asyncio.sleep(seconds)
+        self._occupied -= 1
+        self.notify()
+
     def route(self, prompt: Prompt) -> int:
         if prompt.rank is None:
             return next(self._round_robin)
-        if not 0 <= prompt.rank < (size := len(self._loads)):
+        size = len(self._loads)
+        if not 0 <= prompt.rank < size:
             raise RequestError(400, f"routed_dp_rank={prompt.rank} out of range [0, {size})")
         return prompt.rank
 
@@ -157,13 +178,14 @@ class Scheduler:
 
     def _blocked(self, rank: int) -> bool:
         wedge = self.faults.wedge
-        return wedge == "engine" or (wedge == "rank" and rank == self.faults.wedged_rank)
+        whole = wedge == "engine" or self._occupied > 0
+        return whole or (wedge == "rank" and rank == self.faults.wedged_rank)
 
     def _decodes(self, rank: int) -> bool:
         return rank not in self._frozen and self.faults.wedge != "prefill"
 
     def _admits(self, rank: int) -> bool:
-        room = self._loads[rank].running < self._capacity
+        room = self._loads[rank].running < self._capacity and not self.released
         return self.ready and room and self._decodes(rank) and self.faults.wedge != "queue"
 
     def _count_long_prefill(self) -> None:

@@ -11,6 +11,7 @@ from .control import PREFIX, Control
 from .faults import Model
 from .generation import Generation, json_response
 from .journal import Entry, Journal
+from .maintenance import Maintenance
 from .options import Options
 from .prompt import APIS, RequestError
 from .scheduler import Scheduler
@@ -50,7 +51,7 @@ class Server:
     def _routes(self) -> list[web.RouteDef]:
         pages = {
             "/health": self._health,
-            "/health_generate": self._health,
+            "/health_generate": self._health_generate,
             "/ready": self._ready,
             "/ping": self._ready,
             "/server_info": self._server_info,
@@ -69,8 +70,7 @@ class Server:
             *(web.post(path, self._generate) for path in APIS),
             web.put("/generate", self._generate),
             web.post("/flush_cache", self._flush_cache),
-            web.post("/pause_generation", self._pause),
-            web.post("/continue_generation", self._pause),
+            *Maintenance(self._scheduler).routes(),
         ]
 
     @web.middleware
@@ -79,6 +79,7 @@ class Server:
         headers = {name.lower(): value for name, value in request.headers.items()}
         entry = request[_ENTRY] = Entry(request.method, request.path, headers)
         if request.path in APIS:
+            entry.memory_released = bool(self._scheduler.released)
             self._journal.generations.append(entry)
         elif not request.path.startswith(PREFIX):
             self._journal.others.append(entry)
@@ -117,6 +118,11 @@ class Server:
         scheduler = self._scheduler
         return web.Response(status=scheduler.faults.health_status if scheduler.ready else 503)
 
+    async def _health_generate(self, request: web.Request) -> web.Response:
+        """It passes as soon as any rank has something to say, and otherwise waits."""
+        await self._scheduler.until(lambda: self._scheduler.any_rank_turns)
+        return await self._health(request)
+
     async def _ready(self, request: web.Request) -> web.Response:
         if request.path == "/ready" and self._scheduler.paused:
             return web.Response(status=503)
@@ -153,10 +159,3 @@ class Server:
             await asyncio.sleep(0.01)
         self._scheduler.flush_cache()
         return web.Response(text="Cache flushed.\n")
-
-    async def _pause(self, request: web.Request) -> web.Response:
-        """Whatever `mode` is requested, this acts like SGLang's `in_place` pause."""
-        paused = self._scheduler.paused = request.path == "/pause_generation"
-        self._scheduler.notify()
-        message = f"Generation {'paused' if paused else 'continued'} successfully."
-        return json_response({"message": message, "status": "ok"})

@@ -44,7 +44,11 @@ _CAUSES = {
     "drops its connections. The engine may be down or still loading, or the proxy cannot reach it.",
     "process_gone": "The server exited. Its last log lines, or the kernel's, should say why.",
 }
-_TITLES = {IncidentKind.WEDGE: "The engine hangs", IncidentKind.DOWN: "The engine went down"}
+_TITLES = {
+    IncidentKind.WEDGE: "The engine hangs",
+    IncidentKind.DOWN: "The engine went down",
+    IncidentKind.PAUSED: "Clients wait for a paused engine",
+}
 
 
 def title(incident: Incident, evidence: Sequence[Evidence]) -> str:

@@ -48,12 +48,12 @@ class Canaries:
         self._open.clear()
         self._ended.clear()
 
-    async def finish(self, limit: float) -> None:
-        """Wait for the open canaries, and send no more until the caller's request can be seen."""
-        self._hushed_until = monotonic() + limit + self._context.settings().suspect_time
-        if self._open:
-            await asyncio.wait(self._open.values(), timeout=limit)
-        self._hushed_until = monotonic() + self._context.settings().suspect_time
+    @property
+    def are_open(self) -> bool:
+        return bool(self._open)
+
+    def hush(self, seconds: float) -> None:
+        self._hushed_until = monotonic() + seconds
 
     def note_server_answered(self, asked_at: float) -> None:
         """A canary that failed before this was refused, and was not lost with the engine."""

@@ -9,6 +9,7 @@ from ...engine.client import CanaryForm, EngineClient, Identity
 from ...engine.layout import Layout
 from ...engine.processes import ProcessTree
 from ...engine.roles import Role
+from ..facts import NEVER
 from ..metrics import HealthMetrics
 from ..settings import EngineHealthSettings, HealthSettings
 from .gpu_watch import GpuWatch
@@ -29,6 +30,8 @@ class ProbeContext:
     wake: asyncio.Event = field(default_factory=asyncio.Event)
     """A probe sets this to have the engine assessed at once."""
 
+    # Written by `Launch`.
+    calls_count_from: float = NEVER
     # Written by the HTTP probe.
     last_role: Role | None = None
     """An engine that is loading cannot say its role, and keeps the one that it had."""

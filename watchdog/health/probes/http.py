@@ -6,7 +6,7 @@ from time import monotonic
 from ...engine.client import Answer, ConnectionFailure
 from ...engine.roles import Role
 from ..assessment import HealthReason, State
-from ..rules.schedule import poll_is_due
+from ..rules.schedule import canary_is_safe, poll_is_due
 from .launch import EngineReplaced, Launch
 
 
@@ -19,6 +19,22 @@ async def poll(launch: Launch) -> float:
             await _check_health(launch)
             await _check_pause(launch)
     return launch.context.settings().poll_interval / 4
+
+
+async def ask_own_check(launch: Launch) -> float:
+    """Without canaries and counters, only the engine can say whether a silent stream is decoded."""
+    facts, settings = launch.facts, launch.context.settings()
+    if facts.role is not Role.ROUTER and any(
+        view.is_blind and view.due_since() is not None and canary_is_safe(view, after_restart=False)
+        for view in launch.views()
+        if view.age(view.delivered_at) >= settings.poll_interval
+    ):
+        answer = await launch.context.client.call("/health_generate", timeout=settings.wedged_after)
+        if answer.ok:
+            facts.health_passed_at = monotonic()
+        elif answer.status == 503 or answer.failure is ConnectionFailure.SILENT:
+            facts.health_failed_at = monotonic()
+    return settings.poll_interval / 2
 
 
 async def _call(launch: Launch, path: str) -> Answer:
@@ -41,6 +57,8 @@ def _note_connection(launch: Launch, answer: Answer, began: float) -> None:
     elif failure is not facts.connection_failure:
         facts.connection_failure, facts.failing_since = failure, began
         context.wake.set()
+    if failure is ConnectionFailure.REFUSED and launch.recalled:
+        launch.forget_before(began)
     if not failure:
         launch.canaries.note_server_answered(began)
 
@@ -57,6 +75,7 @@ async def _identify(launch: Launch) -> None:
         context.wake.set()
     elif 400 <= found.status < 500:
         # No canary is safe until the engine's role is known, so a later round asks again.
+        await _read_stats(launch)  # Its metrics need no key.
         facts.key_refused, facts.canary_usable = found.key_refused, False
 
 
@@ -86,6 +105,8 @@ async def _read_stats(launch: Launch) -> None:
         _note_connection(launch, Answer(200), began)
     if stats.finish_round():
         launch.arguments_read = False
+        launch.forget_before(began)
+    launch.check_memory()
     facts.has_served |= launch.found_running and stats.show_service
     return None
 
@@ -100,6 +121,8 @@ async def _check_health(launch: Launch) -> None:
     # If a gateway refuses this too, waiting would hold the clients' requests for ever.
     all_refused = 400 <= answer.status < 500 and all(status < 500 for status in refusals)
     facts.has_served = answer.ok or all_refused
+    if answer.ok and not launch.found_running:
+        facts.health_passed_at = monotonic()
 
 
 async def _check_pause(launch: Launch) -> None:

@@ -90,6 +90,10 @@ def _adopt(launch: Launch, tree: ProcessTree) -> None:
     context = launch.context
     if tree.confirmed and tree.launcher != context.last_tree.launcher:
         context.layout = Layout.from_command(tree.launcher)
+    if tree.confirmed:
+        launch.facts.calls_count_from = max(
+            launch.facts.calls_count_from, monotonic() - tree.processes[0].age()
+        )
     launch.tree = context.last_tree = tree.keeping_vanished(launch.tree)
 
 

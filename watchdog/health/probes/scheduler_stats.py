@@ -35,6 +35,10 @@ class SchedulerStats:
         return monotonic() - source.absent_at >= _ASK_AGAIN
 
     @property
+    def loads(self) -> dict[int, Load]:
+        return self._loads.last or self._metrics.last
+
+    @property
     def loads_have_counters(self) -> bool:
         return any(load.prefilled is not None for load in self._loads.last.values())
 

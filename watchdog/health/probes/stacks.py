@@ -85,7 +85,8 @@ class StackSampler:
         read = sum(name in seen and seen[name].site is not None for name in ranks)
         complete = read >= max(len(ranks), context.layout.ranks) and not context.silent_workers
         complete &= facts.has_served or not context.layout.may_have_more_ranks
-        sample = Sample(read_before, monotonic(), seen, complete)
+        has_all = len(ranks_among(seen)) >= context.layout.ranks and not context.silent_workers
+        sample = Sample(read_before, monotonic(), seen, complete, has_all)
         facts.samples = facts.samples.with_sample(sample, 2 * context.settings().suspect_time)
 
     def _observe(self, host: str, before: list[Stack], now: list[Stack]) -> dict[str, Observation]:

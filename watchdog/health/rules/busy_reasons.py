@@ -6,14 +6,16 @@ In each rule, `due` is the time since which the rank has owed progress.
 from typing import NamedTuple
 
 from ...engine.logs import LogEvent
+from ...engine.maintenance_routes import PAUSES
 from ...engine.roles import Role
 from ..assessment import HealthReason
 from ..facts import NEVER
 from .activity import STILL, Activity
 from .group import Group, name_ranks
-from .maintenance import Maintenance, latest_maintenance
+from .maintenance import Maintenance, awaited_since, latest_maintenance, standing_calls
 from .rank_view import RankView
 
+IS_PAUSED = "It has been paused."
 _COMPILE_LOG_LEAD = 5.0
 """A line about compiling still counts if it came this many seconds before progress was due."""
 _CANCELS_REMEMBERED = 3600.0
@@ -40,28 +42,44 @@ class BusyReason(NamedTuple):
 
 def by_maintenance(view: RankView, due: float) -> BusyReason | None:
     limits, facts = view.settings.busy_limits, view.facts
-    # A call that came when progress was already overdue, and got no answer, waits like the rest.
-    late = due + view.settings.suspect_time
-    calls = [call for call in facts.traffic.admin_calls if call.status or call.sent_at < late]
-    work = latest_maintenance(calls, facts.launched_at)
+    work = latest_maintenance(facts)
+    if work and view.stalled_before(work.since):
+        return None  # The HTTP server accepts a pause even if the ranks have long stopped.
     if work is None or (work.until is not None and work.until < due):
-        paused_at, resumed_at = (
-            facts.log_events.get(event, NEVER) for event in (LogEvent.PAUSED, LogEvent.RESUMED)
-        )
-        if facts.says_paused:
-            work = Maintenance(HealthReason.PAUSED, due, None)
-        elif paused_at > max(resumed_at, facts.launched_at):
-            work = Maintenance(HealthReason.PAUSED, paused_at, None)
-        else:
+        if not facts.says_paused or _paused_in_stall(view):
             return None
+        work = Maintenance(HealthReason.PAUSED, due, None)
     paused = work.reason is HealthReason.PAUSED
-    # A call to resume may have bypassed the relay, so a later token also ends a pause.
-    resumed = view.delivered_at > work.since + view.settings.suspect_time
-    if paused and work.until is None and resumed and not facts.says_paused:
-        return None
     until = work.since + (limits.paused if paused else limits.weight_update)
-    summary = "It has been paused." if paused else "Its weights are being updated."
+    summary = IS_PAUSED if paused else "Its weights are being updated."
     return BusyReason(work.reason, summary, min(until, work.until or until))
+
+
+def _paused_in_stall(view: RankView) -> bool:
+    """A pause that a hung engine never answers still makes it say that it is paused."""
+    calls = standing_calls(view.facts)
+    return any(call.path in PAUSES and view.stalled_before(call.sent_at) for call in calls)
+
+
+def update_may_run(view: RankView) -> bool:
+    """Whether a caller still waits for an update that the engine got while it worked.
+
+    No answer says that it was accepted, so this puts off the restart, but not the page.
+    """
+    sent_at = awaited_since(view.facts)
+    if sent_at is None or view.stalled_before(sent_at) or view.facts.is_silent:
+        return False
+    return view.age(sent_at) < view.settings.busy_limits.weight_update
+
+
+def by_own_check(view: RankView, due: float) -> BusyReason | None:
+    """The engine's own check passes whenever any output reaches its HTTP server."""
+    passed_at, limit = view.facts.health_passed_at, due + view.settings.busy_limits.queue_full
+    if passed_at <= due or not view.is_blind:
+        return None
+    summary = "A stream is silent, and the engine's own check passes."
+    stall = Stall(HealthReason.NO_PROGRESS, summary, False) if limit < passed_at else None
+    return BusyReason(HealthReason.QUEUE_FULL, summary, min(limit, passed_at), stall)
 
 
 def by_work_seen(view: RankView, group: Group, due: float) -> BusyReason | None:
@@ -139,9 +157,14 @@ def _slots_are_held(view: RankView, due: float) -> bool:
     rank, facts = view.rank, view.facts
     if not (rank.running and rank.waiting) or rank.prefill_at > due or view.streams:
         return False
-    if facts.log_events.get(LogEvent.LOST_ABORT, NEVER) > due:
+    # Any hang-up can log the line once. A request that runs on logs it again and again.
+    logged = facts.log_events.get(LogEvent.LOST_ABORT, NEVER)
+    if logged > due and view.age(logged) < view.settings.wedged_after:
         return True
+    # One request can fill many slots, so none that is open may have been admitted.
+    if any(request.sent_at <= rank.admitted_at for request in facts.traffic.requests):
+        return False
     since = max(view.now - _CANCELS_REMEMBERED, facts.launched_at)
-    ours = len(view.requests) + (rank.canary_due_since is not None)
+    ours = len(facts.traffic.requests) + (rank.canary_due_since is not None)
     all_ours_wait = len(facts.ranks) == 1 and ours <= rank.waiting
     return all_ours_wait and sum(at > since for at in facts.traffic.cancels) >= rank.running

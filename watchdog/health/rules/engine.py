@@ -10,6 +10,7 @@ from ..assessment import Assessment, HealthReason, RankAssessment, State
 from ..facts import NEVER, Facts
 from ..settings import HealthSettings
 from .group import Group
+from .maintenance import lasting_maintenance, may_have_released
 from .rank import judge_rank
 from .rank_view import RankView
 
@@ -21,6 +22,8 @@ _STORM_LEAD = 60.0
 _FAULT_LEAD = 600.0
 """A GPU fault that was logged this soon before a failure is named with it."""
 _MAX_FAULTS_NAMED = 3
+_STEP_LIMIT = 300.0
+"""SGLang's default for `watchdog_timeout`, for an engine that does not tell its own."""
 
 
 def assess(facts: Facts, settings: HealthSettings, now: float) -> Assessment:
@@ -29,17 +32,44 @@ def assess(facts: Facts, settings: HealthSettings, now: float) -> Assessment:
     else:
         found = _starting(facts, settings, now)
     answers = (max(r.answered_at, facts.output_at_rank(n)) for n, r in facts.ranks.items())
+    kept = _keeps_clients_waiting(facts, settings, found, now)
+    views = (RankView(facts, number, settings, now) for number in facts.ranks)
+    seen = facts.ranks_known and all(view.has_worked_since(facts.launched_at) for view in views)
     return replace(
         found,
         role=facts.role,
-        summary=found.summary + _gpu_faults(facts, found),
+        summary=found.summary + _gpu_faults(facts, found) + " Clients wait for it." * kept,
         follows_peer=_follows_peer(facts, found),
+        unconfirmed=bool(facts.failures) or not seen,
+        keeps_clients_waiting=kept,
         answered_at=min(answers, default=NEVER),
     )
 
 
+def is_under_maintenance(facts: Facts, found: Assessment) -> bool:
+    """A router is, for as long as it waits for an engine that is paused."""
+    if found.reason is HealthReason.WAITING_FOR_PEER and facts.role is Role.ROUTER:
+        return any(peer.reason is HealthReason.PAUSED for peer in facts.peers.values())
+    updated = found.reason is HealthReason.WEIGHT_UPDATE and lasting_maintenance(facts) is not None
+    return updated or found.reason is HealthReason.PAUSED
+
+
+def _keeps_clients_waiting(
+    facts: Facts, settings: HealthSettings, found: Assessment, now: float
+) -> bool:
+    """It ends a while after the last client has left, so that a new one can find the pause over."""
+    if facts.clients_kept is None or not is_under_maintenance(facts, found):
+        return False
+    first, last = facts.clients_kept
+    # An engine that has these clients too comes first, so that one pause gives one page.
+    limit = settings.wedged_after + settings.suspect_time * (facts.role is Role.ROUTER)
+    return facts.age(first, last) >= limit and facts.age(last, now) < settings.limit(None)
+
+
 def _follows_peer(facts: Facts, found: Assessment) -> bool:
     """A prefill or decode server that stands still beside a ready peer has a fault of its own."""
+    if facts.role is Role.ROUTER and found.reason is HealthReason.WAITING_FOR_PEER:
+        return any(peer.keeps_clients_waiting for peer in facts.peers.values())
     has_other = facts.role is not Role.ROUTER and any(p.ready for p in facts.peers.values())
     return found.reason is HealthReason.PEER_STUCK and not has_other
 
@@ -104,7 +134,7 @@ def _running(facts: Facts, settings: HealthSettings, now: float) -> Assessment:
         )
     canaries_ended = (max(r.canary_ok_at, r.canary_refused_at) for r in facts.ranks.values())
     heard = facts.traffic.last_output or max(canaries_ended) > NEVER
-    probed = facts.canary_usable and not facts.releases_memory
+    probed = facts.canary_usable and not (facts.releases_memory or may_have_released(facts))
     if worst.state is State.HEALTHY and probed and not heard:
         # Only its counters show that it once served. It may be hung, and calling it healthy would
         # resolve the open incident.
@@ -131,8 +161,10 @@ def _running(facts: Facts, settings: HealthSettings, now: float) -> Assessment:
         max((rank.still_for for rank in ranks if rank.restartable), default=0.0),
         ranks,
         trigger,
+        step_limit=(facts.step_limit or _STEP_LIMIT) if worst.may_compute else None,
     )
 
 
-def _severity(rank: RankAssessment) -> tuple[int, bool, bool, float]:
-    return _WORST_FIRST.index(rank.state), not rank.proven, not rank.restartable, -rank.stalled_for
+def _severity(rank: RankAssessment) -> tuple[int, bool, bool, bool, float]:
+    doubts = not rank.proven, not rank.restartable, rank.may_compute
+    return _WORST_FIRST.index(rank.state), *doubts, -rank.stalled_for

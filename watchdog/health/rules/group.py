@@ -10,6 +10,7 @@ from ...engine.sites import CallSite
 from ..facts import Facts
 from ..samples import SAMPLES_FOR_PROOF, Sample, Span
 from .activity import STILL, Activity, Observation
+from .gpu_work import GpuState
 
 _MAX_SITES_NAMED = 6
 _NUMBERED = re.compile(r"(.*?)(\d+)")
@@ -48,6 +49,17 @@ class Group:
     @property
     def is_seen(self) -> bool:
         return any(sample.complete and self._ranks_in(sample) for sample in self._samples)
+
+    @property
+    def gpus_are_read(self) -> bool:
+        """Whether the GPU of every rank has lately been told to work or not."""
+        return any(
+            sample.has_all_ranks
+            and ranks
+            and all(seen.gpu is not GpuState.UNKNOWN for seen in ranks)
+            for sample in self._samples
+            for ranks in [self._ranks_in(sample).values()]
+        )
 
     def last(self, activity: Activity) -> Seen | None:
         spans = {

@@ -7,8 +7,10 @@ from ...engine.roles import Role
 from ..assessment import HealthReason, RankAssessment, State
 from ..facts import NEVER
 from . import busy_reasons, router
+from .activity import Activity
 from .busy_reasons import BusyReason, Stall
 from .group import Group
+from .maintenance import is_paused
 from .rank_view import RankView
 from .transfer import judge_transfer
 
@@ -16,6 +18,7 @@ _PROCESS_FAULTS = {
     ProcessStatus.DEAD: HealthReason.PROCESS_DEAD,
     ProcessStatus.STOPPED: HealthReason.PROCESS_STOPPED,
 }
+_IN_A_STEP = (HealthReason.SCHEDULER_STALLED, HealthReason.NO_PROGRESS)
 
 
 def judge_rank(view: RankView) -> RankAssessment:
@@ -24,6 +27,9 @@ def judge_rank(view: RankView) -> RankAssessment:
         return transfer
     if due is None or not view.is_overdue(due):
         waited = view.age(due) if due else 0.0
+        if due is not None and (earlier := view.facts.earlier_failures.get(view.number)):
+            summary = "It had stalled under the last watchdog, and has not answered since."
+            return RankAssessment(view.number, State.SUSPECT, earlier.reason, summary)
         return _fails_everyone(view) or RankAssessment(view.number, *_on_time(view), False, waited)
     for status, reason in _PROCESS_FAULTS.items():
         if names := view.processes_that_are(status):
@@ -48,22 +54,42 @@ def _judge_silence(view: RankView, due: float) -> RankAssessment:
     ]
     stopped = Group(view.facts, view.number, max(due, rank.worked_at, rank.heartbeat_at or NEVER))
     stall = _name_stall(view, stopped, due)
+    may_update = busy_reasons.update_may_run(view)
     if stopped.is_out_of_step:
         summary = stopped.whereabouts(": the ranks are out of step").strip()
         stall = Stall(HealthReason.RANKS_OUT_OF_STEP, summary)
-        if not (work or any(busy and busy.until > view.now for busy in causes)):
+        if not (work or may_update or any(busy and busy.until > view.now for busy in causes)):
             age = view.age(due)
             return RankAssessment(view.number, State.WEDGED, stall.reason, summary, True, age)
     causes += [
         busy_reasons.by_collection(view, group, due),
         router.by_engines(view, due),
         busy_reasons.by_working(view, due),
+        busy_reasons.by_own_check(view, due),
     ]
     found = router.require_evidence(view, due, _busy_or_stalled(view, due, stall, causes))
     stalled = min(found.stalled_for, view.age(work.until if work else due))
     still_since = NEVER if stopped.is_out_of_step else stopped.still_since()
     still = 0.0 if still_since is None else min(stalled, view.age(still_since))
-    return replace(found, stalled_for=stalled, still_for=still)
+    in_step = found.reason in _IN_A_STEP and not (view.facts.on_cpu or stopped.gpus_are_read)
+    found = replace(found, stalled_for=stalled, still_for=still, may_compute=in_step)
+    if found.state is State.BUSY:
+        return found
+    released = any(seen.activity is Activity.RELEASED for seen in group.ranks.values())
+    if may_update or released or is_paused(view.facts):
+        why = "A call that may be at work has had no answer yet" if may_update else "It is paused"
+        found = replace(found, summary=f"{found.summary} {why}.", restartable=False)
+    return _with_earlier_stall(view, found)
+
+
+def _with_earlier_stall(view: RankView, found: RankAssessment) -> RankAssessment:
+    """The stall goes on from where the last watchdog process left it."""
+    if not (earlier := view.facts.earlier_failures.get(view.number)):
+        return found
+    stalled = found.stalled_for + earlier.stalled_for
+    state = State.WEDGED if stalled >= view.settings.wedged_after else found.state
+    still = found.still_for and found.still_for + earlier.still_for
+    return replace(found, state=state, stalled_for=stalled, still_for=still)
 
 
 def _busy_or_stalled(
@@ -101,6 +127,8 @@ def _on_time(view: RankView) -> tuple[State, HealthReason, str]:
     busy = busy_reasons.by_maintenance(view, view.now)
     if busy and busy.until > view.now:
         return State.BUSY, busy.reason, busy.summary
+    if is_paused(view.facts):
+        return State.BUSY, HealthReason.PAUSED, busy_reasons.IS_PAUSED
     if view.facts.key_refused:
         summary = "It refuses the watchdog's probes: set api_key."
         return State.HEALTHY, HealthReason.KEY_REFUSED, summary
@@ -143,6 +171,10 @@ def _name_stall(view: RankView, group: Group, due: float) -> Stall:
     if view.heartbeat_is_fresh and rank.waiting:
         summary = f"The scheduler turns, but admits none of the {rank.waiting} requests that wait."
         return Stall(HealthReason.QUEUE_STALLED, summary)
+    if view.is_blind and rank.canary_due_since is None:
+        # Its client may have asked for the silence, so something else must show a stop.
+        shown = facts.health_failed_at > due or group.still_since() is not None
+        return Stall(HealthReason.NO_PROGRESS, f"A stream has stopped.{where}", shown)
     if rank.heartbeat_at is None:
         summary = f"No token comes, and a canary does not return.{where}"
         return Stall(HealthReason.NO_PROGRESS, summary)

@@ -5,6 +5,7 @@ from ...engine.processes import ProcessStatus
 from ..facts import NEVER, Facts
 from ..settings import HealthSettings
 from .group import Group
+from .maintenance import is_paused, may_hold_back_requests
 
 
 class RankView:
@@ -43,6 +44,32 @@ class RankView:
         beat = self.rank.heartbeat_at
         return 0.0 if beat is None else self.facts.age(beat, self.rank.read_at)
 
+    @property
+    def is_blind(self) -> bool:
+        """Whether neither a canary nor a counter can say that the rank works."""
+        return (
+            not self.canary_usable and self.rank.heartbeat_at is None and self.rank.running is None
+        )
+
+    def stalled_before(self, at: float) -> bool:
+        """Whether the present stall had been noticed by then, and the rank has not worked since."""
+        noticed = self.rank.suspect_since
+        if self.number in self.facts.earlier_failures:
+            noticed = self.facts.launched_at - self.facts.earlier_failures[self.number].stalled_for
+        return noticed is not None and noticed < at and self.rank.worked_at < at
+
+    def has_worked_since(self, at: float, *, by_canary: bool = True) -> bool:
+        """Whether the engine's own signs show it. A rank that a client names is not one."""
+        facts, rank = self.facts, self.rank
+        signs = [facts.output_at if len(facts.ranks) == 1 or not by_canary else NEVER]
+        if by_canary:
+            signs += [facts.health_passed_at] * (len(facts.ranks) == 1)
+            signs += [rank.canary_ok_at] * (rank.answered_at > NEVER)
+        if rank.canary_due_since is None and rank.worked_at > at:
+            # What a rank computes may never arrive, so something must have come out too.
+            signs.append(facts.output_at)
+        return max(signs) > at
+
     def waiting_since(self) -> float | None:
         """Since when a client's request has seen no progress here, or None if none is open."""
         facts, marks = self.facts, []
@@ -57,30 +84,31 @@ class RankView:
         return min(marks, default=None)
 
     def output_is_stuck(self, due: float) -> bool:
-        """Whether tokens are decoded, and clients' requests that must have some get none.
+        """Whether tokens are decoded, nothing arrives, and a canary that has had its turn is lost.
 
-        One move of the counter may be a late update. A request that the engine has queued or
-        retracted is rightly silent, so more of them must be silent than its queues can hold.
+        One move of the counter may be a late update. A silent stream alone shows nothing, since
+        its client may have asked for its tokens in large pieces.
         """
-        ranks, decoded = self.facts.ranks.values(), self.rank.decode_times
-        decoding = len(decoded) == 3 and decoded[0] > due
-        if not (decoding and self.is_overdue(self.facts.output_at)):
+        facts, rank, ranks = self.facts, self.rank, self.facts.ranks.values()
+        decoding = len(rank.decode_times) == 3 and rank.decode_times[0] > due
+        if not (decoding and self.is_overdue(facts.output_at)) or rank.canary_due_since is None:
             return False
-        # The requests that showed it may have been moved since, which cures nothing.
-        if self.rank.output_stuck_at > max(self.delivered_at, self.facts.output_at):
+        # The requests that showed it may have been moved since, which cures nothing. But a queue
+        # that has not moved since may hold the canary, and have been reported late.
+        stands = rank.waiting and rank.admitted_at <= rank.output_stuck_at
+        may_be_queued = stands and self.has_plain_stream
+        if rank.output_stuck_at > max(self.delivered_at, facts.output_at) and not may_be_queued:
             return True
-        if any(rank.waiting is None or rank.running is None for rank in ranks):
+        if any(each.waiting is None or each.waiting or each.running is None for each in ranks):
             return False
-        waiting = sum(rank.waiting or 0 for rank in ranks)
-        running = sum(rank.running or 0 for rank in ranks)
+        # The canary may be in a queue that the engine does not count, as when a weight update
+        # waits for the running requests. It is not if others still get through.
+        emptied_at = rank.canary_admitted_at or due
+        gets_through = rank.admitted_at > emptied_at + self.settings.suspect_time
         silent = [r for r in self.all_requests if self.is_overdue(r.sent_at)]
-        # A request that has not begun may be in a queue that the engine does not count, as when a
-        # weight update waits for the running ones. It counts only if others still get through.
-        emptied_at = self.rank.canary_admitted_at or due
-        gets_through = self.rank.admitted_at > emptied_at + self.settings.suspect_time
         admitted = sum(gets_through or r.last_output is not None for r in silent)
-        lost = not waiting and admitted > running
-        return lost or sum(map(_owes_tokens, silent)) > waiting
+        lost = admitted > sum(each.running or 0 for each in ranks)
+        return lost or (any(map(_owes_tokens, silent)) and not may_hold_back_requests(facts))
 
     def due_since(self) -> float | None:
         """Since when a request that the engine has accepted is owed progress, or None."""
@@ -92,8 +120,14 @@ class RankView:
             marks.append(max(waiting_since, rank.canary_refused_at))
         if rank.canary_due_since is not None:
             marks.append(rank.stalled_since)
-        if self.has_plain_stream and (rank.canary_due_since is not None or not self.canary_usable):
+        if self.has_plain_stream and rank.canary_due_since is not None:
             marks.append(NEVER)
+        elif self.has_plain_stream and not self.canary_usable:
+            # The stream may be at any rank, and is rightly silent for as long as one decodes.
+            decoded_at = (each.decode_at for each in self.facts.ranks.values())
+            marks.append(max(self.facts.output_at, *decoded_at))
+        if is_paused(self.facts):  # No canary is sent then.
+            marks.append(waiting_since)
         if not self.canary_usable:
             marks += self._stopped_since(waiting_since)
         owed = [mark for mark in marks if mark is not None]

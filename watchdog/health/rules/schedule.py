@@ -6,11 +6,12 @@ asked seldom, and it is asked closely only while there is doubt.
 
 from collections.abc import Iterable
 
+from ...engine.maintenance_routes import PAUSES
 from ...engine.roles import Role
 from ..assessment import Assessment, HealthReason, State
 from ..facts import NEVER
 from . import busy_reasons
-from .maintenance import latest_maintenance
+from .maintenance import is_paused, may_have_released
 from .rank_view import RankView
 from .router import can_serve
 
@@ -50,17 +51,31 @@ def canary_is_safe(view: RankView, *, after_restart: bool) -> bool:
     """A request to an engine that has released its memory can crash it."""
     facts = view.facts
     busy = busy_reasons.by_maintenance(view, view.now)
-    if busy and busy.until > view.now:
+    if is_paused(facts) or (busy and busy.until > view.now):
         return False
     # A release that bypasses the relay cannot be seen in time. Only an idle engine is released.
-    calls = facts.traffic.admin_calls
-    released_unseen = facts.releases_memory and not latest_maintenance(calls, facts.launched_at)
-    return not (released_unseen and facts.has_served and not (view.all_requests or after_restart))
+    is_told = any(call.accepted and call.path in PAUSES for call in facts.traffic.admin_calls)
+    unseen = facts.releases_memory and facts.has_served and not (is_told or after_restart)
+    behind = facts.peers.values() if facts.role is Role.ROUTER else ()
+    if unseen or may_have_released(facts) or any(e.reason is HealthReason.PAUSED for e in behind):
+        # Beside a request that the engine has taken, one more does no harm.
+        return any(view.age(r.sent_at) >= view.settings.poll_interval for r in view.all_requests)
+    return True
+
+
+def call_needs_canary(view: RankView) -> bool:
+    """Whether a maintenance call waits, and nothing has shown yet that the rank works."""
+    since = view.facts.call_waits_since
+    if since is None or not (view.facts.has_served and view.canary_usable):
+        return False
+    return max(view.rank.canary_sent_at, view.facts.output_at) < since
 
 
 def canary_is_due(view: RankView, last_ended: float) -> bool:
     """Whether to send a canary now. The more doubt there is about the rank, the sooner."""
     facts, rank, soon = view.facts, view.rank, view.settings.poll_interval
+    if facts.call_waits_since is not None:
+        return call_needs_canary(view) and view.now - max(last_ended, facts.output_at) >= soon / 4
     if not facts.has_served:
         return view.now - last_ended >= (view.settings.suspect_time if rank.canary_status else soon)
     if facts.canary_wanted_after is not None:
@@ -70,8 +85,11 @@ def canary_is_due(view: RankView, last_ended: float) -> bool:
     frozen = view.frozen_for >= 2 * soon and rank.read_at > last_ended
     troubled = view.has_faulty_process or facts.connection_failure or rank.canary_due_since
     in_doubt = troubled or (view.canary_usable and (view.has_plain_stream or waits or frozen))
-    gap = soon if in_doubt else view.settings.calm_interval
-    return view.now - max(last_ended, view.output_at) >= gap
+    calm = view.settings.calm_interval
+    gap = soon if in_doubt or view.number in facts.failures else calm
+    # Output is put down to one of several ranks only on its client's word.
+    is_unchecked = len(facts.ranks) > 1 and view.now - last_ended >= calm
+    return is_unchecked or view.now - max(last_ended, view.output_at) >= gap
 
 
 def canary_is_lost(view: RankView, sent_at: float, state: State) -> bool:

@@ -22,6 +22,7 @@ _ALERT_NAMES = {
     IncidentKind.LEAK_SPIKE: "SGLangLeakSpike",
     IncidentKind.CORRUPTION: "SGLangCorruption",
     IncidentKind.DEGRADED: "SGLangDegraded",
+    IncidentKind.PAUSED: "SGLangEnginePaused",
     IncidentKind.GAVE_UP: "SGLangRecoveryGaveUp",
     TEST: "SGLangWatchdogTest",
 }
