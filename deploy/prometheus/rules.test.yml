@@ -247,6 +247,23 @@ tests:
     alert_rule_test:
       - {eval_time: 2m, alertname: SGLangDegraded}
 
+  - name: a pause that keeps clients waiting fires and resolves
+    interval: 30s
+    input_series:
+      - series: sglang_watchdog_open_incidents{instance="gpu1:30081", engine="main", kind="paused"}
+        values: 0 0 1x4 0x10
+    alert_rule_test:
+      - {eval_time: 30s, alertname: SGLangEnginePaused}
+      - eval_time: 1m
+        alertname: SGLangEnginePaused
+        exp_alerts:
+          - exp_labels: {instance: "gpu1:30081", engine: main, kind: paused, severity: error}
+            exp_annotations:
+              summary: main at gpu1:30081 is paused, and clients wait
+              description: It is not restarted for this. Resume it, or move the traffic.
+              runbook_url: http://gpu1:30081/runbook#paused
+      - {eval_time: 5m, alertname: SGLangEnginePaused}
+
   - name: giving up fires and resolves
     interval: 30s
     input_series:

@@ -1,6 +1,6 @@
 # Alerts for sglang-watchdog. Scrape it under the job name `sglang-watchdog`, every 30 s or faster.
 #
-# The first six alerts follow the watchdog's own incidents, so they agree with the pages that it
+# The first seven alerts follow the watchdog's own incidents, so they agree with the pages that it
 # sends itself, and use the thresholds in its config. Each also watches the count of opened
 # incidents, to catch an incident that opens and resolves between two scrapes. An engine or
 # router that only waits for a failed engine has no incident, so one fault fires one alert.
@@ -91,6 +91,17 @@ groups:
             Tokens take {{ . | first | value | printf "%.1f" }} times as long as usual. {{ end -}}
             It is not restarted for this. The status page at {{ $labels.instance }} has the figures.
           runbook_url: http://{{ $labels.instance }}/runbook#degraded
+
+      - alert: SGLangEnginePaused
+        expr: |
+          max_over_time(sglang_watchdog_open_incidents{kind="paused"}[1m]) > 0
+            or increase(sglang_watchdog_incidents_total{kind="paused"}[1m]) > 0
+        labels:
+          severity: error
+        annotations:
+          summary: "{{ $labels.engine }} at {{ $labels.instance }} is paused, and clients wait"
+          description: It is not restarted for this. Resume it, or move the traffic.
+          runbook_url: http://{{ $labels.instance }}/runbook#paused
 
       - alert: SGLangRecoveryGaveUp
         expr: |

@@ -143,7 +143,7 @@ def test_random_clients_harm_no_sound_engine_and_hide_no_wedge(seed):
         resume()
         http.post(watched.url + CHAT, json=HELLO, headers=WITH_KEY).raise_for_status()
         watched.wait_state("healthy")
-        assert not watched.restarted and not watched.status()["recovery"]["remedies"]
+        assert not watched.restarted and watched.metric("spike_remedies_total") == 0
         assert {page["kind"] for page in watched.pager.pages()} <= {"paused"}
 
         with in_background(keep_asking, *clients(may_pause=False)):

@@ -374,6 +374,25 @@ def test_a_transfer_queue_that_only_grows_is_a_wedge(timestamps):
     assert 175 < transfer(lambda second: 1 + second // 10, timestamps=timestamps) < 200
 
 
+def test_a_stalled_transfer_is_over_only_when_tokens_are_decoded_again():
+    """The engine drops the requests that wait after a while, and canaries skip the transfer."""
+
+    async def scenario(engine):
+        engine.peers = {"prefill": Assessment(State.HEALTHY, HealthReason.IDLE, "")}
+        for queued in *range(1, 9), 0, 0, 0:
+            engine.load = engine.load | {"disaggregation": {"decode_transfer_queue_reqs": queued}}
+            await engine.wait(10)
+        before = engine.monitor.assessment
+        engine.counters_move, engine.load = True, engine.load | {"num_running_reqs": 1}
+        await engine.wait(15)
+        return "wedged" in engine.states, before.state, before.works
+
+    engine = VirtualEngine()
+    engine.ranks = dict.fromkeys(engine.ranks, LOOP | {"gpu": "idle"})
+    assert engine.play(scenario, role="decode") == (True, "healthy", False)
+    assert engine.changes[-1].works
+
+
 def test_an_orphaned_request_is_left_to_the_engines_own_time_out():
     assert transfer(lambda second: int(second < 310)) is None
 

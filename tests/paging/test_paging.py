@@ -5,6 +5,7 @@ import base64
 import contextlib
 import hmac
 import json
+import time
 
 import pytest
 from prometheus_client import CollectorRegistry
@@ -200,6 +201,16 @@ async def test_rejected_pages_are_dropped_when_their_incident_ended_long_ago(tmp
             ledger.resolve(incident, "It serves.")
             await eventually(lambda: not ledger.pager.status()[0]["waiting"])
     assert len(server.requests) == 2
+
+
+async def test_a_wall_clock_that_jumps_ahead_drops_no_page(tmp_path, monkeypatch):
+    with Receiver(500) as server:
+        async with ledger_for(tmp_path, {"url": server.url}) as ledger:
+            ledger.resolve(page(ledger), "It serves.")
+            await eventually(lambda: server.requests)
+            monkeypatch.setattr(time, "time", lambda real=time.time: real() + 40 * 86400)
+            await eventually(lambda: not ledger.pager.status()[0]["waiting"])
+    assert [body["status"] for body in server.bodies()] == ["firing", "resolved"]
 
 
 async def test_a_whsec_secret_is_decoded(tmp_path):

@@ -1,3 +1,4 @@
+import time
 from dataclasses import replace
 
 import msgspec
@@ -200,3 +201,10 @@ async def test_a_damaged_history_counts_as_a_restart_and_a_newer_one_is_refused(
     (tmp_path / "recovery.json").write_text('{"version": 99}')
     with pytest.raises(UserError, match="newer"):
         HistoryFile(tmp_path, ["e"])
+
+
+async def test_a_wall_clock_that_is_ahead_at_the_start_ends_no_pause(tmp_path, monkeypatch):
+    until = time.monotonic() + 600
+    await HistoryFile(tmp_path, ["e"]).update(["e"], lambda old: old.paused(until))
+    monkeypatch.setattr(time, "time", lambda real=time.time: real() + 40 * 86400)
+    assert HistoryFile(tmp_path, ["e"]).records["e"].is_paused(time.monotonic())

@@ -78,6 +78,7 @@ class Outbox:
         self._rejected: dict[tuple[str, str], str] = {}
         """Why each page was set aside, by its incident and key. It stays among `pages`."""
         self._sending: Page | None = None
+        self._clock_ahead = time.time() - time.monotonic()
         self._repeated: dict[str, Page] = {}
         self._repeated_at = -float("inf")
         self._failures = 0
@@ -217,7 +218,8 @@ class Outbox:
     def _ended_long_ago(self, page: Page) -> bool:
         """Whether to give up on a page, because its incident resolved over `retry_for` ago."""
         ends = [other.resolved_at for other in self._pages_of(page.incident)]
-        return any(end and time.time() > end + self._settings.retry_for for end in ends)
+        now = min(time.time(), time.monotonic() + self._clock_ahead)  # A jump ahead ages nothing.
+        return any(end and now > end + self._settings.retry_for for end in ends)
 
     def _make_room(self) -> None:
         """Drop the oldest resolved incident, unless a page of it may be in flight."""

@@ -32,6 +32,15 @@ class _Header(msgspec.Struct):
 class _File(_Header):
     engines: dict[str, RestartHistory]
     """In the file, times are in seconds since the epoch."""
+    boot: str = ""
+    ahead: float = 0.0
+    """How far those were ahead of the monotonic clock, which goes on until the next boot."""
+
+
+def _boot_id() -> str:
+    with contextlib.suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return ""
 
 
 def stored_load_time(state_dir: Path, name: str) -> float | None:
@@ -45,13 +54,14 @@ def stored_load_time(state_dir: Path, name: str) -> float | None:
 class HistoryFile:
     """Each engine's history. The copy in memory is authoritative, and `save` writes it out.
 
-    Times are monotonic in memory, so a clock that is set while the watchdog runs changes nothing.
+    Times are monotonic in memory, so a clock that is set changes nothing until the next boot.
     """
 
     def __init__(self, state_dir: Path, engines: Iterable[str]) -> None:
         self._path = state_dir / _NAME
         self._reserve = state_dir / "recovery.reserve"
         self._writer = ThreadPoolExecutor(1, "history")
+        self._boot = _boot_id()
         self.records = self._load(list(engines))
         self.problem: str | None = None
         """Why the last `save` failed, or None if it succeeded."""
@@ -67,7 +77,7 @@ class HistoryFile:
         now = time.time()
         ahead = now - time.monotonic()
         engines = {name: record.shifted(ahead, now) for name, record in self.records.items()}
-        data = msgspec.json.format(msgspec.json.encode(_File(VERSION, engines)))
+        data = msgspec.json.format(msgspec.json.encode(_File(VERSION, engines, self._boot, ahead)))
         try:
             async with asyncio.timeout(_WRITE_TIMEOUT):
                 await asyncio.wrap_future(self._writer.submit(self._write, data))
@@ -84,21 +94,22 @@ class HistoryFile:
             return dict.fromkeys(names, RestartHistory())
         except OSError as error:
             raise UserError(f"cannot read {self._path}: {error.strerror}") from None
+        now = time.monotonic()
+        behind = now - time.time()
         try:
             if (version := msgspec.json.decode(data, type=_Header).version) > VERSION:
                 raise UserError(
                     f"{self._path} has format {version}, from a newer sglang-watchdog; "
                     "upgrade, or delete the file to forget the restart history"
                 )
-            stored = msgspec.json.decode(data, type=_File).engines
+            file = msgspec.json.decode(data, type=_File)
+            stored, behind = file.engines, -file.ahead if file.boot == self._boot != "" else behind
         except (ValueError, msgspec.MsgspecError, RecursionError) as error:
             log.warning("the restart history is damaged", path=str(self._path), error=str(error))
             with contextlib.suppress(OSError):
                 write_private(self._path.with_suffix(".damaged"), data)
             # Every restart writes the file, so assume the worst: a restart at its last change.
             stored = dict.fromkeys(names, RestartHistory().attempted(Remedy.RESTART, written_at))
-        now = time.monotonic()
-        behind = now - time.time()
         loaded = {name: record.shifted(behind, now) for name, record in stored.items()}
         return dict.fromkeys(names, RestartHistory()) | loaded
 

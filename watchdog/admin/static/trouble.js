@@ -55,6 +55,7 @@ export function troublesOf(engine, status) {
     const text = [lasted >= 1 && `It has lasted ${span(lasted)}.`, hasFailed(engine) && restartOutlook(recovery), engine.reason];
     add(began.length ? "red" : STATE_TONES[state], state, text.filter(Boolean).join(" "), ...OUTAGES);
   }
+  if (engine.keeps_clients_waiting) add("red", "engine paused", engine.reason, "paused");
   if (integrity.corruption) add("red", "corruption", integrity.corruption, "corruption");
   if (quality.spiking) add("red", "leak spike", spikeFigures(quality), "leak_spike");
   if (degradation) add("red", "degraded", degradation.summary, "degraded");
@@ -69,7 +70,7 @@ export function troublesOf(engine, status) {
     if (in_force) add("amber", "remedy", `In force: ${words(remedy)}. ${summary}`);
   }
   if (recovery.drained) add("amber", "drained", "New requests are refused until `sglang-watchdog undrain`.");
-  else if (!engine.ready && !(state in STATE_TONES)) add("amber", "not ready", "It is out of service for now.");
+  else if (!engine.ready && !(state in STATE_TONES) && !engine.keeps_clients_waiting) add("amber", "not ready", "It is out of service for now.");
   if (recovery.paused) add("blue", "paused", pauseSentence(recovery, status.now));
   return found.sort((a, b) => TONES.indexOf(a.tone) - TONES.indexOf(b.tone));
 }

@@ -66,8 +66,9 @@ class RankView:
             signs += [facts.health_passed_at] * (len(facts.ranks) == 1)
             signs += [rank.canary_ok_at] * (rank.answered_at > NEVER)
         if rank.canary_due_since is None and rank.worked_at > at:
-            # What a rank computes may never arrive, so something must have come out too.
-            signs.append(facts.output_at)
+            # What a rank computes may never arrive. Where the relay can tell, it must have.
+            is_relayed = facts.output_at > NEVER or self.all_requests
+            signs.append(facts.output_at if is_relayed else rank.worked_at)
         return max(signs) > at
 
     def waiting_since(self) -> float | None:
