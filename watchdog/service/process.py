@@ -18,6 +18,7 @@ import uvloop
 from ..admin.server import AdminServer
 from ..common import systemd
 from ..common.address import Address, listen_on
+from ..common.allocator import map_large_blocks
 from ..common.errors import UserError
 from ..common.logs import configure_logging, describe_fault, set_log_level
 from ..common.state_dir import default_state_dir, lock_state_dir
@@ -165,6 +166,7 @@ def _freeze_heap() -> None:
     """
     gc.freeze()
     gc.collect()
+    map_large_blocks()
 
 
 def _status_after(task: asyncio.Task[object]) -> int:
