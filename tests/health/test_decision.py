@@ -255,7 +255,7 @@ TABLE = {
         ),
         "wedged output_stuck",
     ),
-    "L11": (
+    "L5 with silent streams": (
         engine(
             turning(19, running=8, waiting=1, **DECODING), traffic=traffic(*[request(60, 20)] * 8)
         ),

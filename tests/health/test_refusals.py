@@ -231,6 +231,18 @@ def test_a_silent_stream_is_stuck_only_if_it_cannot_be_in_the_queue(waiting, res
     assert engine.monitor.assessment.reason == ("output_stuck" if restarted else "queue_full")
 
 
+def test_a_full_engine_without_counters_is_not_restarted_while_its_own_check_passes():
+    async def scenario(engine):
+        engine.card, engine.routes = None, {"/v1/loads": 404}
+        await engine.serve()
+        engine.streaming, engine.routes[CANARY] = False, LATE
+        await engine.wait(900)
+        return engine.restarted_at, await engine.hang()
+
+    restarted_while_full, seconds = VirtualEngine().play(scenario)
+    assert restarted_while_full is None and seconds is not None
+
+
 async def strand_requests_and_move_them(engine):
     """More requests are silent than the scheduler holds, and then the fallback takes them."""
     await engine.wait(5)

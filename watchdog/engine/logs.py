@@ -7,7 +7,7 @@ error quotes, a name in a stack dump, or a flag among the server's arguments.
 import re
 from enum import StrEnum
 
-from .maintenance_routes import PAUSES
+from ..common.maintenance_routes import PAUSES
 
 MAX_LINE = 400
 

@@ -128,7 +128,7 @@ class Facts:
     """When clients were first and last seen to wait during the present maintenance."""
     health_passed_at: float = NEVER
     health_failed_at: float = NEVER
-    """When the engine's own check last passed and failed. It is asked if nothing else can be."""
+    """When the engine's own check last passed and failed. It is asked if it has no counters."""
     failures: dict[int, Failure] = field(default_factory=dict)
     """The ranks that have stalled, and have not been seen to work since."""
     earlier_failures: dict[int, Failure] = field(default_factory=dict)

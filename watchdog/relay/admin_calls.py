@@ -6,8 +6,8 @@ from urllib.parse import parse_qs, unquote
 
 import msgspec
 
+from ..common import maintenance_routes as routes
 from ..common.traffic import AdminCall
-from ..engine import maintenance_routes as routes
 from .http.messages import HttpRequest
 
 _TAGS_IN_BODY = ("/release_memory_occupation", "/resume_memory_occupation")

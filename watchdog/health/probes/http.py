@@ -22,10 +22,12 @@ async def poll(launch: Launch) -> float:
 
 
 async def ask_own_check(launch: Launch) -> float:
-    """Without canaries and counters, only the engine can say whether a silent stream is decoded."""
+    """Without counters, only the engine can say whether silent requests are being decoded."""
     facts, settings = launch.facts, launch.context.settings()
     if facts.role is not Role.ROUTER and any(
-        view.is_blind and view.due_since() is not None and canary_is_safe(view, after_restart=False)
+        not view.has_counters
+        and view.due_since() is not None
+        and canary_is_safe(view, after_restart=False)
         for view in launch.views()
         if view.age(view.delivered_at) >= settings.poll_interval
     ):

@@ -5,8 +5,8 @@ In each rule, `due` is the time since which the rank has owed progress.
 
 from typing import NamedTuple
 
+from ...common.maintenance_routes import PAUSES
 from ...engine.logs import LogEvent
-from ...engine.maintenance_routes import PAUSES
 from ...engine.roles import Role
 from ..assessment import HealthReason
 from ..facts import NEVER
@@ -70,6 +70,16 @@ def update_may_run(view: RankView) -> bool:
     if sent_at is None or view.stalled_before(sent_at) or view.facts.is_silent:
         return False
     return view.age(sent_at) < view.settings.busy_limits.weight_update
+
+
+def may_be_full(view: RankView, due: float) -> bool:
+    """Whether the canary may only be queued, at an engine whose queue cannot be seen.
+
+    The engine's own check also passes in some hangs, so this puts off the restart, not the page.
+    """
+    passed_at = view.facts.health_passed_at
+    passes = passed_at > max(due, view.facts.health_failed_at) and not view.has_counters
+    return passes and view.age(due) < view.settings.busy_limits.queue_full
 
 
 def by_own_check(view: RankView, due: float) -> BusyReason | None:

@@ -6,8 +6,8 @@ Only what the engine has accepted counts, and only until it is seen to serve aga
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ...common import maintenance_routes as routes
 from ...common.traffic import AdminCall
-from ...engine import maintenance_routes as routes
 from ...engine.logs import LogEvent
 from ..assessment import HealthReason
 from ..facts import NEVER, Facts

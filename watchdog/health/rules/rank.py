@@ -76,8 +76,12 @@ def _judge_silence(view: RankView, due: float) -> RankAssessment:
     if found.state is State.BUSY:
         return found
     released = any(seen.activity is Activity.RELEASED for seen in group.ranks.values())
-    if may_update or released or is_paused(view.facts):
-        why = "A call that may be at work has had no answer yet" if may_update else "It is paused"
+    doubts = {
+        "It is paused": released or is_paused(view.facts),
+        "A call that may be at work has had no answer yet": may_update,
+        "Its own check passes, so its queue may only be full": busy_reasons.may_be_full(view, due),
+    }
+    if why := next(filter(doubts.get, doubts), None):
         found = replace(found, summary=f"{found.summary} {why}.", restartable=False)
     return _with_earlier_stall(view, found)
 

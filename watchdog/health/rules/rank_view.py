@@ -45,11 +45,13 @@ class RankView:
         return 0.0 if beat is None else self.facts.age(beat, self.rank.read_at)
 
     @property
+    def has_counters(self) -> bool:
+        return self.rank.heartbeat_at is not None or self.rank.running is not None
+
+    @property
     def is_blind(self) -> bool:
         """Whether neither a canary nor a counter can say that the rank works."""
-        return (
-            not self.canary_usable and self.rank.heartbeat_at is None and self.rank.running is None
-        )
+        return not (self.canary_usable or self.has_counters)
 
     def stalled_before(self, at: float) -> bool:
         """Whether the present stall had been noticed by then, and the rank has not worked since."""
@@ -61,10 +63,13 @@ class RankView:
     def has_worked_since(self, at: float, *, by_canary: bool = True) -> bool:
         """Whether the engine's own signs show it. A rank that a client names is not one."""
         facts, rank = self.facts, self.rank
-        signs = [facts.output_at if len(facts.ranks) == 1 or not by_canary else NEVER]
-        if by_canary:
-            signs += [facts.health_passed_at] * (len(facts.ranks) == 1)
-            signs += [rank.canary_ok_at] * (rank.answered_at > NEVER)
+        is_alone, signs = len(facts.ranks) == 1, [NEVER]
+        if is_alone or not by_canary:
+            signs.append(facts.output_at)
+        if by_canary and rank.answered_at > NEVER:
+            signs.append(rank.canary_ok_at)
+        if by_canary and is_alone and not self.canary_usable:
+            signs.append(facts.health_passed_at)
         if rank.canary_due_since is None and rank.worked_at > at:
             # What a rank computes may never arrive. Where the relay can tell, it must have.
             is_relayed = facts.output_at > NEVER or self.all_requests

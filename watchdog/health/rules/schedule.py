@@ -6,7 +6,7 @@ asked seldom, and it is asked closely only while there is doubt.
 
 from collections.abc import Iterable
 
-from ...engine.maintenance_routes import PAUSES
+from ...common.maintenance_routes import PAUSES
 from ...engine.roles import Role
 from ..assessment import Assessment, HealthReason, State
 from ..facts import NEVER
