@@ -28,6 +28,8 @@ class _Worker(greenlet):
     work: Callable[[], Any] | None = None
     """None once it is done."""
     result: Any = None
+    has_room = True
+    wants_room = False
 
 
 def _serve() -> None:
@@ -62,9 +64,17 @@ class Job(Generic[T]):
     __slots__ = ("_worker", "result")
     result: T
 
-    def __init__(self, work: Callable[[], T]) -> None:
-        self._worker, _spare.worker = _spare.worker or _Worker(_serve), None
-        self._worker.work = work
+    def __init__(self, work: Callable[[], T], *, has_room: bool = True) -> None:
+        """One of many that run side by side gets no room at first, and stops at `needs_room`."""
+        worker = self._worker = _spare.worker or _Worker(_serve)
+        _spare.worker, worker.work, worker.has_room = None, work, has_room
+
+    @property
+    def wants_room(self) -> bool:
+        return self._worker.wants_room
+
+    def give_room(self) -> None:
+        self._worker.has_room = True
 
     def advance(self, seconds: float) -> bool:
         """Works for about so long. Returns True once `result` is set; raises what the work does."""
@@ -97,6 +107,16 @@ def pause_point() -> None:
     """Suspends the calling job if its time is up. Outside a job it does nothing."""
     if monotonic() >= getattr(getcurrent(), "deadline", math.inf):
         _switch_back()
+
+
+def needs_room() -> None:
+    """Comes before work that takes megabytes. It waits for `give_room`, if the job may pause."""
+    worker = getcurrent()
+    if isinstance(worker, _Worker):
+        worker.wants_room = True
+        while not worker.has_room and worker.deadline < math.inf:
+            _switch_back()
+        worker.wants_room = False
 
 
 def in_pieces(text: str) -> Iterator[str]:

@@ -81,6 +81,7 @@ class Answering(Exchange, ABC):
         """Set if repair may ask to continue the stream, should it go bad."""
         self._next_slice: tuple[Attempt | None, Callable[[], None]] | None = None
         """What goes on with the filter's work in the loop's next turn, and for which attempt."""
+        self._slicing: asyncio.Task[None] | None = None
         self._model = ""
         """The model that began the client's stream."""
         self._concurrency = 0
@@ -298,13 +299,24 @@ class Answering(Exchange, ABC):
 
     def _go_on_soon(self, step: Callable[[], None]) -> None:
         """Lets the other streams have a turn. The engine is not read until the filter is done."""
-        if self._next_slice is None:
-            loop = asyncio.get_running_loop()
-            loop.call_soon(self._take_next_slice)
-            if self.attempt and self.attempt.connection:
-                self.attempt.connection.reading.pause()
-                loop.call_soon(self.attempt.connection.reading.resume)
         self._next_slice = self.attempt, step
+        if self._slicing is None:
+            self._slicing = asyncio.get_running_loop().create_task(self._take_slices())
+            if connection := self.attempt and self.attempt.connection:
+                connection.reading.pause()
+                self._slicing.add_done_callback(lambda _: connection.reading.resume())
+
+    async def _take_slices(self) -> None:
+        while self._next_slice and not (self._filter and self._filter.wants_room):
+            self._take_next_slice()
+            await asyncio.sleep(0)
+        if self._next_slice:
+            async with self._context.room_for_a_prompt:
+                while self._next_slice and self._filter:
+                    self._filter.give_room()
+                    self._take_next_slice()
+                    await asyncio.sleep(0)
+        self._slicing = self._next_slice = None
 
     def _take_next_slice(self) -> None:
         assert self._next_slice

@@ -11,7 +11,7 @@ from .client_response import ClientResponse
 from .context import RelayContext
 from .exchange import Exchange
 from .generation import Generation
-from .http.backpressure import ReadSwitch
+from .http.backpressure import LARGE_READ, ReadSwitch
 from .http.messages import HttpRequest, RelayError
 from .http.request_parser import RequestParser
 from .http.response_writer import ResponseWriter
@@ -51,6 +51,8 @@ class ClientConnection(asyncio.Protocol):
         if not self._parser.in_head:  # A head has one deadline, however slowly it trickles in.
             self._active_at = monotonic()
         self._parser.feed(data)
+        if len(data) >= LARGE_READ:
+            self._reading.yield_turn()
         self._advance()
 
     def connection_lost(self, exc: Exception | None) -> None:

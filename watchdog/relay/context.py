@@ -1,5 +1,6 @@
 """What all the requests on one listener share, whichever backend serves them."""
 
+import asyncio
 from dataclasses import dataclass, field
 
 from ..common.slices import JobQueue
@@ -37,6 +38,8 @@ class RelayContext:
     """For reading a large request before it is sent."""
     loss_work: JobQueue = field(default_factory=JobQueue)
     """For what follows a lost attempt. One crash loses them all at once."""
+    room_for_a_prompt: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Searching a large prompt takes several times its size, so repair does one at a time."""
     bodies: KeptBodies = field(init=False)
 
     def __post_init__(self) -> None:

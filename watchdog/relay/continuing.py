@@ -53,14 +53,17 @@ class ContinuedFilter(ResponseFilter):
     `feed` raises `CannotContinue` if the engine's stream is no continuation.
     """
 
-    def __init__(self, inner: ResponseFilter, api: ApiFormat, cut: Cut, spent: Spent) -> None:
+    def __init__(self, inner: ResponseFilter, api: ApiFormat, cut: Cut) -> None:
         self.head = inner.head
         self._inner, inner.may_pause = inner, False
-        self._joiner = joiner_for(cut.api, cut.turn, spent)
         self._remainder = remainder_for(api, cut.turn)
-        self._api = cut.api
+        self._api, self._turn = cut.api, cut.turn
         self._replayed = replayed(cut.api, cut.turn)
         self._unsent = b""
+
+    def begin(self, spent: Spent) -> None:
+        """Call this before `feed`, once the request for the rest has been planned."""
+        self._joiner = joiner_for(self._api, self._turn, spent)
 
     def replay(self) -> None:
         """Show `inner` what the client has. Otherwise that is done with the first frames."""

@@ -42,6 +42,13 @@ class ResponseFilter:
         """Whether the engine has finished the turn, and the client does not know it yet."""
         return False
 
+    @property
+    def wants_room(self) -> bool:
+        """It is `busy`, and about to read a large prompt. That waits for `give_room`."""
+        return False
+
+    def give_room(self) -> None: ...
+
     def feed(self, data: bytes) -> bytes:
         """Take a piece of the body, and return what the client should get now."""
         self.batcher = self.batcher or FrameBatcher()

@@ -368,8 +368,8 @@ class Generation(Remembered):
         try:
             if self._model and model and self._model != model:
                 raise CannotContinue(Obstacle.OTHER_MODEL)
+            joining = await context.loss_work.run(partial(self._join, cut))
             plan = await self._plan(cut, context.backend.gate.hold_for)
-            joining = await context.loss_work.run(partial(self._join, cut, plan))
         except CannotContinue as error:
             self._waiting = None
             self._cannot_continue(error.obstacle)
@@ -380,7 +380,8 @@ class Generation(Remembered):
             if not self._try_again(error.failure._replace(delivered=False, stale=False)):
                 self._fail(error.failure)
         else:
-            self._waiting, self._joining = None, joining
+            self._waiting = None
+            joining.begin(plan.spent)
             self._start_attempt(self._backend, plan.body, fresh=True)
 
     async def _plan(self, cut: Cut, timeout: float) -> Plan:
@@ -390,11 +391,11 @@ class Generation(Remembered):
         finally:
             self._asking_since = None
 
-    def _join(self, cut: Cut, plan: Plan) -> ContinuedFilter:
+    def _join(self, cut: Cut) -> ContinuedFilter:
         """The filter reads what the client has now, since first tokens come for many at once."""
         context, head = self._context, stream_head()
         inner = filter_for(context, cut.api, cut.request, head, self.response, self._repair)
-        joining = self._joining = ContinuedFilter(inner, self.api, cut, plan.spent)
+        joining = self._joining = ContinuedFilter(inner, self.api, cut)
         joining.replay()
         return joining
 

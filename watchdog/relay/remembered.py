@@ -11,8 +11,10 @@ from functools import partial
 from time import monotonic
 
 from ..common.culprits import RequestLabel
+from ..common.slices import pause_point
 from ..judging.abridging import abridged
 from ..wire.fingerprint import fingerprint
+from ..wire.peek import peek
 from .answering import Answering
 from .attempt import Attempt
 from .kept_bodies import KEEP_ALWAYS
@@ -22,6 +24,7 @@ from .trials import Progress, Trial
 
 _SILENCE = 1.0
 """A client that hangs up after this much silence may have given up on a wedged engine."""
+_LARGE = 256 << 10
 _SENT_POLL = 0.01
 _MAX_ID = 200
 
@@ -43,26 +46,35 @@ class Remembered(Answering, ABC):
         crowded = context.bodies.is_crowded_by(self.size) or context.bodies.has_turn(self.client)
         if body and crowded and not context.backend.is_out:
             self._shedding = asyncio.get_running_loop().create_task(self._shed_body(body, then))
-        elif not (context.suspects.any or context.backend.in_trouble):
-            then()
-        elif len(body or b"") <= KEEP_ALWAYS:
-            self._learn_fingerprint()
-            then()
+        elif len(body or b"") > _LARGE:
+            self._waiting = asyncio.get_running_loop().create_task(self._read_in_turn(then))
         else:
-            self._waiting = asyncio.get_running_loop().create_task(self._identify(then))
+            if self._may_be_known:
+                self._learn_fingerprint()
+            then()
 
-    async def _identify(self, then: Callable[[], None]) -> None:
-        await self._context.arrival_work.run(self._learn_fingerprint)
+    @property
+    def _may_be_known(self) -> bool:
+        return self._context.suspects.any or self._context.backend.in_trouble
+
+    async def _read_in_turn(self, then: Callable[[], None]) -> None:
+        await self._context.arrival_work.run(partial(self._read, identify=self._may_be_known))
         self._waiting = None
         then()
+
+    def _read(self, *, identify: bool) -> None:
+        """Health asks about all open requests at once, which is no time to read large ones."""
+        self._peeked = peek(self.request.body or b"")
+        if identify:
+            pause_point()
+            self._learn_fingerprint()
 
     async def _shed_body(self, body: bytes, then: Callable[[], None]) -> None:
         """The whole body is kept until the engine has it, and then only what judging needs."""
         context = self._context
-        await context.arrival_work.run(self._learn_fingerprint)
+        await context.arrival_work.run(partial(self._read, identify=True))
         markers = context.inspection.judge.settings.markers
         short = await context.arrival_work.run(partial(abridged, self.api, body, markers))
-        self._peek  # noqa: B018 (it is read while the body is there)
         self._abridged = short if short and len(short) <= max(len(body) // 2, KEEP_ALWAYS) else None
         then()
         while not (self.attempt and self.attempt.connection and self.attempt.connection.writable):  # noqa: ASYNC110

@@ -52,12 +52,22 @@ class RepairFilter(ResponseFilter):
     def holds_finish(self) -> bool:
         return self._repairer.holds_finish
 
+    @property
+    def wants_room(self) -> bool:
+        job = self._feeding or self._ending
+        return job is not None and job.wants_room
+
+    def give_room(self) -> None:
+        if job := self._feeding or self._ending:
+            job.give_room()
+
     def feed(self, data: bytes) -> bytes:
         if self.crashed:
             return data
         repairer, self._unfed = self._repairer, self._unfed + data
         if self._feeding is None:
-            self._feeding, self._unfed = Job(partial(repairer.feed, self._unfed)), b""
+            self._feeding = Job(partial(repairer.feed, self._unfed), has_room=False)
+            self._unfed = b""
         try:
             self.busy, self.batcher = not self._feeding.advance(self._slice), None
         except Exception as error:
@@ -138,7 +148,7 @@ class RepairFilter(ResponseFilter):
                 return Ending(released)
         if self.crashed:
             return Ending(released)
-        job = self._ending = self._ending or Job(step)
+        job = self._ending = self._ending or Job(step, has_room=False)
         try:
             self.busy = not job.advance(self._slice)
         except Exception as error:

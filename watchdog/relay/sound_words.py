@@ -90,7 +90,8 @@ class SecondPartFilter(ResponseFilter):
         inner = filter_for(context, cut.api, cut.request, head, self._response, context.repair)
         if not isinstance(inner, RepairFilter):
             return False
-        self._second = inner, ContinuedFilter(inner, cut.client_api, cut, self.spent)
+        self._second = inner, ContinuedFilter(inner, cut.client_api, cut)
+        self._second[1].begin(self.spent)
         return True
 
     def feed(self, data: bytes) -> bytes:

@@ -9,13 +9,14 @@ from msgspec import Raw, Struct, defstruct
 from msgspec.json import Decoder
 from msgspec.structs import asdict
 
-from ..common.slices import pause_point
+from ..common.slices import needs_room, pause_point
 from .decoding import Json, TooLarge, decode, encode, fields_of
 from .density import MAX_VALUES, count_values, is_dense
 from .peek import pinned_rank
 from .routes import ApiFormat
 
 _ABSENT = Raw(b"null")
+_LARGE = 256 << 10
 _NUMBERS = frozenset((int, float, bool))
 _LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
 DEFAULT_LIMITS = {ApiFormat.COMPLETIONS: 16, ApiFormat.GENERATE: 128}
@@ -128,7 +129,7 @@ class ApiRequest:
     """The parts of a request that bear on its response. Raises `Unreadable`."""
 
     def __init__(self, api: ApiFormat, body: bytes) -> None:
-        self._api = api
+        self._api, self._size = api, len(body)
         self.dense = is_dense(body)
         """It has too many values to be rewritten for a second attempt."""
         self._body = seen = decode(_BODY, encode(judged_fields(body)) if self.dense else body)
@@ -239,6 +240,8 @@ class ApiRequest:
     @cached_property
     def texts(self) -> dict[str, list[str]]:
         """The text of the messages, under `system`, `user`, `tool` and `assistant`."""
+        if self._size > _LARGE:
+            needs_room()
         texts: dict[str, list[str]] = {role: [] for role in ("system", "user", "tool", "assistant")}
         sources = [("system", self._body.system), ("system", self._body.instructions)]
         sources.append(("user", self._raw_prompt))

@@ -1,7 +1,10 @@
 """Back-pressure on a transport."""
 
-from asyncio import Transport
+from asyncio import Transport, get_running_loop
 from contextlib import suppress
+
+LARGE_READ = 64 * 1024
+"""After such a read the other connections get a turn. The loop would read megabytes in a row."""
 
 
 class ReadSwitch:
@@ -28,6 +31,10 @@ class ReadSwitch:
     def resume(self) -> None:
         self._pauses -= 1
         self._apply()
+
+    def yield_turn(self) -> None:
+        self.pause()
+        get_running_loop().call_soon(self.resume)
 
     def _apply(self) -> None:
         # uvloop raises for a socket that has failed but whose loss is not yet reported.

@@ -11,14 +11,12 @@ from typing import NamedTuple, Protocol, cast
 import httptools
 
 from ...wire.text_batching import Batcher
-from .backpressure import ReadSwitch
+from .backpressure import LARGE_READ, ReadSwitch
 from .fast_path import SIZE_LINES, Destination, WriteBatch, take_chunks
 from .messages import Headers, ResponseHead
 
 _MAX_JOINED_BODY = 64 * 1024
 """A body up to this size goes with its head, since the copy costs less than a second write."""
-_LARGE_READ = 64 * 1024
-"""After such a read the other connections get a turn. The loop would read megabytes in a row."""
 
 
 class UpstreamFailure(NamedTuple):
@@ -166,9 +164,8 @@ class UpstreamConnection(asyncio.Protocol):
                 if not (data := data[taken:]):
                     return
             self.leave_fast_path()
-        if len(data) >= _LARGE_READ:
-            self.reading.pause()
-            asyncio.get_running_loop().call_soon(self.reading.resume)
+        if len(data) >= LARGE_READ:
+            self.reading.yield_turn()
         self._parse(data)
 
     def _parse(self, data: bytes) -> None:

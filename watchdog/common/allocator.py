@@ -1,0 +1,18 @@
+"""Has the C library give large blocks back to the system as soon as they are freed.
+
+By default glibc moves ever larger blocks onto its heap. There the gaps that decoded prompts leave
+between kept ones stay in the process, and made it three times as large as what it held.
+"""
+
+import ctypes
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LARGE = 256 << 10
+"""Just above one read from a socket, which should stay on the heap."""
+_SPARE = 16 << 20
+
+
+def map_large_blocks() -> None:
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):  # musl does this by itself.
+        mallopt(_M_MMAP_THRESHOLD, _LARGE)
+        mallopt(_M_TRIM_THRESHOLD, _SPARE)
