@@ -20,11 +20,15 @@ def default_state_dir(listen_port: int) -> Path:
     return _root() / str(listen_port)
 
 
+def default_state_dirs() -> list[Path]:
+    return sorted(path for path in _root().glob("*") if path.is_dir())
+
+
 def find_state_dir(given: Path | None) -> Path:
     """The directory that an offline command should read: the given one, or the only default."""
     if given is not None:
         return given.expanduser()
-    found = sorted(path for path in _root().glob("*") if path.is_dir())
+    found = default_state_dirs()
     if len(found) == 1:
         return found[0]
     if not found:
