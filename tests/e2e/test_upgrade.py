@@ -336,3 +336,17 @@ def test_an_old_stream_is_not_finished_by_a_fallback_that_nobody_checks_any_long
             engine.heal()
             product.wait_state("healthy")
             assert first.requests() == [] and finished(engine, stream) == STORY
+
+
+def test_an_old_stream_is_not_finished_by_another_model_at_the_same_address():
+    config = {"relay": {"continue_streams": True, "hold_requests": True}}
+    with Simulator() as engine, Upgradable(engine.url, config=config) as product:
+        product.wait_state("healthy")
+        stream = slow_stream(engine, product)
+        product.upgrade()
+        product.wait_state("healthy")
+        engine.stop()
+        product.wait_state("down")
+        with Simulator("--served-model-name", "other", port=engine.port) as other:
+            stream.join(60)
+            assert "other_model" in stream.events[-1] and other.requests() == []

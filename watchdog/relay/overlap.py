@@ -117,6 +117,7 @@ class Overlap:
 
     def obey(self, orders: RelayOrders) -> None:
         backend, before, self._orders = self._context.backend, self._orders, orders
+        backend.model = orders.model or backend.model
         backend.hold(orders.held)
         backend.set_engine(
             failed=orders.failed, partly=orders.partly, restart_coming=orders.restart_coming
@@ -125,7 +126,6 @@ class Overlap:
         backend.cap(orders.cap)
         backend.cache_bypass.on = orders.bypass
         backend.stall = Stall(orders.stalled, orders.stalled_ranks, orders.others_flow)
-        backend.model = orders.model or backend.model
         self._share_cap()
         if orders.abandoned_before and orders.abandoned_before != before.abandoned_before:
             backend.abandon(orders.abandoned_before)
