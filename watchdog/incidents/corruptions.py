@@ -109,7 +109,7 @@ def _corruption_of(incident: Incident) -> Corruption:
     return Corruption(
         next((fault for fault in Fault if fault == incident.reason_code), Fault.COMPUTATION),
         incident.reason,
-        time.monotonic() - (time.time() - incident.began_at),
+        time.monotonic() - max(0.0, time.time() - incident.began_at),
         Tally(),
         tuple(tier for tier in TIERS if tier in tiers),
         tuple(int(rank) for rank in ranks if rank),

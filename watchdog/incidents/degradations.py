@@ -20,7 +20,7 @@ class DegradationTracker:
     def resume(self, incident: Incident) -> None:
         symptom = Symptom.SLOW if incident.reason_code == Symptom.SLOW else Symptom.ERRORS
         now = time.monotonic()
-        began_at = now - (time.time() - incident.began_at)
+        began_at = now - max(0.0, time.time() - incident.began_at)
         earlier = Degradation(symptom, incident.reason, began_at, incident.figures)
         self._detector.resume(earlier, now)
 
