@@ -136,6 +136,8 @@ def test_a_wedge_and_a_spike_page_and_resolve_by_both_routes_and_every_panel_has
                 for direct in (True, False)
             }
             wait_for(lambda: alerts(receiver, "firing") == expected, 60, "the pages")
+            product.wait_metric("restarts_total", 1, 60, outcome="recovered")
+            send_traffic(product, 700)
             wait_for(lambda: alerts(receiver, "resolved") == expected, 200, "the resolves")
             results = [(title, ask(prometheus, query)) for title, query, _ in targets()]
     assert len(results) > 40
