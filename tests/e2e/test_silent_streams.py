@@ -73,6 +73,7 @@ def test_what_a_slow_client_takes_from_the_buffers_does_not_hide_a_wedge():
     head = f"POST {CHAT} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n".encode()
     with Simulator() as engine, watching(engine) as watched, socket.socket() as connection:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 100_000)
+        connection.settimeout(20)
         connection.connect(("127.0.0.1", watched.port))
         connection.sendall(head + body)
         wait_for(lambda: connection.recv(1, socket.MSG_PEEK), what="the first piece")
