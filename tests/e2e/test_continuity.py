@@ -152,3 +152,24 @@ def test_a_held_stream_outlasts_the_read_timeout_of_nginx(tmp_path):
             assert http.post(url + CHAT, json=HELLO).status_code == 504  # A whole request.
             engine.restart()
             assert all(turn.result().content for turn in turns)
+
+
+@pytest.mark.parametrize("stream", [True, False], ids=["asking how to continue", "sent anew"])
+def test_a_request_leaves_a_fallback_that_was_wedged_already(stream):
+    relay = {"continue_streams": True, "move_after": "1s"}
+    config = {"relay": relay, "health": {"suspect_after": "1s"}}
+    with (
+        Simulator() as own,
+        Simulator() as other,
+        Product(own.url, "--fallback", other.url, config=config) as product,
+        ThreadPoolExecutor() as pool,
+    ):
+        wait_usable([product])
+        own.script(SLOW["simulate"], repeat=True)
+        turn = pool.submit(ask_chat, product.url, HELLO, stream)
+        wait_for(lambda: any(entry["pieces"] > 6 or not stream for entry in own.requests()))
+        other.wedge()
+        own.wedge()
+        product.wait_metric("moved_requests_total", 1, request="open")
+        own.heal()
+        assert turn.result(90).content == TEXT

@@ -11,7 +11,8 @@ from sglang_watchdog.engine.client import EngineClient
 from sglang_watchdog.engine.roles import Role
 from sglang_watchdog.forensics.identity import identify
 from sglang_watchdog.store.reader import Store
-from sglang_watchdog.wire.cache_salt import REPLAY_HEADER, SALT_HEADER
+from sglang_watchdog.wire.cache_salt import SALT_HEADER
+from sglang_watchdog.wire.marks import REPLAY_HEADER
 from support.clients import CHAT, WITH_TOOLS, http
 from support.product import Product, cli
 from support.raw_engine import RawEngine, reply

@@ -2,12 +2,11 @@
 
 import json
 
-import pytest
-
 from sglang_watchdog.service.cached_tokens import CachedTokens
 from sglang_watchdog.service.recovery_relay import RecoveryRelay
-from sglang_watchdog.wire.cache_salt import REPLAY_HEADER, SALT_HEADER
+from sglang_watchdog.wire.cache_salt import SALT_HEADER
 from sglang_watchdog.wire.deltas import Usage
+from sglang_watchdog.wire.marks import REPLAY_HEADER, Proofs
 from support.clients import HELLO
 from support.raw_engine import reply
 from support.relay import Relay
@@ -23,12 +22,15 @@ async def test_each_request_gets_its_own_salt_in_the_body_and_for_the_router():
         assert SALT_HEADER + b": " + first.encode() in relay.engine.seen[0].headers
 
 
-@pytest.mark.parametrize("header", [REPLAY_HEADER.decode(), "x-watchdog-replay"])
-async def test_probes_and_replays_still_read_the_cache(header):
+async def test_probes_and_replays_still_read_the_cache_and_no_client_can_pose_as_one():
     async with Relay([reply()]) as relay:
         relay.backend.cache_bypass.on = True
-        await relay.post(headers={header: "1"})
-        assert json.loads(relay.engine.seen[0].body) == HELLO
+        relay.context.proofs.use([b"a key"])
+        salt = "watchdog-" + "0" * 32
+        for proof in Proofs([b"a key"]).value, Proofs([b"a guess"]).value, b"":
+            await relay.post(headers={REPLAY_HEADER: proof, SALT_HEADER: salt})
+        salts = [json.loads(seen.body)["cache_salt"] for seen in relay.engine.seen]
+        assert salts[0] == salt and len(set(salts)) == 3
         assert relay.backend.cache_bypass.unsalted == 0
 
 

@@ -120,7 +120,7 @@ def crowd(requests, keep_total, around=contextlib.nullcontext):
     def leak(_):
         yield STREAM_HEAD
         all_there.wait(120)
-        yield from (chunk(chat_stream(LEAK)), LAST_CHUNK)
+        yield from (chunk(chat_stream(LEAK, size=1000)), LAST_CHUNK)
 
     with serving(leak, keep_total=keep_total) as product, ThreadPoolExecutor(len(requests)) as pool:
         with around(product):

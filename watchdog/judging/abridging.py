@@ -15,8 +15,8 @@ from ..wire.request import PROMPT_FIELDS, ApiRequest, judged_fields
 from ..wire.routes import ApiFormat
 
 _SHORT = 256
-_PIECE = 16 << 10
-_OVERLAP = 512
+_LONG_PIECE, _PIECE = 16 << 10, 1 << 10
+_OVERLAP = 256
 """More than any tag with a name in it, which may lie across two pieces."""
 
 
@@ -42,15 +42,22 @@ def _abridge(value: Any, names: Collection[str], markers: tuple[str, ...]) -> An
         return [_abridge(each, names, markers) for each in value]
     if not isinstance(value, str) or len(value) <= _SHORT:
         return value
-    starts = range(0, len(value), _PIECE)
-    kept: set[int] = set()
-    for start in starts:
+
+    def may_be_echoed(start: int, size: int) -> bool:
         pause_point()
-        text = value[max(start - _OVERLAP, 0) : start + _PIECE]
-        if has_markup(text, markers) or names_a_call(text, names):
-            kept |= {start - _PIECE, start, start + _PIECE}
+        text = value[max(start - _OVERLAP, 0) : start + size]
+        return has_markup(text, markers) or names_a_call(text, names)
+
+    kept = {
+        near
+        for long in range(0, len(value), _LONG_PIECE)
+        if may_be_echoed(long, _LONG_PIECE)
+        for start in range(long, min(long + _LONG_PIECE, len(value)), _PIECE)
+        if may_be_echoed(start, _PIECE)
+        for near in range(start - _PIECE, start + 3 * _PIECE, _PIECE)
+    }
     return "".join(
         value[start : start + _PIECE] if start in kept else LEFT_OUT
-        for start in starts
+        for start in range(0, len(value), _PIECE)
         if start == 0 or start in kept or start - _PIECE in kept
     )

@@ -44,6 +44,7 @@ class RelayContext:
 
     def __post_init__(self) -> None:
         self.bodies = KeptBodies(self.settings)
+        self.backend.cache_bypass.proofs = self.proofs
 
     @property
     def suspects(self) -> Suspects:

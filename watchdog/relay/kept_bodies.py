@@ -13,6 +13,7 @@ from .settings import RelaySettings
 KEEP_ALWAYS = 64 * 1024
 """A body up to this size is kept whole even when `relay.keep_total` is used up."""
 RESERVE = 64 << 20
+_WITH_ABRIDGED = 1.25
 STANDSTILL = 3.0
 """When no turn has ended for this long, uploads stop waiting for one, and are streamed through."""
 LONGEST_WAIT = 30.0
@@ -35,6 +36,11 @@ class KeptBodies:
 
     def is_crowded_by(self, size: int) -> bool:
         return size > KEEP_ALWAYS and self.size > self.settings.keep_total
+
+    def has_room_for_abridged(self, size: int) -> bool:
+        """A prompt that is full of calls stays large, so those have a limit too."""
+        limit = self.settings.keep_total * _WITH_ABRIDGED + 2 * RESERVE
+        return size <= KEEP_ALWAYS or self.size + size <= limit
 
     def count(self, owner: object, size: int) -> None:
         self.size += size - self._sizes.get(owner, 0)

@@ -17,7 +17,6 @@ from ..wire.fingerprint import fingerprint
 from ..wire.peek import peek
 from .answering import Answering
 from .attempt import Attempt
-from .kept_bodies import KEEP_ALWAYS
 from .metrics import RequestOutcome
 from .suspects import Loss
 from .trials import Progress, Trial
@@ -75,7 +74,9 @@ class Remembered(Answering, ABC):
         await context.arrival_work.run(partial(self._read, identify=True))
         markers = context.inspection.judge.settings.markers
         short = await context.arrival_work.run(partial(abridged, self.api, body, markers))
-        self._abridged = short if short and len(short) <= max(len(body) // 2, KEEP_ALWAYS) else None
+        self._abridged = (
+            short if short and context.bodies.has_room_for_abridged(len(short)) else None
+        )
         then()
         while not (self.attempt and self.attempt.connection and self.attempt.connection.writable):  # noqa: ASYNC110
             await asyncio.sleep(_SENT_POLL)

@@ -58,7 +58,7 @@ class Suspect:
     distance: float
     """Seconds between its sending and the failure. The nearest is the likeliest cause."""
     doubted: bool = False
-    """It may have caused a second failure too, but was not the only one that may have."""
+    """It may have caused a second failure too, but that is not certain."""
 
 
 class Suspects:

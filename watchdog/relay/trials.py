@@ -22,6 +22,7 @@ LONGEST = 60.0
 _SHORT_LIFE = 3.0
 """A suspect that had been worked on for longer is not followed that far before the next one goes.
 A continued stream begins where it had stopped, and so does harm at once if it does any."""
+_WORKED_WITHIN = 30.0
 _MARGIN, _LEEWAY = 1.25, 0.25
 
 
@@ -43,10 +44,12 @@ class Trial:
     got_as_far_as: float = -math.inf
     by_own_output: bool = False
     """Otherwise its progress is inferred from the engine's output for other requests."""
+    sent: bool = False
+    """Until then only the relay's own questions about continuing are at the engine."""
     ended_at: float = math.inf
 
     def note(self, progress: Progress, worked_at: float) -> None:
-        self.by_own_output = progress.streamed
+        self.sent, self.by_own_output = True, progress.streamed
         if not progress.streamed:
             self.got_as_far_as = worked_at - progress.sent_at
         elif progress.streamed_for is not None:
@@ -62,10 +65,17 @@ class Trial:
 
     def may_have_caused(self, failure: Failure) -> bool:
         """Whether it had not passed, or had come to where it was at the first failure."""
+        if not self.sent:
+            return False
         if failure.partly and not self.by_own_output:
             return True
         near = self.got_as_far_as >= self.suspect.got_as_far_as / 2
         return not self.cleared and (near or not self.passed)
+
+    def met_a_working_engine(self, failure: Failure) -> bool:
+        """An engine that was wedged already takes a request too, and says nothing."""
+        crashed = self.ended_at <= failure.known_at
+        return crashed or failure.worked_at >= self.began_at - _WORKED_WITHIN
 
 
 def _beyond(suspect: Suspect) -> float:
@@ -137,15 +147,16 @@ class Trials:
         # What was sent after the first loss met an engine that had already failed.
         first_loss = min((trial.ended_at for trial in there), default=math.inf)
         found = {
-            trial.suspect.request.fingerprint: trial.suspect
+            trial.suspect.request.fingerprint: trial
             for trial in there
             if trial.began_at < first_loss and trial.may_have_caused(failure)
         }
         self._open.clear()
         self._lost.clear()
         self._alone, self._spent = None, {False: 0.0, True: 0.0}
-        if len(found) == 1:
-            return next(iter(found.values()))
+        match list(found.values()):
+            case [trial] if trial.suspect.doubted or trial.met_a_working_engine(failure):
+                return trial.suspect
         for fingerprint in found:
             if suspect := self.suspects.suspect(fingerprint):
                 suspect.doubted = True

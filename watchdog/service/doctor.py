@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..common.errors import UserError
 from ..common.state_dir import default_state_dir
 from ..config.model import Config
+from ..config.proofs import stored_proofs
 from ..config.routers import engines_behind
 from ..forensics.doctor.flag_checks import Check, Findings, Level
 from ..forensics.doctor.live_checks import Examination, examine
@@ -33,6 +34,7 @@ async def examine_setup(config: Config, timeout: float, running: Running | None 
     port = (config.engines[0].listen or config.admin).port
     state = running.state_dir if running else config.state_dir or default_state_dir(port)
     routers = engines_behind(config, stored_roles(state.expanduser()))
+    proofs = stored_proofs(config, state)
     examined: dict[str, Examination] = {}
     # Routers come last, since their findings name the versions of the other engines.
     for engine in sorted(config.engines, key=lambda engine: engine.name in routers):
@@ -42,7 +44,7 @@ async def examine_setup(config: Config, timeout: float, running: Running | None 
         behind = {name: examined[name].version for name in routers.get(engine.name, ())}
         load_time = stored_load_time(state.expanduser(), engine.name)
         examined[engine.name] = await examine(
-            engine.upstream, key, engine.role, timeout, behind, load_time
+            engine.upstream, key, engine.role, timeout, behind, load_time, proofs
         )
     found: Findings = []
     for engine in config.engines:

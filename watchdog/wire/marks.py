@@ -18,19 +18,23 @@ CONTINUED_HEADER = b"x-request-id-watchdog-continued"
 proof, it is not judged either."""
 MOVED_HEADER = b"x-request-id-watchdog-moved"
 """Sent to a fallback. It is neither held nor moved again, so that no request can circle."""
+_MAX_PROOFS = 64
 
 
 class Proofs:
-    """One for each secret that this process knows."""
+    """One for each secret that this process knows: a state directory's key, or the admin token."""
 
     def __init__(self, secrets: Iterable[bytes] = ()) -> None:
+        self.use(secrets)
+
+    def use(self, secrets: Iterable[bytes]) -> None:
         purpose = b"sglang-watchdog request marks"
         self._proofs = [hmac.new(each, purpose, "sha256").hexdigest().encode() for each in secrets]
         self.value = b",".join(self._proofs) or b"1"
         """What to send in a mark."""
 
     def accept(self, value: bytes | None) -> bool:
-        given = value.split(b",", 8) if value else ()
+        given = value.split(b",", _MAX_PROOFS) if value else ()
         return any(hmac.compare_digest(own, each.strip()) for own in self._proofs for each in given)
 
 

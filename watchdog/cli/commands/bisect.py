@@ -91,6 +91,7 @@ def bisect(
     as_json: AsJson = False,
 ) -> None:
     """Find the engine flag that a failure depends on. It needs a host without traffic."""
+    from ...config.proofs import stored_proofs
     from ...config.sources import load_config
     from ...forensics.bisect import report, wording
     from ...forensics.bisect.job import Job
@@ -121,6 +122,7 @@ def bisect(
         timeout=seconds(timeout, "--timeout"),
         start_timeout=seconds(start_timeout, "--start-timeout"),
         inspection=settings.inspection,
+        proofs=stored_proofs(settings, state_dir),
     )
     kept = Folder(folder or Path(f"bisect-{job.fingerprint}"))
     progress = Progress(fingerprint=job.fingerprint) if fresh else kept.load(job.fingerprint)

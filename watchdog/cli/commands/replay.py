@@ -101,6 +101,7 @@ def replay(
     """Send requests again under chosen conditions, and say what the bad ones depend on."""
     from rich.progress import Progress
 
+    from ...config.proofs import stored_proofs
     from ...config.sources import load_config
     from ...forensics.replay import scope
     from ...forensics.replay.sender import Sender
@@ -158,7 +159,9 @@ def replay(
     if not yes and sys.stdin.isatty():
         typer.confirm("Go on?", abort=True, err=True)
 
-    make_sender = partial(Sender, key, limit, settings.inspection)
+    make_sender = partial(
+        Sender, key, limit, settings.inspection, stored_proofs(settings, state_dir)
+    )
     plan = asyncio.run(_with_working_pins(plan, make_sender, workload))
     with Progress(console=console(stderr=True), transient=True) as progress:
         advance = partial(progress.advance, progress.add_task("Replaying", total=plan.bound))

@@ -8,6 +8,7 @@ from itertools import pairwise
 from ...common.errors import UserError
 from ...engine.command import option, url_of
 from ...inspection.settings import InspectionSettings
+from ...wire.marks import Proofs
 from ..replay.workload import Workload
 from .command_line import secrets_in, shown
 from .methods import TRAITS, Method
@@ -29,6 +30,7 @@ class Job:
     timeout: float = 300.0
     start_timeout: float = 1800.0
     inspection: InspectionSettings = field(default_factory=InspectionSettings)
+    proofs: Proofs = field(default_factory=Proofs, repr=False)
 
     def __post_init__(self) -> None:
         command = self.command

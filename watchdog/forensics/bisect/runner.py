@@ -111,7 +111,7 @@ class Runner:
         try:
             async with (
                 launched(job, command, self._make_process) as engine,
-                Sender(job.api_key, job.timeout, job.inspection) as sender,
+                Sender(job.api_key, job.timeout, job.inspection, job.proofs) as sender,
             ):
                 yield engine, sender
                 reporter.cancel()

@@ -10,6 +10,7 @@ from ...engine.client import Answer, ConnectionFailure, EngineClient, Identity
 from ...engine.processes import find_engine
 from ...engine.roles import Role
 from ...inspection.settings import InspectionSettings
+from ...wire.marks import Proofs
 from ..identity import identify
 from ..replay.sender import Sender
 from ..replay.workload import CHAT_PATH, tool
@@ -31,6 +32,7 @@ async def examine(
     timeout: float,
     behind: Mapping[str, str | None],
     load_time: float | None = None,
+    proofs: Proofs | None = None,
 ) -> Examination:
     """For a router, `behind` has the version of each engine behind it."""
     client = EngineClient(url, api_key)
@@ -55,7 +57,7 @@ async def examine(
         fix = "Look at `sglang-watchdog status`."
         checks.append(Check("server_info", Level.ERROR, summary, fix))
     checks += check_flags(Setup(info.document | flags, load_time))
-    async with Sender(api_key, timeout, InspectionSettings()) as sender:
+    async with Sender(api_key, timeout, InspectionSettings(), proofs or Proofs()) as sender:
         checks += await _tool_calls(sender, url, identity)
         if not identity.role.is_disaggregated:
             checks.append(await check_salt(sender, url, identity.model))

@@ -10,8 +10,9 @@ from ...inspection.served_model import ServedModel
 from ...inspection.settings import InspectionSettings
 from ...judging.judgement import Judgement
 from ...judging.observer import Judge
-from ...wire.cache_salt import REPLAY_HEADER, SALT_HEADER, own_salt, with_fresh_salt
+from ...wire.cache_salt import SALT_HEADER, own_salt, with_fresh_salt
 from ...wire.decoding import encode
+from ...wire.marks import REPLAY_HEADER, Proofs
 from ...wire.routes import api_for
 
 
@@ -22,15 +23,15 @@ class Sent(NamedTuple):
 
 
 class Sender:
-    def __init__(self, api_key: str | None, timeout: float, settings: InspectionSettings) -> None:
+    def __init__(
+        self, api_key: str | None, timeout: float, settings: InspectionSettings, proofs: Proofs
+    ) -> None:
         self._api_key = api_key
         self._timeout = timeout
         self._settings = settings
         self._judges: dict[str, asyncio.Task[Judge]] = {}
         # If the requests pass through a relay, it neither counts them in a spike nor repairs them.
-        self._http = HttpClient(
-            {"X-Watchdog-Replay": "1", "X-Watchdog-Repair": "off", REPLAY_HEADER.decode(): "1"}
-        )
+        self._http = HttpClient({REPLAY_HEADER.decode(): proofs.value.decode()})
 
     async def __aenter__(self) -> Self:
         return self
