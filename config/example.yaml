@@ -21,7 +21,7 @@ health:
   wedged_after: 20s               # page after this long without progress
 
 recovery:
-  restart_after: 120s             # for an unproven wedge; a proven one is restarted at once
+  # restart_after: 120s           # for an unproven wedge; unset, it waits longer for unseen GPUs
   dry_run: false                  # true only reports what would be done
 
 # Choose one restart backend. With none, the watchdog only reports failures.

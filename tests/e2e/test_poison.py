@@ -103,7 +103,7 @@ def test_the_culprit_is_found_in_two_failures_and_the_others_are_served(
 
         fingerprint = refusal.value.body["message"].rstrip(".").split()[-1]
         page = wait_for(lambda: [p for p in pager.pages() if fingerprint in json.dumps(p)])[0]
-        report = product.cli("report", page["incident"]).stdout
+        report = product.cli("report", page["id"]).stdout
         for told in json.dumps(page), report:
             assert fingerprint in told and "order-1234" in told and "poison:" not in told
 

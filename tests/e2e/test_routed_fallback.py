@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from sglang_watchdog.relay.fallback import MOVED_HEADER
 from sglang_watchdog.service.fallback_watch import CHECK_EVERY
+from sglang_watchdog.wire.marks import MOVED_HEADER
 from support.clients import HELLO, openai_client
 from support.product import Product
 from support.real_router import NEEDS_ROUTER, RealRouter

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 
 import pytest
 
@@ -122,6 +123,7 @@ async def test_a_request_that_was_open_during_two_wedges_is_not_sent_again():
         answer = asyncio.create_task(relay.post())
         for sent in 1, 2:
             await eventually(lambda sent=sent: len(relay.engine.seen) == sent)
+            relay.backend.canary_passed_at = time.monotonic()
             relay.fail()
             relay.recover()
         assert (await answer).status_code == 422

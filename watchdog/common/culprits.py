@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+REFUSE_FOR = 3600.0
+
 
 class RequestLabel(Struct, frozen=True):
     fingerprint: str

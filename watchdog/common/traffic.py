@@ -111,3 +111,5 @@ class RequestMeta(Struct, frozen=True, gc=False):
     """The request's, by their names in lower case. Only a few are ever stored."""
     openings: tuple[Opening | None, ...] = ()
     """Of the response that the client got, and of the engine's that was judged."""
+    abridged: bool = False
+    """Most of the prompt is missing from the request that was judged."""

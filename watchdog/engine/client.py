@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ..common.http import ConnectionFailure as ConnectionFailure
 from ..common.http import HttpClient, HttpError, Reply, read_reply
+from ..wire.marks import REPLAY_HEADER
 from .roles import Role
 
 _FAKE_TRANSFER = "2.2.2.2"
@@ -73,6 +74,8 @@ class EngineClient:
     def __init__(self, url: str, api_key: str | None, headers: Mapping[str, str] = {}) -> None:
         self.url = url
         self.api_key = api_key
+        self.proof = "1"
+        """Tells a watchdog on the way that these requests are no client's."""
         self._http = HttpClient({"X-Watchdog-Probe": "1", **headers})
 
     def reopen(self) -> None:
@@ -93,6 +96,7 @@ class EngineClient:
         headers: dict[str, str] | None = None,
     ) -> Answer:
         method, url = method or ("GET" if body is None else "POST"), self.url + path
+        headers = {REPLAY_HEADER.decode(): self.proof} | (headers or {})
         try:
             async with self._http.stream(
                 method, url, body, timeout=timeout, token=self.api_key, headers=headers

@@ -133,7 +133,7 @@ def capture_of(
         history_leaked=any(choice.report.history_leaked for choice in judgement.choices),
         has_text=keep_text,
         references=references_of(meta, secrets),
-        held=keep_text and 0 < len(request) <= MAX_REQUEST,
+        held=keep_text and not meta.abridged and 0 < len(request) <= MAX_REQUEST,
         tools=text(tools or "") or None,
         shape=shape,
         salted=bool(own_salt(request)),

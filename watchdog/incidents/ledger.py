@@ -193,6 +193,13 @@ class Ledger:
         incident.reason = self._as_sentence(reason)
         self._writer.keep_incident(incident)
 
+    def add_to_summary(self, incident: Incident, text: str) -> None:
+        """The text is never cut off, and those who have the page are told."""
+        text = self._as_sentence(text)
+        incident.summary = f"{one_line(incident.summary, max(MAX_TEXT - len(text) - 1, 80))} {text}"
+        self.note(incident, "diagnosis", text)
+        self.update(incident)
+
     def set_action(self, incident: Incident, action: str) -> None:
         incident.action = self._as_sentence(action)
         self._writer.keep_incident(incident)

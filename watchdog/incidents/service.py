@@ -14,8 +14,9 @@ import msgspec
 import structlog
 from prometheus_client import CollectorRegistry
 
+from ..common.culprits import Culprit
 from ..common.errors import UserError
-from ..common.masking import mask, mask_value
+from ..common.masking import mask, mask_value, one_line
 from ..common.metrics import Families
 from ..common.traffic import RequestMeta
 from ..degradation.detector import Detector
@@ -35,6 +36,7 @@ from ..store.settings import CaptureSettings
 from ..store.writer import StoreWriter
 from .captures import capture_of, client_name, row_of
 from .corruptions import CorruptionTracker
+from .culprits import name_culprit
 from .degradations import DegradationTracker
 from .diagnosis import Splitter
 from .earlier_responses import EarlierResponses
@@ -46,6 +48,7 @@ from .settings import SpikeSettings
 from .spike_tracker import JUDGE_INTERVAL, Sources, SpikeTracker
 
 MAX_EVIDENCE = 8
+_MAX_REQUEST_ID = 100
 _REPAIRS = "Repair mode fixes what it can."
 _OBSERVES = "Responses pass unchanged; --mode repair would fix many."
 
@@ -249,6 +252,17 @@ class IncidentService:
             )
             held = sum(len(piece) for each in meta.openings if each for piece in each.pieces)
             self._recorder.add_capture(len(request) + held, make, request, secrets)
+
+    def on_culprit(self, engine: str, culprit: Culprit) -> None:
+        request_id = one_line(self._mask(culprit.request.request_id), _MAX_REQUEST_ID)
+        request = msgspec.structs.replace(culprit.request, request_id=request_id)
+        log.error("request quarantined", engine=engine, **msgspec.structs.asdict(request))
+        name_culprit(self.ledger, self._joining.serving(engine), engine, request)
+
+    @property
+    def stored_key(self) -> bytes:
+        """A secret that only those know who can read the state directory."""
+        return self._client_key
 
     async def save_evidence(
         self, engine: str, collect: Callable[[], Awaitable[Assessment]]

@@ -9,7 +9,7 @@ from msgspec import Struct
 from ..common.errors import UserError
 from ..engine.client import EngineClient, Identity, placement
 from ..engine.roles import Role
-from ..wire.cache_salt import REPLAY_HEADER, SALT_HEADER
+from ..wire.cache_salt import SALT_HEADER
 from .puzzles import ANSWER_TOKENS
 from .reads import TIERS, Source
 from .scores import NOT_A_NUMBER, Scores
@@ -99,7 +99,7 @@ async def ask(client: EngineClient, identity: Identity, question: Question) -> S
         "log_metrics": False,
         **fields,
     }
-    headers |= {SALT_HEADER.decode(): question.salt, REPLAY_HEADER.decode(): "1"}
+    headers |= {SALT_HEADER.decode(): question.salt}
     answer = await client.call("/generate", body, timeout=_PATIENCE, headers=headers)
     if answer.key_refused:
         raise CannotProbe("The engine refuses the probes' key; set api_key.")

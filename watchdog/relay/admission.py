@@ -115,6 +115,12 @@ class Gate:
         if was_closed and not self.closed:
             self._opened_at, self._released = now, 0
 
+    def renew_holds(self, now: float) -> None:
+        """A restart begins. The default limit is for that, however long the wait for it was."""
+        if self.settings.hold_for is None:
+            for waiter in (*self.held, *self.active):
+                waiter.hold_until = waiter.hold_until and now + self.hold_for
+
     def note_failure(self, engine: str, failure: Failure) -> None:
         """The engine has crashed or wedged."""
         for waiter in self.active:
@@ -122,8 +128,6 @@ class Gate:
         suspects = self.trials.suspects
         if suspect := self.trials.note_failure(failure):
             suspects.convict(suspect.request, failure.known_at)
-            for waiter in (*self.held, *self.active):  # They now wait for a second restart.
-                waiter.hold_until = waiter.hold_until and failure.known_at + self.hold_for
         suspects.note_failure(engine, failure)
 
     def enter(self, waiter: Waiter, now: float) -> None:
@@ -171,7 +175,8 @@ class Gate:
         for waiter in sorted(suspects, key=lambda waiter: likeliest_first(suspects[waiter])):
             if self.trials.is_busy(now):
                 break
-            yield waiter
+            if suspects[waiter].rests_until <= now:
+                yield waiter
         for waiter in list(self.held):
             if self.trials.holds_others(now):
                 break

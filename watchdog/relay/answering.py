@@ -482,5 +482,13 @@ class Answering(Exchange, ABC):
         replayed = self._marks.replayed
         rank, openings = self._header_rank, (self.response.opening, self._opening)
         return RequestMeta(
-            self.api, self._concurrency, rank, replayed, key, self._admitted_at, fields, openings
+            self.api,
+            self._concurrency,
+            rank,
+            replayed,
+            key,
+            self._admitted_at,
+            fields,
+            openings,
+            bool(self._abridged),
         )

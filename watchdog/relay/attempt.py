@@ -12,7 +12,7 @@ from ..common.traffic import AdminCall
 from ..wire.cache_salt import SALT_HEADER, outgoing
 from ..wire.routes import ApiFormat
 from .admin_calls import call_of
-from .backend import Backend, Wedge
+from .backend import Backend
 from .http.messages import LAST_CHUNK, HttpRequest, ResponseHead, chunk
 from .http.upstream_connection import UpstreamConnection, UpstreamFailure
 
@@ -62,8 +62,6 @@ class Attempt:
         self.uploaded = body is not None
         self.last_output: float | None = None
         """When the engine last sent some of a successful generation."""
-        self.wedge: Wedge | None = None
-        """Set if the engine failed while this was open at it."""
         self._owner, self._request = owner, request
         self._connecting: asyncio.Task[None] | None = None
         self._call: AdminCall | None = None

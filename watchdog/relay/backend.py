@@ -26,10 +26,6 @@ log = structlog.get_logger()
 MAX_RANKS = 1024
 
 
-Wedge = tuple[str, int]
-"""One outage: the backend's URL, and how many outages it had before."""
-
-
 class OpenAttempt(Protocol):
     connection: UpstreamConnection | None
 
@@ -131,6 +127,8 @@ class Backend:
 
     def hold(self, on: bool) -> None:
         """Keep new generation requests from the engine while it is restarted or flushed."""
+        if on and not self._held:
+            self.gate.renew_holds(monotonic())
         self._held = on
         self._update_gate()
 

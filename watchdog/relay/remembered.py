@@ -25,7 +25,7 @@ _SILENCE = 1.0
 """A client that hangs up after this much silence may have given up on a wedged engine."""
 _LARGE = 256 << 10
 _SENT_POLL = 0.01
-_MAX_ID = 200
+_MAX_ID = 1000
 
 
 class Remembered(Answering, ABC):

@@ -11,11 +11,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..common.culprits import Culprit, RequestLabel
+from ..common.culprits import REFUSE_FOR, Culprit, RequestLabel
 
 SUSPECT_FOR = 600.0
 """Suspects that have not come back are forgotten once the engine has served for this long."""
-REFUSE_FOR = 3600.0
 MAX_SUSPECTS = 10_000
 MAX_CULPRITS = 1_000
 _NOTICED_WITHIN = 120.0
@@ -59,6 +58,8 @@ class Suspect:
     """Seconds between its sending and the failure. The nearest is the likeliest cause."""
     doubted: bool = False
     """It may have caused a second failure too, but that is not certain."""
+    rests_until: float = -math.inf
+    """Its trial was lost, and health may yet say that the engine has failed."""
 
 
 class Suspects:
@@ -146,5 +147,5 @@ class Suspects:
             # A trial that was cut short, or a copy that came later, says less than the first loss.
             suspect.got_as_far_as = max(as_far_as, earlier.got_as_far_as)
             suspect.distance = min(suspect.distance, earlier.distance)
-            suspect.doubted = earlier.doubted
+            suspect.doubted, suspect.rests_until = earlier.doubted, earlier.rests_until
         self._suspects[fingerprint] = suspect

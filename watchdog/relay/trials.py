@@ -23,6 +23,7 @@ _SHORT_LIFE = 3.0
 """A suspect that had been worked on for longer is not followed that far before the next one goes.
 A continued stream begins where it had stopped, and so does harm at once if it does any."""
 _WORKED_WITHIN = 30.0
+_REST = 5.0
 _MARGIN, _LEEWAY = 1.25, 0.25
 
 
@@ -135,6 +136,8 @@ class Trials:
         trial.ended_at = now
         if lost and trial in self._open:
             self._lost.append(trial)
+            if trial.sent and (suspect := self.suspects.suspect(trial.suspect.request.fingerprint)):
+                suspect.rests_until = now + _REST
         self._open.discard(trial)
 
     def forget_lost(self) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -10,6 +11,7 @@ import structlog
 
 from ..common.traffic import OpenRequest, RequestMeta
 from ..config.model import Config, EngineConfig
+from ..config.proofs import marking_secrets
 from ..config.routers import behind_router
 from ..engine.client import EngineClient, Identity
 from ..engine.roles import Role
@@ -17,6 +19,7 @@ from ..health.assessment import Assessment, HealthReason, State
 from ..health.metrics import HealthMetrics
 from ..health.monitor import Hooks, Monitor
 from ..health.state_log import StateLog
+from ..incidents.culprits import stored_culprits
 from ..incidents.service import IncidentService
 from ..inspection.served_model import ServedModel
 from ..integrity.metrics import IntegrityMetrics
@@ -96,6 +99,7 @@ class EngineRuntime:
         """The watchdog before this one found it failed, and it has not served since."""
         self._relay = RelayContext(config.relay, metrics, inspection, self._backend)
         self._relay.inspects = own.role is not Role.PREFILL
+        self._relay.suspects.on_culprit = partial(services.incidents.on_culprit, own.name)
         self._identity: Identity | None = None
         """That of the engine which last answered."""
         self._arguments: dict[str, Any] | None = None
@@ -149,9 +153,21 @@ class EngineRuntime:
         self.monitor.client.api_key = own.api_key.get_secret_value() if own.api_key else None
         if self._fallback_watch:
             self._fallback_watch.client.api_key = self.monitor.client.api_key
+        self._config = config
+        self._use_secrets()
+
+    def _use_secrets(self) -> None:
+        proofs = self._relay.proofs
+        proofs.use(marking_secrets(self._config, self._services.incidents.stored_key))
+        self.monitor.client.proof = proofs.value.decode()
+        if self._fallback_watch:
+            self._fallback_watch.client.proof = proofs.value.decode()
 
     def work(self) -> list[Coroutine[None, None, None]]:
         self._health_file.load()
+        self._use_secrets()  # The stored key has been read by now, and so have the incidents.
+        for culprit in stored_culprits(self._services.incidents.ledger, self.name):
+            self._relay.suspects.refuse(culprit)
         work = [
             self.monitor.run(),
             self._health_file.run(),
@@ -258,6 +274,7 @@ class EngineRuntime:
             coming = service.restart_coming or (coming and not service.failed)
         elif service.failed:
             coming = coming and service.restart_coming
+        self._backend.canary_passed_at = self.monitor.canary_passed_at
         self._backend.hold(self._recovery_relay.held or service.held)
         self._backend.set_engine(
             failed=failed or service.failed, partly=assessment.partial, restart_coming=coming

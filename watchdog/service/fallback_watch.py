@@ -12,7 +12,7 @@ from prometheus_client import Gauge
 from ..engine.client import Answer, CanaryForm, EngineClient, Identity
 from ..engine.roles import Role
 from ..relay.fallback import Fallback
-from ..wire.marks import MOVED_HEADER, REPLAY_HEADER
+from ..wire.marks import MOVED_HEADER
 
 log = structlog.get_logger()
 
@@ -59,9 +59,8 @@ class FallbackWatch:
     def __init__(
         self, name: str, fallback: Fallback, own: Callable[[], Identity | None], usable: Gauge
     ) -> None:
-        # A watchdog there must neither move a canary back here, nor count it as a client's turn.
-        marks = {MOVED_HEADER.decode(): "0", REPLAY_HEADER.decode(): "1"}
-        self.client = EngineClient(fallback.backend.url, None, marks)
+        # A watchdog there must not move a canary back here.
+        self.client = EngineClient(fallback.backend.url, None, {MOVED_HEADER.decode(): "0"})
         self._keyless = EngineClient(fallback.backend.url, None)
         self._name, self._fallback, self._own, self._usable = name, fallback, own, usable
         self._described: Identity | None = None

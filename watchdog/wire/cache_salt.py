@@ -19,8 +19,6 @@ from .density import is_dense
 from .routes import ApiFormat
 
 SALT_HEADER = b"x-request-id-watchdog-salt"
-REPLAY_HEADER = b"x-request-id-watchdog-replay"
-"""Says what `X-Watchdog-Replay` and `X-Watchdog-Repair: off` say, which the router drops."""
 
 # A header is obeyed only in this form, so it cannot name a salt that a client has chosen.
 _OWN_SALT = re.compile(rb"watchdog-[0-9a-f]{32}")

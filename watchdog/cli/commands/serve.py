@@ -34,7 +34,7 @@ def watch(
         str | None, option("DURATION", "A stall this long is a wedge, even unproven (20s).")
     ] = None,
     restart_after: Annotated[
-        str | None, option("DURATION", "An unproven wedge is restarted at this stall (120s).")
+        str | None, option("DURATION", "Restart an unproven wedge at this stall (120s or more).")
     ] = None,
     keep_prompts: Annotated[
         bool | None,
