@@ -72,7 +72,8 @@ class Answering(Exchange, ABC):
         self._joining: ContinuedFilter | None = None
         """Set while the attempt continues a stream that was cut."""
         self._abridged: bytes | None = None
-        """What is judged in the body's place, if there is no room to keep that."""
+        """What is judged in the body's place, if there is no room to keep that. It is empty if there
+        is no room for this either."""
         self._postponed: list[Callable[[], None]] | None = None
         """What the attempt has reported since it was lost, while that waits for its turn."""
         self._last_batch = b""
@@ -215,7 +216,8 @@ class Answering(Exchange, ABC):
         """The filter for a response that begins the turn."""
         context, body, delivered = self._context, self.request.body, self.response.delivered
         repair = None if self._engine_keeps_the_turn else self._repair
-        filter_ = filter_for(context, self.api, self._abridged or body, head, self.response, repair)
+        judged = body if self._abridged is None else self._abridged or None
+        filter_ = filter_for(context, self.api, judged, head, self.response, repair)
         if delivered and body and isinstance(filter_, RepairFilter) and not self._abridged:
             self._sound_words = SoundWords(context, self.api, body, delivered)
             filter_.repairer.allow_continuation(self._sound_words.can_continue)

@@ -135,7 +135,7 @@ class Generation(Remembered):
             # A fallback's address may stand for several engines, of which one has refused it.
             fresh = self._at_fallback and self.hold_until is not None
             # The loss of a pooled connection may mean nothing, and needs the body once more.
-            fresh |= bool(self.trial or self._abridged)
+            fresh |= self.trial is not None or self._abridged is not None
             self._start_attempt(self._backend, self.request.body, fresh=fresh)
 
     def _head_for_attempt(self, cut: Cut | None) -> HttpRequest:

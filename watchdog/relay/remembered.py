@@ -74,16 +74,13 @@ class Remembered(Answering, ABC):
         await context.arrival_work.run(partial(self._read, identify=True))
         markers = context.inspection.judge.settings.markers
         short = await context.arrival_work.run(partial(abridged, self.api, body, markers))
-        self._abridged = (
-            short if short and context.bodies.has_room_for_abridged(len(short)) else None
-        )
+        fits = short and context.bodies.has_room_for_abridged(len(short))
+        self._abridged = short if short and fits else b""
         then()
         while not (self.attempt and self.attempt.connection and self.attempt.connection.writable):  # noqa: ASYNC110
             await asyncio.sleep(_SENT_POLL)
-        # Without an abridged form it passes uninspected, unless its response has begun already.
-        if self._abridged or not self._filter:
-            self.request.body = None
-            context.bodies.count(self.client, len(self._abridged or b""))
+        self.request.body = None
+        context.bodies.count(self.client, len(self._abridged))
         context.bodies.end_turn(self.client, monotonic())
 
     @property

@@ -24,7 +24,7 @@ class RelaySettings(Section):
     keep_body: Size = Size(32 * MIB)
     """A larger generation request is streamed through, and is neither inspected nor resent."""
     keep_total: Size = Size(1024 * MIB)
-    """Request bodies kept in memory for each engine; past it, large ones are streamed through."""
+    """Request bodies kept in memory for each engine; past it, large ones are kept abridged."""
     inspection_backlog: Size = Size(16 * MIB)
     """Response bytes that may wait for inspection; past it, responses pass uninspected."""
     idle_timeout: Duration = Field(default=660.0, gt=0)
