@@ -36,7 +36,7 @@ def test_it_is_found_in_two_failures_and_its_prompt_is_stored_nowhere():
             while not done.wait(0.02):
                 lines = product.log().splitlines()
                 if sum(POISON in line and "Receive" in line for line in lines) > len(kills):
-                    kills.append(engine.process("scheduler"))
+                    kills.append(engine.process("scheduler_TP0"))
                     kills[-1].send_signal(signal.SIGKILL)
 
         def ask(text, tokens, stream):

@@ -11,6 +11,7 @@ from sglang_watchdog.forensics.replay.sender import Sender
 from sglang_watchdog.forensics.replay.sweep import apply_condition, run_sweep
 from sglang_watchdog.forensics.replay.workload import CHAT_PATH, agent_workload
 from sglang_watchdog.inspection.settings import InspectionSettings
+from sglang_watchdog.wire.marks import Proofs
 from support.simulator import Simulator
 from support.waiting import free_port
 
@@ -18,7 +19,7 @@ URL = "http://engine"
 
 
 async def sweep(conditions, times=None):
-    make_sender = partial(Sender, None, 30, InspectionSettings())
+    make_sender = partial(Sender, None, 30, InspectionSettings(), Proofs())
     workload = agent_workload("simulated", 512)
     result = await run_sweep(make_sender, workload, Plan(conditions, times), lambda: None, None)
     return list(result.tallies.values())

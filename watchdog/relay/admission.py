@@ -116,7 +116,7 @@ class Gate:
             self._opened_at, self._released = now, 0
 
     def renew_holds(self, now: float) -> None:
-        """A restart begins. The default limit is for that, however long the wait for it was."""
+        """The default limit is for one restart, however long the wait for that has been."""
         if self.settings.hold_for is None:
             for waiter in (*self.held, *self.active):
                 waiter.hold_until = waiter.hold_until and now + self.hold_for
@@ -129,6 +129,7 @@ class Gate:
         if suspect := self.trials.note_failure(failure):
             suspects.convict(suspect.request, failure.known_at)
         suspects.note_failure(engine, failure)
+        self.renew_holds(failure.known_at)
 
     def enter(self, waiter: Waiter, now: float) -> None:
         if error := self._quarantine(waiter):

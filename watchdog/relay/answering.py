@@ -72,8 +72,7 @@ class Answering(Exchange, ABC):
         self._joining: ContinuedFilter | None = None
         """Set while the attempt continues a stream that was cut."""
         self._abridged: bytes | None = None
-        """What is judged in the body's place, if there is no room to keep that. It is empty if there
-        is no room for this either."""
+        """What is judged in the place of a body that has no room. Empty if this has none either."""
         self._postponed: list[Callable[[], None]] | None = None
         """What the attempt has reported since it was lost, while that waits for its turn."""
         self._last_batch = b""
