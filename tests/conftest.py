@@ -48,3 +48,11 @@ def pytest_terminal_summary(terminalreporter, config):
         terminalreporter.write_line(
             f"{count} slow tests were left out. Run them with: .venv/bin/pytest -q -m slow"
         )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_state_home(tmp_path_factory):
+    """A watchdog keeps one key outside its state directory, which must not be the real one."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state-home")))
+        yield

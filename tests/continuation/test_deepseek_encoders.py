@@ -11,6 +11,7 @@ from sglang_watchdog.continuation.cut import Cut
 from sglang_watchdog.continuation.delivered import PartialTurn
 from sglang_watchdog.continuation.obstacles import CannotContinue, Obstacle
 from sglang_watchdog.continuation.planning import plan
+from sglang_watchdog.wire.decoding import encode
 from sglang_watchdog.wire.routes import ApiFormat
 from support.clients import READ
 
@@ -55,7 +56,7 @@ def render(request):
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
 
         def render(body):
-            process.stdin.write(json.dumps(body).encode() + b"\n")
+            process.stdin.write(encode(body) + b"\n")
             process.stdin.flush()
             return json.loads(process.stdout.readline())
 

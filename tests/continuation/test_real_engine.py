@@ -15,6 +15,7 @@ from sglang_watchdog.continuation.planning import plan
 from sglang_watchdog.inspection.settings import InspectionSettings
 from sglang_watchdog.judging.observer import Judge
 from sglang_watchdog.relay.backend import Backend
+from sglang_watchdog.wire.decoding import encode
 from sglang_watchdog.wire.routes import ApiFormat
 from support.clients import READ
 from support.continuing import PATHS, Model, assembled, outcomes, relay_before, request_for
@@ -72,7 +73,7 @@ async def prompt_tokens(client, api, fields):
     """The count on the native route, and that of the request which would continue its stream."""
 
     async def ask(api, request):
-        response = await client.post(PATHS[api], json=request)
+        response = await client.post(PATHS[api], json=json.loads(encode(request)))
         assert response.status_code == 200, response.text
         return response.json()
 
@@ -142,7 +143,7 @@ async def by_template_and_by_ids(engine):
         async def ask(api, question):
             if rests and question.get("tools") and question.get("continue_final_message"):
                 raise CannotContinue(Obstacle.REFUSED)
-            return (await client.post(PATHS[api], json=question)).json()
+            return (await client.post(PATHS[api], json=json.loads(encode(question)))).json()
 
         for by_ids in False, True:
             body = json.loads((await plan(cut, ask)).body)

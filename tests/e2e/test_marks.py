@@ -46,14 +46,15 @@ def test_a_replay_through_the_relay_counts_for_no_incident():
         assert product.status()["quality"]["responses"] == 0
 
 
-@pytest.mark.parametrize("shared", [True, False], ids=["one token", "no token"])
-def test_a_stream_is_continued_through_another_watchdog(shared):
+@pytest.mark.parametrize("shared", ["a token", "a user", "nothing"])
+def test_a_stream_is_continued_through_another_watchdog(shared, tmp_path):
     text = "One engine is lost in the middle of this answer, and the other says the rest of it."
-    config = {"admin_token": "a-token-that-both-have"} if shared else {}
+    config = {"admin_token": "a-token-that-both-have"} if shared == "a token" else {}
+    home = {} if shared == "a user" else {"XDG_STATE_HOME": str(tmp_path)}
     with (
         Simulator() as first,
         Simulator() as second,
-        Product(second.url, "--mode", "repair", config=config) as other,
+        Product(second.url, "--mode", "repair", config=config, env=home) as other,
         Product(first.url, "--mode", "repair", "--fallback", other.url, config=config) as own,
     ):
         wait_for(lambda: own.status()["relay"]["fallback"]["problem"] is None)
@@ -65,4 +66,4 @@ def test_a_stream_is_continued_through_another_watchdog(shared):
             first.stop()
             assert turn.result().content == text
         skipped = other.metric("responses_not_inspected_total", reason="continuation")
-        assert (skipped > 0) is shared
+        assert (skipped > 0) is (shared != "nothing")

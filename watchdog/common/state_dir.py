@@ -10,30 +10,28 @@ from .errors import UserError
 _PID_FILE = "watchdog.pid"
 
 
-def _root() -> Path:
+def user_state_dir() -> Path:
     home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
     return Path(os.path.expanduser(home), "sglang-watchdog")
 
 
 def default_state_dir(listen_port: int) -> Path:
     """One directory for each relay port, so that watchdogs on one host need no flag to coexist."""
-    return _root() / str(listen_port)
-
-
-def default_state_dirs() -> list[Path]:
-    return sorted(path for path in _root().glob("*") if path.is_dir())
+    return user_state_dir() / str(listen_port)
 
 
 def find_state_dir(given: Path | None) -> Path:
     """The directory that an offline command should read: the given one, or the only default."""
     if given is not None:
         return given.expanduser()
-    found = default_state_dirs()
+    found = sorted(path for path in user_state_dir().glob("*") if path.is_dir())
     if len(found) == 1:
         return found[0]
     if not found:
-        raise UserError(f"no watchdog has kept state under {_root()}; give --state-dir")
-    raise UserError(f"several watchdogs keep state under {_root()}; choose one with --state-dir")
+        raise UserError(f"no watchdog has kept state under {user_state_dir()}; give --state-dir")
+    raise UserError(
+        f"several watchdogs keep state under {user_state_dir()}; choose one with --state-dir"
+    )
 
 
 def lock_state_dir(state_dir: Path) -> int:

@@ -1,13 +1,22 @@
-"""The proofs with which a command marks its requests, should they pass through a watchdog."""
+"""The secrets from which a watchdog or a command makes the proofs in its marks."""
 
 from contextlib import suppress
 from pathlib import Path
 
 from ..common.errors import UserError
-from ..common.state_dir import default_state_dirs
-from ..store.clients import read_key
+from ..common.state_dir import user_state_dir
+from ..store.clients import new_key, read_key, stored_key
 from ..wire.marks import Proofs
 from .model import Config
+
+
+def users_key() -> list[bytes]:
+    """One key for all of a user's watchdogs and commands on a host, if their home is writable."""
+    try:
+        user_state_dir().mkdir(mode=0o700, parents=True, exist_ok=True)
+        return [stored_key(user_state_dir(), new_key())]
+    except OSError:
+        return []
 
 
 def marking_secrets(config: Config, *keys: bytes) -> list[bytes]:
@@ -17,9 +26,9 @@ def marking_secrets(config: Config, *keys: bytes) -> list[bytes]:
 
 
 def stored_proofs(config: Config, state_dir: Path | None) -> Proofs:
-    """Without a state directory, those of all this user's watchdogs in the default place."""
-    given, keys = state_dir or config.state_dir, []
-    for each in [given.expanduser()] if given else default_state_dirs():
+    """For a command. Root reads the key of another user's watchdog from its state directory."""
+    keys = []
+    for each in filter(None, (user_state_dir(), state_dir or config.state_dir)):
         with suppress(UserError):
-            keys.append(read_key(each))
+            keys.append(read_key(each.expanduser()))
     return Proofs(marking_secrets(config, *keys))

@@ -18,6 +18,7 @@ from ..admin.compare_subprocess import Comparer
 from ..admin.metrics import ProcessMetrics
 from ..common.errors import UserError
 from ..config.model import Config
+from ..config.proofs import users_key
 from ..config.routers import engines_behind
 from ..forensics.doctor.flag_checks import Findings
 from ..health.metrics import HealthMetrics
@@ -93,6 +94,7 @@ class App:
             self.incidents,
             self.engines,
             lambda: self.recovery,
+            users_key(),
         )
         for engine in config.engines:
             self.engines[engine.name] = EngineRuntime(engine, config, command, services)

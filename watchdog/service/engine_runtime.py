@@ -70,6 +70,7 @@ class Services:
     incidents: IncidentService
     engines: Mapping[str, "EngineRuntime"]
     recovery: Callable[[], Recovery]
+    users_keys: list[bytes]
 
 
 class EngineRuntime:
@@ -158,7 +159,8 @@ class EngineRuntime:
 
     def _use_secrets(self) -> None:
         proofs = self._relay.proofs
-        proofs.use(marking_secrets(self._config, self._services.incidents.stored_key))
+        keys = self._services.incidents.stored_key, *self._services.users_keys
+        proofs.use(marking_secrets(self._config, *keys))
         self.monitor.client.proof = proofs.value.decode()
         if self._fallback_watch:
             self._fallback_watch.client.proof = proofs.value.decode()
