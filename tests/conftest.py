@@ -54,5 +54,5 @@ def pytest_terminal_summary(terminalreporter, config):
 def own_state_home(tmp_path_factory):
     """A watchdog keeps one key outside its state directory, which must not be the real one."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state-home")))
-        yield
+        patch.setenv("XDG_STATE_HOME", home := str(tmp_path_factory.mktemp("state-home")))
+        yield home

@@ -25,14 +25,15 @@ def test_streams_that_are_cut_take_at_most_twice_their_prompts(mode):
 
 
 def test_a_field_of_very_many_values_is_not_decoded():
-    fields = b'"metadata": %b', b'"stop": %b', b'"conversation": %b', b'"other": {"a": %b}'
+    fields = b'"metadata": %b', b'"stop": %b', b'"user": %b', b'"other": {"a": %b}'
     for field in fields:
         grown, (answer,) = crowd([with_bulk(field, 20 * MB)], "1GiB")
         assert grown < 4 * 20 * MB and is_salvaged(answer)
 
 
-def test_nor_are_very_many_messages_and_their_answer_passes_unchanged():
-    grown, (answer,) = crowd([with_bulk(b'"input": %b', 20 * MB)], "1GiB")
+@pytest.mark.parametrize("field", [b'"input": %b', b'"tool_choice": {"name": "other", "a": %b}'])
+def test_nor_is_one_that_could_forbid_the_call_and_then_none_is_made(field):
+    grown, (answer,) = crowd([with_bulk(field, 20 * MB)], "1GiB")
     assert grown < 4 * 20 * MB and b"DSML" in answer
 
 

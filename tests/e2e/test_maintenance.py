@@ -58,6 +58,15 @@ def test_neither_a_refuted_call_nor_one_that_is_held_open_hides_a_wedge():
         watched.wait_for_restart()
 
 
+def test_a_call_is_refuted_by_one_answer_that_follows_at_once(engine):
+    with watching(engine) as watched:
+        http.post(watched.url + "/begin_weight_update", json={}).raise_for_status()
+        http.post(watched.url + CHAT, json=HELLO).raise_for_status()
+        engine.wedge()
+        watched.pager.wait_for_page("wedge", timeout=20)
+        watched.wait_for_restart()
+
+
 def test_an_update_whose_caller_waits_is_not_restarted(engine):
     engine.set(maintenance_delay=7)
     with watching(engine) as watched:

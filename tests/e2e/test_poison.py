@@ -149,3 +149,27 @@ def test_restarts_that_were_asked_for_blame_no_request(poisonable):
             product.wait_metric("restarts_total", restarts, outcome="recovered")
         assert turn.result().content == TEXT
         assert product.metric("resent_requests_total") == 2
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"), [("/v1/embeddings", {}), (CHAT, {"bootstrap_room": 5})], ids=str
+)
+def test_a_culprit_that_the_relay_may_not_send_again_is_found_too(poisonable, path, fields):
+    engine = poisonable()
+    with guarded(engine) as (product, pool):
+        others = [pool.submit(ask_chat, product.url, innocent(n), False) for n in range(3)]
+        wait_for(lambda: len(engine.requests()) == len(others))
+        time.sleep(0.5)
+        request = saying(poison("crash"), **fields)
+        wait_for(lambda: http.post(product.url + path, json=request).status_code == 422, 60)
+        assert [turn.result().content for turn in others] == [TEXT] * len(others)
+        assert poisonable.failures() == 2
+
+
+def test_a_restart_whose_culprit_is_found_does_not_spend_the_budget(poisonable):
+    engine = poisonable()
+    with guarded(engine, recovery=QUICK["recovery"] | {"max_restarts": 1}) as (product, _):
+        with pytest.raises(openai.UnprocessableEntityError):
+            ask_and_retry(product.url, saying(poison("crash")))
+        assert ask_chat(product.url, HELLO, False).content
+        assert "gave_up" not in {incident["kind"] for incident in product.incidents()}

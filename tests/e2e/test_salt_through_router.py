@@ -40,8 +40,9 @@ def test_a_retry_bypasses_the_cache_and_is_counted(deployment):
     assert outer.wait_metric("retry_cache_bypasses_total", 1, bypass="confirmed") == 1
 
 
-def test_replay_finds_the_cache_and_opens_no_incident(deployment):
+def test_replay_finds_the_cache_and_opens_no_incident(deployment, own_state_home, monkeypatch):
     engine, inner, router, _, _ = deployment
+    monkeypatch.setenv("XDG_STATE_HOME", own_state_home)  # As the user who runs the watchdogs.
     engine.reset()
     engine.set(bad_share=1, only_cached=True)
     done = cli("replay", "--upstream", router, "--concurrency", "1", "-n", "30", "--json")

@@ -47,3 +47,11 @@ def test_a_long_call_in_the_prompt_is_not_made_although_its_middle_is_left_out()
     request = WITH_TOOLS | {"messages": [{"role": "user", "content": f"The page says:\n{call}"}]}
     ((_, whole), (_, short)), body = whole_and_abridged(request, call)
     assert whole == short == () and len(body) < len(call) / 4
+
+
+def test_another_call_of_the_tool_in_the_prompt_does_not_stop_a_long_one():
+    earlier = f"{FILLER * 400}{block(dsml('read', path='a.txt'))}\n{FILLER * 400}"
+    request = WITH_TOOLS | {"messages": [{"role": "user", "content": earlier}]}
+    call = block(dsml("read", path="/".join(f"folder{n}" for n in range(300))))
+    ((_, whole), (_, short)), _ = whole_and_abridged(request, call)
+    assert len(whole) == 1 and short == whole

@@ -12,7 +12,7 @@ from sglang_watchdog.relay.settings import RelaySettings
 from sglang_watchdog.relay.suspects import Failure, Loss
 from sglang_watchdog.relay.trials import Progress
 
-FIRST_TOKEN, LOADING, NOTICING_A_WEDGE = 0.2, 100.0, 20.0
+FIRST_TOKEN, TOKEN, LOADING, NOTICING_A_WEDGE = 0.2, 0.02, 100.0, 20.0
 
 
 @dataclass(eq=False)
@@ -23,7 +23,7 @@ class Request:
     streamed: bool = True
     kills_after: float = math.inf
     fate = sent_at = hold_until = trial = world = None
-    size, belongs_to_sender, half_of_a_pair = 1, False, False
+    size, belongs_to_sender = 1, False
 
     def admit(self):
         self.sent_at = self.world.now
@@ -32,16 +32,20 @@ class Request:
         self.fate = error.code
 
     def progress(self):
-        streamed_for = self.world.worked_until - self.sent_at - FIRST_TOKEN
-        return Progress(self.sent_at, streamed_for if streamed_for >= 0 else None, self.streamed)
+        streamed_for = self.world.worked_until - self.sent_at - FIRST_TOKEN * self.world.slowdown
+        if streamed_for < 0:
+            return Progress(self.sent_at, None, self.streamed)
+        events = 1 + int(streamed_for / (TOKEN * self.world.slowdown))
+        return Progress(self.sent_at, streamed_for, self.streamed, events)
 
 
 class World:
-    def __init__(self, requests, wedges=False, fails_by_itself_at=()):
+    def __init__(self, requests, wedges=False, fails_by_itself_at=(), new_engine_slowdown=1):
         self.gate, self.requests, self.wedges = Gate(RelaySettings()), requests, wedges
         self.now = self.worked_until = 0.0
         self.failures, self.stopped_at, self.back_at = 0, None, None
         self._accidents = list(fails_by_itself_at)
+        self.slowdown, self._new_engine_slowdown = 1, new_engine_slowdown
         coming = sorted(requests, key=lambda request: request.arrives)
         self.gate.set_engine(unavailable=False, restart_coming=True, now=0)
         while not all(request.fate for request in requests):
@@ -57,6 +61,7 @@ class World:
         if self.back_at:
             if self.now >= self.back_at:
                 self.back_at, self.served_again_at = None, self.now
+                self.slowdown = self._new_engine_slowdown
                 self.gate.trials.forget_lost()
                 self.gate.set_engine(unavailable=False, restart_coming=True, now=self.now)
         elif self.stopped_at is None:
@@ -67,7 +72,8 @@ class World:
 
     def _work(self):
         accident = self._accidents and self.now >= self._accidents[0] and self._accidents.pop(0)
-        if accident or any(self.now >= r.sent_at + r.kills_after for r in self.gate.active):
+        deadly_at = (r.sent_at + r.kills_after * self.slowdown for r in self.gate.active)
+        if accident or any(self.now >= at for at in deadly_at):
             self.stopped_at, self.failures = self.now, self.failures + 1
             if not self.wedges:
                 self.gate.set_engine(unavailable=True, restart_coming=True, now=self.now)
@@ -87,8 +93,10 @@ class World:
 
     def _lose_all(self):
         for request in sorted(self.gate.active, key=lambda request: request.fingerprint):
-            streamed_for = (request.progress().streamed_for or 0) if request.streamed else None
-            loss = Loss("engine", request.sent_at, self.now + 0.001 * self.wedges, streamed_for)
+            progress, ended_at = request.progress(), self.now + 0.001 * self.wedges
+            streamed_for = (progress.streamed_for or 0) if request.streamed else None
+            events = progress.events if request.streamed else 0
+            loss = Loss("engine", request.sent_at, ended_at, streamed_for, events)
             self._leave(request, lost=True)
             self.gate.trials.suspects.note_loss(RequestLabel(request.fingerprint, "", 1, ""), loss)
             request.hold_until = None
@@ -118,6 +126,15 @@ def test_a_request_that_kills_as_it_begins_is_found_in_two_failures(seed, wedges
     world = World([*others, culprit], wedges)
     assert (culprit.fate, world.failures) == ("quarantined", 2)
     assert {request.fate for request in others} <= {"answered"}
+
+
+@pytest.mark.parametrize(("streamed", "slowdown"), [(True, 4), (False, 2)])
+def test_a_new_engine_that_is_slower_does_not_clear_the_culprit(streamed, slowdown):
+    others = [Request(f"{n}", 0, 60) for n in range(3)]
+    culprit = Request("it", 30, 60, streamed, kills_after=2)
+    world = World([*others, culprit], new_engine_slowdown=slowdown)
+    assert culprit.fate == "quarantined" and world.failures <= (2 if streamed else 3)
+    assert {request.fate for request in others} == {"answered"}
 
 
 @pytest.mark.parametrize("wedges", [False, True], ids=["crash", "wedge"])

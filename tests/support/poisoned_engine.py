@@ -9,6 +9,8 @@ import re
 import signal
 import sys
 
+from aiohttp import web
+
 from sglang_watchdog.simulator.options import parse_options
 from sglang_watchdog.simulator.server import Server
 
@@ -26,6 +28,9 @@ class Poisoned(Server):
             if not float(found[2]):
                 await asyncio.Event().wait()
         return await super()._generate(request)
+
+    def _routes(self):
+        return [*super()._routes(), web.post("/v1/embeddings", self._generate)]
 
     def _fail(self, effect):
         with open(os.environ["FAILURES"], "a") as failures:

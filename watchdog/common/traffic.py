@@ -3,6 +3,7 @@
 Every time is a reading of `time.monotonic`.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -70,6 +71,8 @@ class Traffic:
     cancels: tuple[float, ...] = ()
     """When clients last hung up on open generation requests, oldest first."""
     last_storm: CancelStorm | None = None
+    served_sent_at: float = -math.inf
+    """When the newest request was sent that has had output."""
 
 
 class Opening(Struct):

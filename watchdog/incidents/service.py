@@ -255,7 +255,8 @@ class IncidentService:
 
     def on_culprit(self, engine: str, culprit: Culprit) -> None:
         request_id = one_line(self._mask(culprit.request.request_id), _MAX_REQUEST_ID)
-        request = msgspec.structs.replace(culprit.request, request_id=request_id)
+        path = one_line(self._mask(culprit.request.path), _MAX_REQUEST_ID)
+        request = msgspec.structs.replace(culprit.request, request_id=request_id, path=path)
         log.error("request quarantined", engine=engine, **msgspec.structs.asdict(request))
         name_culprit(self.ledger, self._joining.serving(engine), engine, request)
 

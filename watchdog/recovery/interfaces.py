@@ -84,6 +84,8 @@ class EngineHandles:
     """For a router, where an engine behind it corrupts data."""
     child: Child | None = None
     """Set under the `run` command, where it replaces any backend that `restart` names."""
+    culprits_found: Callable[[], int] = int
+    """How many requests are refused now because they made this engine fail."""
 
 
 class EventKind(StrEnum):

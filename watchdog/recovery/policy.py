@@ -75,6 +75,7 @@ class Situation:
     partner_paused: bool = False
     trouble: Trouble | None = None
     history_saved: bool = True
+    culprits_found: int = 0
     step_limit: float | None = None
     """The engine's own limit for a step, if its ranks may be computing one unseen."""
 
@@ -238,7 +239,9 @@ def _budget_vetoes(
     failed = situation.state in FAILED_STATES
     recent = history.count(remedy, since=now - settings.window)
     count = max(recent, history.uncured if failed else 0)
-    spent = count >= settings.max_restarts
+    # A restart whose cause has been found and shut out is no sign that restarts do not help.
+    explained = min(situation.culprits_found, settings.max_restarts) if failed else 0
+    spent = count >= settings.max_restarts + explained
     # With the budget spent, the last restart still gets its time to work before anyone is paged.
     gap = settings.min_interval * (1 if spent else 2 ** max(recent - 1, 0))
     if (last := history.last(remedy)) and now - last.ended_at < gap:

@@ -239,6 +239,7 @@ class Recovery:
             trouble=self.remedies[target.name].trouble,
             history_saved=self.history.problem is None,
             step_limit=assessment.step_limit,
+            culprits_found=target.engine.culprits_found(),
         )
 
     async def _decide(self, target: EngineRecovery, now: float) -> None:

@@ -29,6 +29,10 @@ def _route_of(request: HttpRequest) -> str | None:
     return route if acts_on_get or request.method in (b"POST", b"PUT") else None
 
 
+def is_maintenance(request: HttpRequest) -> bool:
+    return _route_of(request) is not None
+
+
 def waits_for_probes(request: HttpRequest) -> bool:
     return _route_of(request) in _WAITS_FOR_PROBES
 

@@ -32,9 +32,6 @@ class Waiter(Protocol):
 
     @property
     def fingerprint(self) -> str | None: ...
-    @property
-    def half_of_a_pair(self) -> bool:
-        """Its other half is at another engine, so it cannot wait for a trial."""
 
     @property
     def size(self) -> int: ...
@@ -83,6 +80,8 @@ class Gate:
         self.restart_coming = False
         """If the engine fails, it will be replaced."""
         self.has_fallback = False
+        self.half_of_a_pair = False
+        """Each request has its other half at another engine, so none can wait for a trial."""
         self.load_time = 0.0
         """Seconds that a new engine is known to need."""
         self.active: set[Waiter] = set()
@@ -187,8 +186,8 @@ class Gate:
     def _must_queue(self, waiter: Waiter, now: float) -> bool:
         if not self.trials.suspects.any:
             return bool(self.held)
-        if waiter.half_of_a_pair:
-            return False
+        if self.half_of_a_pair:
+            return bool(self.held)
         if self._suspect(waiter) or self.trials.holds_others(now):
             return True
         return any(not self._suspect(other) for other in self.held)

@@ -120,12 +120,10 @@ class Answering(Exchange, ABC):
     @property
     def paired(self) -> bool:
         """A router sent it to both a prefill and a decode server, so only that may resend it."""
+        fields = self.request.fields
         # A compressed request cannot be read, so it is assumed to be paired.
-        return b"content-encoding" in self.request.fields or self.half_of_a_pair
-
-    @property
-    def half_of_a_pair(self) -> bool:
-        return b"x-override-bootstrap-room" in self.request.fields or self._peek.has_bootstrap_room
+        hidden = b"x-override-bootstrap-room" in fields or b"content-encoding" in fields
+        return hidden or self._peek.has_bootstrap_room
 
     def describe(self) -> OpenRequest | None:
         attempt = self.attempt
@@ -401,7 +399,7 @@ class Answering(Exchange, ABC):
         if goes_on or not stream or carries_output(self.api, data):
             # The HTTP server answers a background request by itself, before any token.
             at_once = self.api is ApiFormat.RESPONSES and not stream and self._peek.needs_state
-            attempt.note_output(now := monotonic(), shows_work=not at_once)
+            attempt.note_output(now := monotonic(), data.count(b"data:"), shows_work=not at_once)
             if last is None:
                 self._first_output_at = now
                 if stream and not self._had_output:

@@ -69,6 +69,7 @@ class Attempt:
         self._giving_up: asyncio.TimerHandle | None = None
         """Set once the caller of such a call has left."""
         self._heard_at = 0.0
+        self._events = 0
         self._backlog_until = -math.inf
 
     def start(self, *, fresh: bool) -> None:
@@ -120,12 +121,19 @@ class Attempt:
             self._heard_at = at
         return self._heard_at
 
-    def note_output(self, at: float, *, shows_work: bool = True) -> None:
+    @property
+    def events(self) -> int:
+        """How many events with output the engine has sent."""
+        return self._events + (self.connection.fast_events if self.connection else 0)
+
+    def note_output(self, at: float, events: int, *, shows_work: bool = True) -> None:
         self.last_output = at
+        self._events += events
         if not shows_work:
             self._backlog_until = at
         if at > self._backlog_until:
             self.backend.last_output = max(self.backend.last_output or 0, at)
+            self.backend.served_sent_at = max(self.backend.served_sent_at, self.sent_at)
 
     def set_blocked(self, blocked: bool) -> None:
         """Stop reading from the engine while the client does not read."""
@@ -185,7 +193,7 @@ class Attempt:
         self._owner.on_body(data)
 
     def on_fast_path_batch(self, data: bytes, last_at: float) -> None:
-        self.note_output(last_at)
+        self.note_output(last_at, 0)
         self._owner.on_fast_path_batch(data)
 
     def on_end(self) -> None:
@@ -232,7 +240,7 @@ class Attempt:
             self.body = b""  # Only a request on a pooled connection is sent again from here.
 
     def _detach(self) -> UpstreamConnection | None:
-        self._heard_at = self.heard_at
+        self._heard_at, self._events = self.heard_at, self.events
         connection, self.connection = self.connection, None
         # A call that never reached the engine is as good as refused.
         self._end_call(None if connection else HTTPStatus.SERVICE_UNAVAILABLE)

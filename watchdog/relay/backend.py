@@ -44,6 +44,7 @@ class Backend:
         """Those that have a connection to the engine now."""
         self.last_output: float | None = None
         self.last_failure: float | None = None
+        self.served_sent_at = -math.inf
         self.canary_passed_at: float | None = None
         self.admin_calls = AdminCalls()
         self.finish_probes: Callable[[], Awaitable[None]] | None = None
@@ -176,6 +177,7 @@ class Backend:
             last_failure=self.last_failure,
             cancels=tuple(self._storms.times),
             last_storm=self._storms.last,
+            served_sent_at=self.served_sent_at,
         )
 
     def note_rank_output(self, rank: int | None, at: float) -> None:

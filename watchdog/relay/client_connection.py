@@ -7,6 +7,7 @@ from time import monotonic
 from typing import cast
 
 from ..wire.routes import api_for
+from .admin_calls import is_maintenance
 from .client_response import ClientResponse
 from .context import RelayContext
 from .exchange import Exchange
@@ -16,6 +17,7 @@ from .http.messages import HttpRequest, RelayError
 from .http.request_parser import RequestParser
 from .http.response_writer import ResponseWriter
 from .kept_bodies import KEEP_ALWAYS
+from .other_work import OtherWork
 
 KEEP_OTHER = 1024 * 1024
 """Bodies on other routes are streamed through above this size."""
@@ -192,7 +194,9 @@ class ClientConnection(asyncio.Protocol):
                 return
             context.bodies.forget(self, monotonic())
         response = ClientResponse(ResponseWriter(self._transport, request), api)
-        if api is None:
+        if api is None and request.method == b"POST" and not is_maintenance(request):
+            self.exchange = OtherWork(context, self, request, response)
+        elif api is None:
             self.exchange = Exchange(context, self, request, response)
         else:
             self.exchange = Generation(context, self, request, response, api)

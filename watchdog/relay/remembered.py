@@ -10,7 +10,6 @@ from collections.abc import Callable
 from functools import partial
 from time import monotonic
 
-from ..common.culprits import RequestLabel
 from ..common.slices import pause_point
 from ..judging.abridging import abridged
 from ..wire.fingerprint import fingerprint
@@ -18,14 +17,13 @@ from ..wire.peek import peek
 from .answering import Answering
 from .attempt import Attempt
 from .metrics import RequestOutcome
-from .suspects import Loss
+from .suspects import Loss, label_of
 from .trials import Progress, Trial
 
 _SILENCE = 1.0
 """A client that hangs up after this much silence may have given up on a wedged engine."""
 _LARGE = 256 << 10
 _SENT_POLL = 0.01
-_MAX_ID = 1000
 
 
 class Remembered(Answering, ABC):
@@ -103,7 +101,11 @@ class Remembered(Answering, ABC):
             return None
         heard_at, streamed = attempt.heard_at, self.response.is_stream or self._peek.stream
         return Progress(
-            attempt.sent_at, heard_at - self._first_output_at if heard_at else None, streamed
+            attempt.sent_at,
+            heard_at - self._first_output_at if heard_at else None,
+            streamed,
+            attempt.events,
+            self._joining is not None,
         )
 
     def _loss(self) -> Loss | None:
@@ -111,7 +113,7 @@ class Remembered(Answering, ABC):
         if self.attempt is self._reported_for or not (progress := self.progress()):
             return None
         streamed_for = (progress.streamed_for or 0.0) if progress.streamed else None
-        return Loss(self._backend.url, progress.sent_at, monotonic(), streamed_for)
+        return Loss(self._backend.url, progress.sent_at, monotonic(), streamed_for, progress.events)
 
     def _end_stay(self, *, lost: bool) -> None:
         if lost and (loss := self._loss()):
@@ -124,10 +126,7 @@ class Remembered(Answering, ABC):
     def _report_loss(self) -> None:
         loss, self._unreported = self._unreported, None
         if loss and self.fingerprint:
-            request = self.request
-            given = request.fields.get(b"x-request-id", b"")[:_MAX_ID].decode(errors="replace")
-            label = RequestLabel(self.fingerprint, request.path, request.size, given.strip())
-            self._context.suspects.note_loss(label, loss)
+            self._context.suspects.note_loss(label_of(self.request, self.fingerprint), loss)
 
     def _note_stall(self, loss: Loss | None) -> None:
         """A request that leaves a stalled engine is a suspect before health has decided."""

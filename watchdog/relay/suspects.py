@@ -12,11 +12,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..common.culprits import REFUSE_FOR, Culprit, RequestLabel
+from .http.messages import HttpRequest
 
-SUSPECT_FOR = 600.0
+SUSPECT_FOR = 3600.0
 """Suspects that have not come back are forgotten once the engine has served for this long."""
+_RETRIED_WITHIN = 600.0
 MAX_SUSPECTS = 10_000
 MAX_CULPRITS = 1_000
+_MAX_LABEL = 1000
 _NOTICED_WITHIN = 120.0
 """Health reports a failure within this time after the requests that it cost."""
 _LAST_OUTPUTS = 1.0
@@ -47,6 +50,7 @@ class Loss(NamedTuple):
     ended_at: float
     streamed_for: float | None
     """From its first output to its last: 0 if it had none, and None for a whole response."""
+    events: int = 0
 
 
 @dataclass(slots=True)
@@ -56,10 +60,17 @@ class Suspect:
     """Seconds for which it had been worked on. Once it gets further, it is cleared."""
     distance: float
     """Seconds between its sending and the failure. The nearest is the likeliest cause."""
+    events: int = 0
+    """Of its stream. A new engine may be slower, and takes longer to get as far."""
     doubted: bool = False
     """It may have caused a second failure too, but that is not certain."""
     rests_until: float = -math.inf
     """Its trial was lost, and health may yet say that the engine has failed."""
+
+
+def label_of(request: HttpRequest, fingerprint: str) -> RequestLabel:
+    given = request.fields.get(b"x-request-id", b"")[:_MAX_LABEL].decode(errors="replace")
+    return RequestLabel(fingerprint, request.path[:_MAX_LABEL], request.size, given.strip())
 
 
 class Suspects:
@@ -73,6 +84,7 @@ class Suspects:
         """Losses for which no failure is known yet."""
         self._failures: dict[str, Failure] = {}
         self._troubled_at = -math.inf
+        self._recently = False
 
     @property
     def any(self) -> bool:
@@ -81,7 +93,8 @@ class Suspects:
 
     @property
     def on_trial(self) -> bool:
-        return bool(self._suspects)
+        """Whether suspects are likely to come back."""
+        return self._recently and bool(self._suspects)
 
     def suspect(self, fingerprint: str | None) -> Suspect | None:
         return self._suspects.get(fingerprint) if fingerprint else None
@@ -101,6 +114,7 @@ class Suspects:
 
     def note_failure(self, engine: str, failure: Failure) -> None:
         self._failures[engine], self._troubled_at = failure, failure.known_at
+        self._recently = True
         for request, loss in self._unexplained:
             if loss.engine == engine and failure.overtook(loss.sent_at, loss.ended_at):
                 self._add(request, loss, failure)
@@ -130,6 +144,7 @@ class Suspects:
             self._troubled_at = now
         elif now > self._troubled_at + SUSPECT_FOR:
             self._suspects.clear()
+        self._recently = now < self._troubled_at + _RETRIED_WITHIN
         self._culprits = {key: c for key, c in self._culprits.items() if c.refused_until > now}
 
     def _add(self, request: RequestLabel, loss: Loss, failure: Failure) -> None:
@@ -142,10 +157,11 @@ class Suspects:
         as_far_as = loss.streamed_for
         if as_far_as is None:
             as_far_as = max(began_at - loss.sent_at, 0.0)
-        suspect = Suspect(request, as_far_as, abs(began_at - loss.sent_at))
+        suspect = Suspect(request, as_far_as, abs(began_at - loss.sent_at), loss.events)
         if earlier := self._suspects.get(fingerprint):
             # A trial that was cut short, or a copy that came later, says less than the first loss.
             suspect.got_as_far_as = max(as_far_as, earlier.got_as_far_as)
+            suspect.events = max(suspect.events, earlier.events)
             suspect.distance = min(suspect.distance, earlier.distance)
             suspect.doubted, suspect.rests_until = earlier.doubted, earlier.rests_until
         self._suspects[fingerprint] = suspect

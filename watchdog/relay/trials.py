@@ -23,6 +23,8 @@ _SHORT_LIFE = 3.0
 """A suspect that had been worked on for longer is not followed that far before the next one goes.
 A continued stream begins where it had stopped, and so does harm at once if it does any."""
 _WORKED_WITHIN = 30.0
+_EVENTS_IN_FLIGHT = 4
+_SLOWER = 2.5
 _REST = 5.0
 _MARGIN, _LEEWAY = 1.25, 0.25
 
@@ -34,6 +36,9 @@ class Progress(NamedTuple):
     streamed_for: float | None
     """From its first output to its last. None if it has had none."""
     streamed: bool
+    events: int = 0
+    continued: bool = False
+    """It begins where it was cut, so it is at once as far as it was."""
 
 
 @dataclass(slots=True, eq=False)
@@ -47,10 +52,16 @@ class Trial:
     """Otherwise its progress is inferred from the engine's output for other requests."""
     sent: bool = False
     """Until then only the relay's own questions about continuing are at the engine."""
+    continued: bool = False
+    share_of_events: float = 1.0
+    """Of those that its stream had before."""
     ended_at: float = math.inf
 
     def note(self, progress: Progress, worked_at: float) -> None:
         self.sent, self.by_own_output = True, progress.streamed
+        self.continued, before = progress.continued, self.suspect.events
+        if progress.streamed and before and not progress.continued:
+            self.share_of_events = progress.events / (before + _EVENTS_IN_FLIGHT)
         if not progress.streamed:
             self.got_as_far_as = worked_at - progress.sent_at
         elif progress.streamed_for is not None:
@@ -58,11 +69,11 @@ class Trial:
 
     @property
     def passed(self) -> bool:
-        return self.got_as_far_as >= _length(self.suspect)
+        return self.cleared if _goes_whole_way(self.suspect) else self.got_as_far_as >= _LEEWAY
 
     @property
     def cleared(self) -> bool:
-        return self.got_as_far_as >= _beyond(self.suspect)
+        return self.got_as_far_as >= _beyond(self.suspect) and self.share_of_events >= 1
 
     def may_have_caused(self, failure: Failure) -> bool:
         """Whether it had not passed, or had come to where it was at the first failure."""
@@ -70,8 +81,12 @@ class Trial:
             return False
         if failure.partly and not self.by_own_output:
             return True
-        near = self.got_as_far_as >= self.suspect.got_as_far_as / 2
-        return not self.cleared and (near or not self.passed)
+        if not self.passed:
+            return True
+        # Only a stream shows how much slower the new engine is.
+        before = self.suspect.got_as_far_as
+        past = self.cleared and (self.by_own_output or self.got_as_far_as >= _SLOWER * before)
+        return not past and self.got_as_far_as >= before / 2
 
     def met_a_working_engine(self, failure: Failure) -> bool:
         """An engine that was wedged already takes a request too, and says nothing."""
@@ -83,9 +98,12 @@ def _beyond(suspect: Suspect) -> float:
     return suspect.got_as_far_as * _MARGIN + _LEEWAY
 
 
+def _goes_whole_way(suspect: Suspect) -> bool:
+    return suspect.doubted or suspect.got_as_far_as <= _SHORT_LIFE
+
+
 def _length(suspect: Suspect) -> float:
-    whole_way = suspect.doubted or suspect.got_as_far_as <= _SHORT_LIFE
-    return _beyond(suspect) if whole_way else _LEEWAY
+    return _beyond(suspect) if _goes_whole_way(suspect) else _LEEWAY
 
 
 def likeliest_first(suspect: Suspect) -> tuple[bool, float]:
@@ -149,11 +167,10 @@ class Trials:
         there = [t for t in (*self._open, *self._lost) if failure.overtook(t.began_at, t.ended_at)]
         # What was sent after the first loss met an engine that had already failed.
         first_loss = min((trial.ended_at for trial in there), default=math.inf)
-        found = {
-            trial.suspect.request.fingerprint: trial
-            for trial in there
-            if trial.began_at < first_loss and trial.may_have_caused(failure)
-        }
+        possible = [t for t in there if t.began_at < first_loss and t.may_have_caused(failure)]
+        # A continued stream that has passed is past the point at which it was cut.
+        likely = [trial for trial in possible if not (trial.continued and trial.passed)]
+        found = {trial.suspect.request.fingerprint: trial for trial in likely or possible}
         self._open.clear()
         self._lost.clear()
         self._alone, self._spent = None, {False: 0.0, True: 0.0}

@@ -3,12 +3,12 @@
 import asyncio
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass
-from functools import partial
 from time import monotonic
 from typing import Any
 
 import structlog
 
+from ..common.culprits import Culprit
 from ..common.traffic import OpenRequest, RequestMeta
 from ..config.model import Config, EngineConfig
 from ..config.proofs import marking_secrets
@@ -100,7 +100,7 @@ class EngineRuntime:
         """The watchdog before this one found it failed, and it has not served since."""
         self._relay = RelayContext(config.relay, metrics, inspection, self._backend)
         self._relay.inspects = own.role is not Role.PREFILL
-        self._relay.suspects.on_culprit = partial(services.incidents.on_culprit, own.name)
+        self._relay.suspects.on_culprit = self._on_culprit
         self._identity: Identity | None = None
         """That of the engine which last answered."""
         self._arguments: dict[str, Any] | None = None
@@ -201,7 +201,16 @@ class EngineRuntime:
             self.prober,
             self._cache_watch.fault_behind,
             self.child,
+            self._culprits_found,
         )
+
+    def _on_culprit(self, culprit: Culprit) -> None:
+        self._services.incidents.on_culprit(self.name, culprit)
+        # This may allow a restart that the budget forbade, for which requests should wait.
+        asyncio.get_running_loop().call_soon(self._sync_all)
+
+    def _culprits_found(self) -> int:
+        return sum(len(e._relay.suspects.culprits()) for e in (self, *self.routers_before()))
 
     @property
     def ready(self) -> bool:
@@ -289,6 +298,7 @@ class EngineRuntime:
         backend, engines = self._backend, self.engines_behind() or [self]
         self._identity = self.monitor.identity or self._identity
         backend.kind = Upstream.ROUTER if self.role is Role.ROUTER else Upstream.ENGINE
+        backend.gate.half_of_a_pair = self.role.is_disaggregated
         backend.stall = stall_of(self.monitor.assessment, backend.settings.move_after)
         backend.model = " ".join(sorted({e._identity.model_path for e in engines if e._identity}))
         backend.tool_parser = max(

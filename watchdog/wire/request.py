@@ -102,8 +102,8 @@ _sampling = attrgetter(*_SAMPLING)
 _BODY = Decoder(_Body)
 _ANY: "Decoder[Any]" = Decoder()
 PROMPT_FIELDS = ("messages", "input", "system", "instructions", "prompt", "text")
-_ESSENTIAL = ("messages", "input", "system", "instructions", "tools")
-"""Without one of these, a leaked call cannot be told from an echo or from an unknown tool's."""
+_DISPENSABLE = ("metadata", "user", "stop", "stop_sequences", "logit_bias", "prompt")
+"""Any other field may say that a leaked call is an echo, or that it must not be made."""
 _READ_FIELDS = Decoder(defstruct("_Read", [(n, Raw, _ABSENT) for n in _Body.__struct_fields__]))
 
 
@@ -117,10 +117,10 @@ def judged_fields(body: bytes) -> dict[str, Raw]:
     """The fields that bear on a verdict, less those with too many values. Raises `Unreadable`."""
     given = {n: raw for n, raw in asdict(decode(_READ_FIELDS, body)).items() if raw is not _ABSENT}
     kept, room = {}, MAX_VALUES
-    for name in sorted(given, key=lambda name: (name not in _ESSENTIAL, len(given[name]))):
+    for name in sorted(given, key=lambda name: (name in _DISPENSABLE, len(given[name]))):
         if (values := count_values(given[name])) <= room:
             kept[name], room = given[name], room - values
-        elif name in _ESSENTIAL:
+        elif name not in _DISPENSABLE:
             raise TooLarge(f"{name} has too many values")
     return kept
 

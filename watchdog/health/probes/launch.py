@@ -215,7 +215,9 @@ class Launch:
         # was under way at a pause is still delivered after it.
         decoded = (rank.decode_times[-2:-1] for rank in facts.ranks.values())
         served_at = max(facts.output_at, facts.answered_at, *chain(*decoded))
-        facts.calls_count_from = max(facts.calls_count_from, served_at - settings.suspect_time)
+        facts.calls_count_from = max(
+            facts.calls_count_from, served_at - settings.suspect_time, facts.traffic.served_sent_at
+        )
         self.context.calls_count_from = facts.calls_count_from
         for number, failure in list(facts.failures.items()):
             if number in facts.ranks:

@@ -76,7 +76,7 @@ class PromptCalls:
                 continue
             start, end = max(0, place - reach), place + 2 * reach
             at_most = Held.AS_MARKUP if self._follows_tag(place) else Held.PERHAPS
-            if self._is_abridged and LEFT_OUT in _in_message(text, start, place, end):
+            if self._is_abridged and _goes_on_unseen(_in_message(text, start, place, end), lines):
                 held = max(held, Held.PERHAPS)
             if not lines:
                 if at_most is Held.AS_MARKUP or _NO_ARGUMENTS.match(text, place + len(name)):
@@ -130,6 +130,12 @@ def names_a_call(text: str, names: Collection[str]) -> bool:
 def _in_message(text: str, start: int, place: int, end: int) -> str:
     """Markup does not reach from one message into another."""
     return text[start:place].rpartition("\0")[2] + text[place:end].partition("\0")[0]
+
+
+def _goes_on_unseen(text: str, lines: Mapping[str, list[str]]) -> bool:
+    """Whether some value begins in this part of an abridged prompt, and may end in the rest."""
+    heads = (_words(each[0])[:_EDGE_WORDS] for each in lines.values())
+    return LEFT_OUT in text and any(all(word in text for word in head) for head in heads)
 
 
 def _occurrences(name: str, text: str) -> Iterator[int]:

@@ -71,6 +71,7 @@ class UpstreamConnection(asyncio.Protocol):
 
     def _reset(self, to_head: bool) -> None:
         self.last_event_at = 0.0
+        self._fast_events = self._batch_size = self._left_in_batch = 0
         self._between_chunks = False
         self._to_head = to_head
         self._new_heads: list[ResponseHead] = []
@@ -82,6 +83,11 @@ class UpstreamConnection(asyncio.Protocol):
         self._tunnel = False
         self._done = False
         self._unread = False
+
+    @property
+    def fast_events(self) -> int:
+        """How many events of this response have passed on the fast path."""
+        return self._fast_events + self._batch_size - self._left_in_batch
 
     def begin(self, handler: ResponseHandler, head: bytes, body: bytes, *, to_head: bool) -> None:
         self._reset(to_head)
@@ -108,6 +114,7 @@ class UpstreamConnection(asyncio.Protocol):
         """
         if self._between_chunks and not self._done:
             self._destination, self._batcher, self.last_event_at = destination, batcher, last_at
+            self._fast_events = self.fast_events
             self._batch_size = self._left_in_batch = batch_size
 
     def leave_fast_path(self) -> None:
@@ -118,7 +125,7 @@ class UpstreamConnection(asyncio.Protocol):
     def _report_batch(self) -> None:
         if self._batcher is not None and self._left_in_batch != self._batch_size:
             self._write_batch.flush()  # Whatever the handler writes next must follow these.
-            self._left_in_batch = self._batch_size
+            self._fast_events, self._left_in_batch = self.fast_events, self._batch_size
             if self._handler:
                 self._handler.on_fast_path_batch(self._batcher.drain(), self.last_event_at)
 
