@@ -145,6 +145,6 @@ def play(case, *flags, serve_for=10.0, watch_for=None, gpus=True):
     """Returns the seconds from the last token to the restart, or None, and the page's summary."""
     with tempfile.TemporaryDirectory() as folder:
         engine = GpuEngine(case["ranks"], Path(folder))
-        watch_for = watch_for or case["expect"].get("healthy_for", 300)
+        watch_for = watch_for or case["expect"].get("healthy_for", 330)
         env = engine.with_gpus if gpus else {}
         return watch(engine, *flags, serve_for=serve_for, watch_for=watch_for, env=env)[:2]
