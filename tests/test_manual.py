@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from sglang_watchdog.continuation.obstacles import Obstacle
-from sglang_watchdog.health.assessment import HealthReason
+from sglang_watchdog.checks.health.assessment import HealthReason
+from sglang_watchdog.inspection.judge.judgement import Skip
 from sglang_watchdog.inspection.verdicts import Cause
-from sglang_watchdog.judging.judgement import Skip
+from sglang_watchdog.relay.continuation.obstacles import Obstacle
 from sglang_watchdog.relay.metrics import SkipReason
 from support.references import MARK, PAGES
 from support.shared import ROOT
@@ -41,7 +41,9 @@ def test_every_code_is_explained(page, codes):
 def test_every_hang_and_look_alike_has_its_row_and_its_test():
     rows = set(re.findall(r"^\| ([HL]\d+) ", (ROOT / "docs/health.md").read_text(), re.M))
     tested = set(
-        re.findall(r'^    "([HL]\d+)', (ROOT / "tests/health/test_decision.py").read_text(), re.M)
+        re.findall(
+            r'^    "([HL]\d+)', (ROOT / "tests/checks/health/test_decision.py").read_text(), re.M
+        )
     )
     assert rows == tested and len(rows) == 28
 

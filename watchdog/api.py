@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 from .common.errors import UserError
+from .inspection.judge.judgement import Judgement
+from .inspection.judge.observer import Judge
+from .inspection.judge.saved import Saved, as_chat, read_saved
+from .inspection.judge.transcript import model_named
 from .inspection.settings import InspectionSettings
 from .inspection.verdicts import Cause, Finding, Verdict
-from .judging.judgement import Judgement
-from .judging.observer import Judge
-from .judging.saved import Saved, as_chat, read_saved
-from .judging.transcript import model_named
-from .repair.settings import RepairSettings
+from .relay.repair.settings import RepairSettings
 from .wire.routes import ApiFormat
 
 __all__ = ["Cause", "Finding", "Judgement", "Verdict", "inspect_response", "inspect_text"]

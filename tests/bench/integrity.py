@@ -3,7 +3,7 @@
 import argparse
 from statistics import quantiles
 
-from sglang_watchdog.integrity.reads import Source
+from sglang_watchdog.checks.cache.reads import Source
 from support.scoring_engine import Rig, ScoringEngine
 
 _DAY = 86_400

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from sglang_watchdog.api import inspect_response
 from sglang_watchdog.common.errors import UserError
-from sglang_watchdog.judging.saved import read_saved
+from sglang_watchdog.inspection.judge.saved import read_saved
 from support.clients import WITH_TOOLS, block, dsml
 from support.judging import chat_body, chat_stream
 from support.product import cli

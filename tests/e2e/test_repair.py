@@ -66,7 +66,7 @@ def served_with(shared_engine, product):
 @pytest.mark.slow
 @each_repair(FORMATS)
 def test_the_client_ends_with_the_cases_calls_and_text(served_with, case, api, stream):
-    """tests/repair/test_cases.py runs the same cases without the relay, and is not marked slow."""
+    """tests/relay/repair/test_cases.py runs the same cases quickly, without the relay."""
     (engine, product), request = served_with(parser_of(case)), simulated_request(case)
     engine.reset()
     engine.script(request["simulate"], repeat=True)  # A translated continuation lacks that field.

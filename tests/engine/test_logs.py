@@ -1,7 +1,7 @@
 import pytest
 
+from sglang_watchdog.checks.health.probes.log_follower import LogFollower, _Tail
 from sglang_watchdog.engine.logs import MAX_LINE, recognise
-from sglang_watchdog.health.probes.log_follower import LogFollower, _Tail
 
 
 @pytest.mark.parametrize(

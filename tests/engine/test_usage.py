@@ -13,12 +13,12 @@ import time
 import psutil
 import pytest
 
+from sglang_watchdog.checks.health.rules.activity import Activity, observe
+from sglang_watchdog.checks.health.rules.gpu_work import GpuState
 from sglang_watchdog.engine import programs
 from sglang_watchdog.engine.processes import process_tree
 from sglang_watchdog.engine.stacks import Stack, sample
 from sglang_watchdog.engine.usage import read_usage
-from sglang_watchdog.health.rules.activity import Activity, observe
-from sglang_watchdog.health.rules.gpu_work import GpuState
 from support.waiting import wait_for
 
 REREAD = "while os.pread(f.fileno(), 1024, 0): time.sleep(0.02)"

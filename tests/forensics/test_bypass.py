@@ -13,8 +13,8 @@ from sglang_watchdog.forensics.replay.plan import Plan
 from sglang_watchdog.forensics.replay.sender import Sent
 from sglang_watchdog.forensics.replay.sweep import apply_condition, run_sweep
 from sglang_watchdog.forensics.replay.workload import CHAT_PATH, agent_workload
+from sglang_watchdog.inspection.judge.judgement import Judgement
 from sglang_watchdog.inspection.verdicts import Verdict
-from sglang_watchdog.judging.judgement import Judgement
 from sglang_watchdog.wire.deltas import Usage
 
 URL = "http://engine"

@@ -5,10 +5,10 @@ from itertools import count
 import pytest
 from typer.testing import CliRunner
 
-from sglang_watchdog.admin.compare_subprocess import Comparer
 from sglang_watchdog.cli.main import build
 from sglang_watchdog.common.errors import UserError
 from sglang_watchdog.forensics.compare.queries import compare_by
+from sglang_watchdog.service.admin.compare_subprocess import Comparer
 from sglang_watchdog.store import database
 from sglang_watchdog.store.epochs import EpochWriter, Launch
 from sglang_watchdog.store.reader import Store

@@ -7,10 +7,10 @@ import pytest
 
 from sglang_watchdog.common.errors import UserError
 from sglang_watchdog.common.private_files import write_private
-from sglang_watchdog.config.model import Config
-from sglang_watchdog.config.routers import engines_behind
 from sglang_watchdog.forensics.compare.queries import compare_by
 from sglang_watchdog.forensics.report.document import write_report
+from sglang_watchdog.service.config.model import Config
+from sglang_watchdog.service.config.routers import engines_behind
 from sglang_watchdog.store import database, text_files
 from sglang_watchdog.store.epochs import EpochWriter, Launch
 from sglang_watchdog.store.reader import Store

@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client import CollectorRegistry
 
+from sglang_watchdog.checks.cache.reads import Corruption, Fault, Source, Tally
+from sglang_watchdog.checks.rates.settings import SpikeSettings
 from sglang_watchdog.common.errors import Unavailable
 from sglang_watchdog.forensics.report.document import write_report
 from sglang_watchdog.incidents import ledger, service
 from sglang_watchdog.incidents.diagnosis import describe_probes
-from sglang_watchdog.incidents.settings import SpikeSettings
-from sglang_watchdog.integrity.reads import Corruption, Fault, Source, Tally
 from sglang_watchdog.paging.settings import PagingSettings
 from sglang_watchdog.recovery.interfaces import EventKind, RecoveryEvent
 from sglang_watchdog.store.reader import Store

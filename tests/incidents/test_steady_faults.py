@@ -5,14 +5,14 @@ from random import Random
 
 import pytest
 
-from sglang_watchdog.degradation.detector import STREAMS, Detector
-from sglang_watchdog.degradation.failures import Count
-from sglang_watchdog.degradation.pace import Sample, Workload
-from sglang_watchdog.degradation.settings import DegradedSettings
-from sglang_watchdog.incidents.settings import SpikeSettings
-from sglang_watchdog.incidents.spikes import SpikeDetector
-from sglang_watchdog.integrity.reads import Corruption, Fault, Read, Source
-from sglang_watchdog.integrity.verdict import Setting, judge
+from sglang_watchdog.checks.cache.reads import Corruption, Fault, Read, Source
+from sglang_watchdog.checks.cache.verdict import Setting, judge
+from sglang_watchdog.checks.pace.detector import STREAMS, Detector
+from sglang_watchdog.checks.pace.pace import Sample, Workload
+from sglang_watchdog.checks.pace.settings import DegradedSettings
+from sglang_watchdog.checks.rates.failures import Count
+from sglang_watchdog.checks.rates.settings import SpikeSettings
+from sglang_watchdog.checks.rates.spikes import SpikeDetector
 from support.scoring_engine import Rig, ScoringEngine
 
 HOUR, STEP = 3600, 2

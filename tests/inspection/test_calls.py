@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from sglang_watchdog.inspection.schemas import Uncheckable, find_violation
+from sglang_watchdog.inspection.calls.schemas import Uncheckable, find_violation
 from support.clients import HELLO, block, dsml, tool
 from support.judging import cause, judge, salvaged
 from support.receiver import Receiver

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from sglang_watchdog.inspection.schemas import (
+from sglang_watchdog.inspection.calls.schemas import (
     Uncheckable,
     declared_names,
     declared_types,

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from sglang_watchdog.config.model import Config
 from sglang_watchdog.paging.delivery import FORMATS
 from sglang_watchdog.paging.page import page_for
 from sglang_watchdog.paging.settings import ReceiverSettings
+from sglang_watchdog.service.config.model import Config
 from sglang_watchdog.store.records import Incident, IncidentKind, Severity, new_id
 
 

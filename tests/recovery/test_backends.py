@@ -10,9 +10,9 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from sglang_watchdog.recovery.backends.docker import DockerBackend
-from sglang_watchdog.recovery.backends.systemd import SystemdBackend
 from sglang_watchdog.recovery.errors import RestartError
+from sglang_watchdog.recovery.restarters.docker import DockerBackend
+from sglang_watchdog.recovery.restarters.systemd import SystemdBackend
 from sglang_watchdog.recovery.settings import DockerSettings, RestartSettings, SystemdSettings
 from sglang_watchdog.service.doctor import check_restart
 from support.product import Product

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from sglang_watchdog.health.assessment import HealthReason, State
+from sglang_watchdog.checks.health.assessment import HealthReason, State
 from support.recovery_rig import (
     DOWN,
     IDLE,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sglang_watchdog.health.assessment import State
+from sglang_watchdog.checks.health.assessment import State
 from sglang_watchdog.recovery.forecast import decide_ahead
 from sglang_watchdog.recovery.history_record import RestartHistory
 from sglang_watchdog.recovery.policy import Situation

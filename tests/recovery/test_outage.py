@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+from sglang_watchdog.checks.health.assessment import State
 from sglang_watchdog.common.traffic import OpenRequest, Traffic
-from sglang_watchdog.health.assessment import State
 from sglang_watchdog.recovery.history_record import MAX_LOAD_TIMES, RestartHistory
 from sglang_watchdog.recovery.load_timer import LoadTimer
 from sglang_watchdog.recovery.outage import beginning

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sglang_watchdog.checks.cache.reads import Fault
+from sglang_watchdog.checks.health.assessment import State
 from sglang_watchdog.common.errors import UserError
-from sglang_watchdog.health.assessment import State
-from sglang_watchdog.integrity.reads import Fault
 from sglang_watchdog.recovery.history import HistoryFile
 from sglang_watchdog.recovery.history_record import RestartHistory
 from sglang_watchdog.recovery.policy import (
@@ -18,8 +18,8 @@ from sglang_watchdog.recovery.policy import (
     decide,
     restart_coming,
 )
+from sglang_watchdog.recovery.remedies.trouble import Trouble
 from sglang_watchdog.recovery.settings import RecoverySettings, Remedy
-from sglang_watchdog.recovery.trouble import Trouble
 
 DEFAULTS = RecoverySettings()
 PROVEN = {"state": State.WEDGED, "proven": True}

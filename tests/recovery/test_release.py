@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from sglang_watchdog.checks.health.assessment import State
 from sglang_watchdog.engine.processes import EngineProcess
-from sglang_watchdog.health.assessment import State
 from sglang_watchdog.recovery import replacement
 from sglang_watchdog.recovery.policy import DecisionReason
 from sglang_watchdog.recovery.settings import RestartSettings

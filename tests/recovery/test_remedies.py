@@ -4,13 +4,13 @@ import time
 
 import pytest
 
-from sglang_watchdog.health.assessment import State
-from sglang_watchdog.integrity.reads import Corruption, Fault, Read, Source
+from sglang_watchdog.checks.cache.reads import Corruption, Fault, Read, Source
+from sglang_watchdog.checks.health.assessment import State
 from sglang_watchdog.recovery.history_record import RestartHistory
 from sglang_watchdog.recovery.policy import Situation, decide
-from sglang_watchdog.recovery.remedy_check import JudgedResponse
+from sglang_watchdog.recovery.remedies.check import JudgedResponse
+from sglang_watchdog.recovery.remedies.trouble import Trouble
 from sglang_watchdog.recovery.settings import RecoverySettings, Remedy
-from sglang_watchdog.recovery.trouble import Trouble
 from support.recovery_rig import Rig, running
 
 BYPASS, FLUSH, CAP = Remedy.BYPASS_CACHE, Remedy.FLUSH_CACHE, Remedy.CAP_CONCURRENCY

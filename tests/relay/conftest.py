@@ -1,6 +1,8 @@
 import pytest
 
-from sglang_watchdog.relay import diverter, listener, losses
+from sglang_watchdog.relay import listener
+from sglang_watchdog.relay.backends import diverter
+from sglang_watchdog.relay.turn import losses
 
 
 @pytest.fixture

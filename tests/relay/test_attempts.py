@@ -7,8 +7,8 @@ import time
 import pytest
 
 from sglang_watchdog.relay.client_response import ClientHas
-from sglang_watchdog.relay.failure_policy import NextStep, RequestState, after_failure
 from sglang_watchdog.relay.http.upstream_connection import UpstreamFailure
+from sglang_watchdog.relay.turn.failure_policy import NextStep, RequestState, after_failure
 from support.clients import CHAT, HELLO, WITH_TOOLS
 from support.judging import ROLE, chat_body, chat_stream, event
 from support.raw_engine import LAST_CHUNK, STREAM_HEAD, RawEngine, chunk, reply

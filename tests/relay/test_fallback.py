@@ -7,7 +7,7 @@ import time
 import pytest
 
 from sglang_watchdog.common.traffic import OpenRequest
-from sglang_watchdog.relay.diversion import GradualReturn, MovePacer, Stall, is_stuck
+from sglang_watchdog.relay.backends.diversion import GradualReturn, MovePacer, Stall, is_stuck
 from support.clients import CHAT, HELLO, WITH_TOOLS, block, dsml
 from support.judging import ROLE, chat_body, chat_stream, event
 from support.raw_engine import LAST_CHUNK, STREAM_HEAD, chunk, reply
@@ -99,7 +99,7 @@ async def test_an_open_request_leaves_a_stalled_engine_and_is_cancelled_there(ho
 
 
 async def test_a_stream_that_cannot_be_continued_stays(monkeypatch):
-    monkeypatch.setattr("sglang_watchdog.relay.diversion.QUIET", 0)
+    monkeypatch.setattr("sglang_watchdog.relay.backends.diversion.QUIET", 0)
     relay = Relay([STREAM_HEAD, chunk(ROLE + event({"content": "Hi"}))])
     other = relay.add_fallback(OTHER)
     async with relay, relay.client.stream("POST", CHAT, json=HELLO) as answer:

@@ -8,10 +8,10 @@ from unittest import mock
 import pytest
 from bench.events import KINDS, TOKENS
 
-from sglang_watchdog.relay.filters import BATCH
-from sglang_watchdog.relay.generation import Generation
 from sglang_watchdog.relay.http.fast_path import take_chunks
 from sglang_watchdog.relay.http.upstream_connection import UpstreamConnection
+from sglang_watchdog.relay.turn.filters import BATCH
+from sglang_watchdog.relay.turn.generation import Generation
 from sglang_watchdog.wire.text_batching import FrameBatcher
 from support.clients import CHAT, HELLO, tool
 from support.judging import DONE, ROLE, event

@@ -6,10 +6,10 @@ import pytest
 
 from sglang_watchdog.inspection.degeneration.detector import DegenerationDetector
 from sglang_watchdog.relay.attempt import Attempt
-from sglang_watchdog.relay.generation import Generation
 from sglang_watchdog.relay.http.request_parser import RequestParser
 from sglang_watchdog.relay.http.upstream_connection import UpstreamConnection
 from sglang_watchdog.relay.inspection_queue import pace
+from sglang_watchdog.relay.turn.generation import Generation
 from support.judging import chat_body, chat_stream, content_of, pieces
 from support.raw_engine import LAST_CHUNK, STREAM_HEAD, chunk, reply
 from support.relay import Relay

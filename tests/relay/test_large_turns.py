@@ -6,8 +6,8 @@ import json
 import pytest
 from bench.events import TEXT
 
-from sglang_watchdog.relay import repair_filter
-from sglang_watchdog.relay.sound_words import SoundWords
+from sglang_watchdog.relay.turn import repair_filter
+from sglang_watchdog.relay.turn.sound_words import SoundWords
 from support.clients import CHAT, WITH_TOOLS, block, dsml
 from support.judging import DONE, ROLE, content_of, deltas_of, event
 from support.raw_engine import LAST_CHUNK, STREAM_HEAD, chunk, reply

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import pytest
 
-from sglang_watchdog.relay.admission import Gate
-from sglang_watchdog.relay.cancel_pacing import TICK, CancelPacer, CancelStormDetector
+from sglang_watchdog.relay.backends.admission import Gate
+from sglang_watchdog.relay.backends.cancel_pacing import TICK, CancelPacer, CancelStormDetector
+from sglang_watchdog.relay.repair.retry_budget import RetryBudget
 from sglang_watchdog.relay.settings import RelaySettings
-from sglang_watchdog.repair.retry_budget import RetryBudget
 
 
 def paced(count):

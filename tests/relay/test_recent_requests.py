@@ -1,4 +1,4 @@
-from sglang_watchdog.relay.recent_requests import WINDOW, RecentRequests
+from sglang_watchdog.relay.backends.recent_requests import WINDOW, RecentRequests
 
 
 def test_failures_count_until_they_leave_the_window():

@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from sglang_watchdog.relay.failure_policy import MAX_REFUSALS, Upstream
-from sglang_watchdog.relay.filters import MAX_ERROR
+from sglang_watchdog.relay.turn.failure_policy import MAX_REFUSALS, Upstream
+from sglang_watchdog.relay.turn.filters import MAX_ERROR
 from sglang_watchdog.wire.endings import server_error_at
 from support.clients import HELLO
 from support.judging import DONE, ROLE, chat_body, chat_stream, event

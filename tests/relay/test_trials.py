@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import pytest
 
 from sglang_watchdog.common.culprits import RequestLabel
-from sglang_watchdog.relay.admission import TICK, Gate
+from sglang_watchdog.relay.backends.admission import TICK, Gate
+from sglang_watchdog.relay.backends.suspects import Failure, Loss
+from sglang_watchdog.relay.backends.trials import Progress
 from sglang_watchdog.relay.settings import RelaySettings
-from sglang_watchdog.relay.suspects import Failure, Loss
-from sglang_watchdog.relay.trials import Progress
 
 FIRST_TOKEN, TOKEN, LOADING, NOTICING_A_WEDGE = 0.2, 0.02, 100.0, 20.0
 

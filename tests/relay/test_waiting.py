@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from sglang_watchdog.relay.admission import Gate
+from sglang_watchdog.relay.backends.admission import Gate
 from sglang_watchdog.relay.settings import RelaySettings
 from sglang_watchdog.wire.sse import KEEP_ALIVE
 from support.clients import CHAT, HELLO

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
+from sglang_watchdog.checks.health.assessment import Assessment, HealthReason, RankAssessment, State
 from sglang_watchdog.engine.client import Identity
 from sglang_watchdog.engine.roles import Role
-from sglang_watchdog.health.assessment import Assessment, HealthReason, RankAssessment, State
-from sglang_watchdog.relay.diversion import Stall
+from sglang_watchdog.relay.backends.diversion import Stall
 from sglang_watchdog.service.fallback_watch import model_problem
 from sglang_watchdog.service.stalls import stall_of
 

@@ -5,10 +5,10 @@ from functools import partial
 
 import pytest
 
+from sglang_watchdog.inspection.judge.observer import Judge
+from sglang_watchdog.inspection.judge.transcript import context_for, model_named
 from sglang_watchdog.inspection.output import Call, Finish, Output, Usage
 from sglang_watchdog.inspection.settings import InspectionSettings
-from sglang_watchdog.judging.observer import Judge
-from sglang_watchdog.judging.transcript import context_for, model_named
 from sglang_watchdog.wire.request import ApiRequest
 from sglang_watchdog.wire.routes import ApiFormat
 

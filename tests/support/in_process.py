@@ -6,7 +6,7 @@ so neither side of a test relies on the product's parsers.
 
 import httpx2
 
-from sglang_watchdog.repair.selection import make_repairer
+from sglang_watchdog.relay.repair.selection import make_repairer
 from sglang_watchdog.simulator.prompt import APIS, read_prompt
 from sglang_watchdog.simulator.reply import Piece, pieces, settle
 from sglang_watchdog.simulator.shapes import Chat, encode

@@ -8,14 +8,14 @@ from types import SimpleNamespace
 
 from prometheus_client import CollectorRegistry
 
+from sglang_watchdog.checks.cache.reads import tally
+from sglang_watchdog.checks.health.assessment import Assessment, HealthReason, RankAssessment, State
 from sglang_watchdog.common.traffic import OpenRequest, Traffic
-from sglang_watchdog.health.assessment import Assessment, HealthReason, RankAssessment, State
 from sglang_watchdog.incidents.outages import OutageTracker
-from sglang_watchdog.integrity.reads import tally
-from sglang_watchdog.recovery.backends.base import RestartBackend, Supervision
 from sglang_watchdog.recovery.interfaces import EngineHandles
 from sglang_watchdog.recovery.metrics import RecoveryMetrics
 from sglang_watchdog.recovery.policy import SupervisorStatus
+from sglang_watchdog.recovery.restarters.base import RestartBackend, Supervision
 from sglang_watchdog.recovery.service import Recovery
 from sglang_watchdog.recovery.settings import RecoverySettings, RestartSettings
 

@@ -8,8 +8,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel, ByteSize
 
 from sglang_watchdog.common.durations import format_duration, parse_duration
-from sglang_watchdog.config.model import Config, EngineConfig
-from sglang_watchdog.config.sources import sections_in
+from sglang_watchdog.service.config.model import Config, EngineConfig
+from sglang_watchdog.service.config.sources import sections_in
 
 from .product import Product
 from .shared import ROOT
@@ -74,7 +74,10 @@ PAGES: dict[Path, object] = {
     ROOT / "docs/metrics.md": metrics,
 }
 
-RUNBOOK, SERVED_RUNBOOK = ROOT / "docs/runbook.md", ROOT / "watchdog/admin/static/runbook.md"
+RUNBOOK, SERVED_RUNBOOK = (
+    ROOT / "docs/runbook.md",
+    ROOT / "watchdog/service/admin/static/runbook.md",
+)
 
 if __name__ == "__main__":
     SERVED_RUNBOOK.write_bytes(RUNBOOK.read_bytes())

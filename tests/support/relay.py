@@ -7,14 +7,14 @@ import httpx
 from prometheus_client import CollectorRegistry
 
 from sglang_watchdog.common.address import Address, listen_on
-from sglang_watchdog.relay.backend import Backend
+from sglang_watchdog.relay.backends.backend import Backend
+from sglang_watchdog.relay.backends.fallback import Fallback
 from sglang_watchdog.relay.context import RelayContext
-from sglang_watchdog.relay.fallback import Fallback
 from sglang_watchdog.relay.inspection_queue import InspectionQueue
 from sglang_watchdog.relay.listener import Listener
 from sglang_watchdog.relay.metrics import EngineMetrics, RelayMetrics
+from sglang_watchdog.relay.repair.settings import RepairSettings
 from sglang_watchdog.relay.settings import RelaySettings
-from sglang_watchdog.repair.settings import RepairSettings
 
 from .cases import judge_for
 from .clients import CHAT, HELLO

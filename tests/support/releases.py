@@ -37,8 +37,8 @@ from pydantic import BaseModel
 from sglang_watchdog import api
 from sglang_watchdog.cli.main import build
 from sglang_watchdog.common.errors import UserError
-from sglang_watchdog.config.model import Config
-from sglang_watchdog.config.sources import SHORTHANDS, load_config
+from sglang_watchdog.service.config.model import Config
+from sglang_watchdog.service.config.sources import SHORTHANDS, load_config
 
 from .product import COMMAND, Product
 from .receiver import Receiver

@@ -10,13 +10,13 @@ from collections import OrderedDict, deque
 from random import Random
 from statistics import fmean
 
-from sglang_watchdog.integrity.asking import CacheLayout, NoAnswer
-from sglang_watchdog.integrity.examiner import Examiner
-from sglang_watchdog.integrity.prober import BURST_TURNS, MAX_READS
-from sglang_watchdog.integrity.puzzles import ANSWER_TOKENS
-from sglang_watchdog.integrity.reads import Source
-from sglang_watchdog.integrity.scores import Scores
-from sglang_watchdog.integrity.verdict import Setting, judge
+from sglang_watchdog.checks.cache.asking import CacheLayout, NoAnswer
+from sglang_watchdog.checks.cache.examiner import Examiner
+from sglang_watchdog.checks.cache.prober import BURST_TURNS, MAX_READS
+from sglang_watchdog.checks.cache.puzzles import ANSWER_TOKENS
+from sglang_watchdog.checks.cache.reads import Source
+from sglang_watchdog.checks.cache.scores import Scores
+from sglang_watchdog.checks.cache.verdict import Setting, judge
 
 _SCORED = 66
 _BATCH_SPREAD = 0.25

@@ -15,6 +15,11 @@ from collections import Counter
 import pytest
 from prometheus_client import CollectorRegistry
 
+from sglang_watchdog.checks.health.metrics import HealthMetrics
+from sglang_watchdog.checks.health.monitor import Hooks, Monitor
+from sglang_watchdog.checks.health.probes import gpu_watch
+from sglang_watchdog.checks.health.probes.workers import HostGpus
+from sglang_watchdog.checks.health.settings import EngineHealthSettings, HealthSettings
 from sglang_watchdog.common.traffic import OpenRequest, Traffic
 from sglang_watchdog.engine import processes, stacks
 from sglang_watchdog.engine.client import Answer, ConnectionFailure, EngineClient
@@ -23,11 +28,6 @@ from sglang_watchdog.engine.gpu_faults import KernelLog
 from sglang_watchdog.engine.processes import EngineProcess, ProcessStatus, ProcessTree
 from sglang_watchdog.engine.stacks import Stack
 from sglang_watchdog.engine.usage import Usage
-from sglang_watchdog.health.metrics import HealthMetrics
-from sglang_watchdog.health.monitor import Hooks, Monitor
-from sglang_watchdog.health.probes import gpu_watch
-from sglang_watchdog.health.probes.workers import HostGpus
-from sglang_watchdog.health.settings import EngineHealthSettings, HealthSettings
 from sglang_watchdog.recovery.history_record import RestartHistory
 from sglang_watchdog.recovery.policy import Situation, decide
 from sglang_watchdog.recovery.settings import RecoverySettings
@@ -93,7 +93,9 @@ class VirtualEngine(EngineClient):
         ):
             self.now = run.get_loop().time
             for name, module in list(sys.modules.items()):
-                if name.startswith("sglang_watchdog.health") and hasattr(module, "monotonic"):
+                if name.startswith("sglang_watchdog.checks.health") and hasattr(
+                    module, "monotonic"
+                ):
                     assert module.monotonic is time.monotonic
                     patch.setattr(module, "monotonic", self.now)
             patch.setattr(processes, "find_engine", lambda _: self._tree())

@@ -35,7 +35,7 @@ def option(metavar: str, text: str) -> Any:
 def state_dir_of(given: Path | None, config: Path | None) -> Path:
     """Take the flag, else the setting, else the only state directory in the default place."""
     if given is None and config is not None:
-        from ..config.sources import load_config
+        from ..service.config.sources import load_config
 
         given = load_config(config).state_dir
     return find_state_dir(given)

@@ -7,10 +7,10 @@ import msgspec
 
 from ..common.masking import mask
 from ..common.traffic import RequestMeta
+from ..inspection.judge.judgement import Judgement
 from ..inspection.output import Output as RawOutput
 from ..inspection.verdicts import Excerpt, Place
 from ..inspection.verdicts import Finding as RawFinding
-from ..judging.judgement import Judgement
 from ..store import references
 from ..store.records import Call, Capture, Finding, Output, References, ResponseRow, new_id
 from ..wire.cache_salt import own_salt

@@ -2,8 +2,8 @@
 
 import time
 
-from ..integrity.interfaces import Probes
-from ..integrity.reads import TIERS, USUAL_SHARE, Corruption, Fault, Tally
+from ..checks.cache.interfaces import Probes
+from ..checks.cache.reads import TIERS, USUAL_SHARE, Corruption, Fault, Tally
 from ..store.records import Figures, Incident, IncidentKind
 from .joining import Joining
 from .ledger import Ledger

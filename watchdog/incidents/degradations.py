@@ -2,7 +2,7 @@
 
 import time
 
-from ..degradation.detector import Degradation, Detector, Symptom
+from ..checks.pace.detector import Degradation, Detector, Symptom
 from ..store.records import Incident, IncidentKind
 from .joining import Joining
 from .ledger import Ledger

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ..integrity.reads import Tally
+from ..checks.cache.reads import Tally
 
 _DOUBT = 0.05
 

@@ -2,8 +2,8 @@
 
 import time
 
+from ..checks.health.assessment import Assessment, State
 from ..common.durations import describe_duration
-from ..health.assessment import Assessment, State
 from ..recovery.interfaces import EventKind, RecoveryEvent
 from ..recovery.policy import DecisionReason
 from ..store.records import Figures, Incident, IncidentKind

@@ -14,16 +14,17 @@ import msgspec
 import structlog
 from prometheus_client import CollectorRegistry
 
+from ..checks.cache.interfaces import Probes
+from ..checks.health.assessment import Assessment
+from ..checks.pace.detector import Detector
+from ..checks.rates.settings import SpikeSettings
 from ..common.culprits import Culprit
 from ..common.errors import UserError
 from ..common.masking import mask, mask_value, one_line
 from ..common.metrics import Families
 from ..common.traffic import RequestMeta
-from ..degradation.detector import Detector
-from ..health.assessment import Assessment
-from ..integrity.interfaces import Probes
-from ..judging.blame import engine_fault
-from ..judging.judgement import Judgement
+from ..inspection.judge.blame import engine_fault
+from ..inspection.judge.judgement import Judgement
 from ..paging.page import Page
 from ..paging.settings import PagingSettings
 from ..recovery.interfaces import EventKind, RecoveryEvent
@@ -44,7 +45,6 @@ from .joining import Joining
 from .ledger import MAX_RECENT, Ledger
 from .outages import OutageTracker
 from .remedies import REMEDY_EVENTS, STEP_EVENTS
-from .settings import SpikeSettings
 from .spike_tracker import JUDGE_INTERVAL, Sources, SpikeTracker
 
 MAX_EVIDENCE = 8

@@ -8,18 +8,18 @@ from typing import Any
 
 import structlog
 
+from ..checks.cache.interfaces import Probes
+from ..checks.rates.settings import SpikeSettings
+from ..checks.rates.spikes import Spike, SpikeDetector, Traffic
 from ..common.durations import describe_duration
 from ..common.errors import Unavailable
 from ..common.logs import describe_fault
 from ..inspection.advice import Known, advice_for
 from ..inspection.verdicts import Cause
-from ..integrity.interfaces import Probes
 from ..store.records import Figures, Incident, IncidentKind
 from .diagnosis import Pattern, describe_probes
 from .joining import Joining
 from .ledger import Ledger
-from .settings import SpikeSettings
-from .spikes import Spike, SpikeDetector, Traffic
 
 JUDGE_INTERVAL = 0.5
 BURST_WAIT = 300.0

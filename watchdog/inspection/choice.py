@@ -4,7 +4,8 @@ from dataclasses import replace
 from itertools import groupby
 
 from ..common.slices import pause_point
-from .calls import MAX_ARGUMENTS, CallInspector
+from .calls.delivered import MAX_ARGUMENTS, CallInspector
+from .calls.repeated import repeated_calls
 from .context import Context
 from .degeneration.detector import DegenerationDetector
 from .exemptions import PromptExemptions
@@ -12,7 +13,6 @@ from .markup.leaks import MAX_SALVAGED, CheckedSegment, LeakDetector
 from .markup.salvage import call_key
 from .markup.scanner import markup_spans
 from .output import NO_USAGE, Call, Finish, Usage
-from .repeated_calls import repeated_calls
 from .settings import InspectionSettings
 from .verdicts import Cause, Excerpt, Finding, Place, Report, Runaway, Verdict
 

@@ -9,12 +9,9 @@ from pathlib import Path
 
 import structlog
 
+from ..checks.health.assessment import Assessment, HealthReason, State
 from ..common.logs import describe_fault
 from ..common.traffic import OpenRequest
-from ..health.assessment import Assessment, HealthReason, State
-from .backends.base import RestartBackend, Supervision
-from .backends.child import ChildBackend
-from .backends.selection import build_backend
 from .errors import RestartError
 from .interfaces import EngineHandles, EventKind, RecoveryEvent
 from .load_timer import LoadTimer
@@ -23,6 +20,9 @@ from .outage import Phase, describe
 from .outage_timer import OutageTimer
 from .policy import FAILED_STATES, Decision, DecisionReason, SupervisorStatus
 from .replacement import POLL
+from .restarters.base import RestartBackend, Supervision
+from .restarters.child import ChildBackend
+from .restarters.selection import build_backend
 from .settings import RecoverySettings
 
 log = structlog.get_logger()

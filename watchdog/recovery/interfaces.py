@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Protocol
 
+from ..checks.cache.interfaces import Probes
+from ..checks.cache.reads import Fault
+from ..checks.health.assessment import Assessment
 from ..common.traffic import Traffic
 from ..engine.processes import EngineProcess
-from ..health.assessment import Assessment
-from ..integrity.interfaces import Probes
-from ..integrity.reads import Fault
 from .child.process import Child
 from .policy import DecisionReason
 from .settings import RestartSettings

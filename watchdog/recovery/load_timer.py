@@ -1,6 +1,6 @@
 """Times the loads that are no part of a restart by the watchdog. No I/O and no clock."""
 
-from ..health.assessment import State
+from ..checks.health.assessment import State
 from .policy import FAILED_STATES
 
 _SHORTEST_PART = 10.0

@@ -7,9 +7,9 @@ from enum import StrEnum
 from prometheus_client import CollectorRegistry
 
 from ..common.metrics import Families
-from .applied_remedy import LASTING, AppliedRemedy
 from .outage import Phase
-from .remedy_check import Outcome
+from .remedies.applied import LASTING, AppliedRemedy
+from .remedies.check import Outcome
 from .settings import Remedy
 
 

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Mapping
 
+from ..checks.health.assessment import Assessment, State
 from ..common.traffic import Traffic
-from ..health.assessment import Assessment, State
 from .outage import Outage, Phase, beginning, describe, ending
 from .policy import FAILED_STATES
 

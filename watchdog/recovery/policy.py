@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, StrEnum, auto
 
+from ..checks.health.assessment import State
 from ..common.durations import format_duration
-from ..health.assessment import State
 from .history_record import RestartHistory
+from .remedies.trouble import Trouble
 from .settings import RecoverySettings, Remedy
-from .trouble import Trouble
 
 FAILED_STATES = (State.WEDGED, State.DOWN)
 _RESTART_AFTER = 120.0

@@ -11,11 +11,11 @@ from urllib.parse import urlsplit
 
 import psutil
 
+from ..checks.health.assessment import HealthReason, State
 from ..common.durations import format_duration
 from ..engine.gpu import Gpu, read_gpus
 from ..engine.processes import EngineProcess, ProcessStatus
 from ..engine.weight_cache import daemon_pids
-from ..health.assessment import HealthReason, State
 from .errors import RestartError
 from .interfaces import EngineHandles
 from .policy import FAILED_STATES, DecisionReason

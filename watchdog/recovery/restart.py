@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Sequence
 
-from .backends.base import Supervision
 from .engine_state import EngineRecovery
 from .errors import RestartError
 from .history import HistoryFile
@@ -13,6 +12,7 @@ from .interfaces import EventKind, RecoveryEvent
 from .metrics import RecoveryMetrics, RestartOutcome
 from .policy import FAILED_STATES, REMEDY_REASONS, Decision, DecisionReason
 from .replacement import Replacement
+from .restarters.base import Supervision
 from .settings import RecoverySettings, Remedy
 
 _OVERRUN = 35.0

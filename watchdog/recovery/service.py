@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..checks.health.assessment import Assessment, State
 from ..common.aio import sleep_or_wake
 from ..common.durations import format_duration
 from ..common.errors import UserError
-from ..health.assessment import Assessment, State
-from .backends.k8s_liveness import LivenessBackend
 from .engine_state import EngineRecovery
 from .errors import RestartError
 from .forecast import decide_ahead
@@ -26,8 +25,9 @@ from .policy import (
     Situation,
     restart_coming,
 )
-from .remedies import Remedies
+from .remedies.engine_remedies import Remedies
 from .restart import Restart
+from .restarters.k8s_liveness import LivenessBackend
 from .settings import RecoverySettings, Remedy
 
 MAX_PAUSE = 7 * 86400.0

@@ -11,8 +11,8 @@ from typing import Protocol
 from ..common.traffic import AdminCall
 from ..wire.cache_salt import SALT_HEADER, outgoing
 from ..wire.routes import ApiFormat
-from .admin_calls import call_of
-from .backend import Backend
+from .backends.admin_calls import call_of
+from .backends.backend import Backend
 from .http.messages import LAST_CHUNK, HttpRequest, ResponseHead, chunk
 from .http.upstream_connection import UpstreamConnection, UpstreamFailure
 

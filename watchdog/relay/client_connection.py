@@ -7,17 +7,17 @@ from time import monotonic
 from typing import cast
 
 from ..wire.routes import api_for
-from .admin_calls import is_maintenance
+from .backends.admin_calls import is_maintenance
 from .client_response import ClientResponse
 from .context import RelayContext
 from .exchange import Exchange
-from .generation import Generation
 from .http.backpressure import LARGE_READ, ReadSwitch
 from .http.messages import HttpRequest, RelayError
 from .http.request_parser import RequestParser
 from .http.response_writer import ResponseWriter
-from .kept_bodies import KEEP_ALWAYS
 from .other_work import OtherWork
+from .turn.generation import Generation
+from .turn.kept_bodies import KEEP_ALWAYS
 
 KEEP_OTHER = 1024 * 1024
 """Bodies on other routes are streamed through above this size."""

@@ -3,12 +3,12 @@
 from enum import Enum, auto
 
 from ..common.traffic import Opening
-from ..continuation.delivered import Delivered
 from ..wire.errors import error_body, error_event
 from ..wire.preamble import PreambleFilter
 from ..wire.responses import next_sequence_number
 from ..wire.routes import ApiFormat
 from ..wire.sse import KEEP_ALIVE, WholeLines
+from .continuation.delivered import Delivered
 from .http.messages import RelayError, ResponseHead, error_head
 from .http.response_writer import ResponseWriter
 

@@ -4,16 +4,16 @@ import asyncio
 from dataclasses import dataclass, field
 
 from ..common.slices import JobQueue
-from ..repair.retry_budget import RetryBudget
-from ..repair.settings import RepairSettings
 from ..wire.marks import Proofs
-from .backend import Backend
-from .fallback import Fallback
+from .backends.backend import Backend
+from .backends.fallback import Fallback
+from .backends.suspects import Suspects
 from .inspection_queue import InspectionQueue
-from .kept_bodies import KeptBodies
 from .metrics import EngineMetrics
+from .repair.retry_budget import RetryBudget
+from .repair.settings import RepairSettings
 from .settings import RelaySettings
-from .suspects import Suspects
+from .turn.kept_bodies import KeptBodies
 
 
 @dataclass(slots=True)

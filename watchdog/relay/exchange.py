@@ -4,15 +4,15 @@ import asyncio
 
 from ..wire.marks import MOVED_HEADER
 from ..wire.routes import ApiFormat
-from .admin_calls import waits_for_probes
 from .attempt import Attempt, Client
-from .backend import Backend
+from .backends.admin_calls import waits_for_probes
+from .backends.backend import Backend
 from .client_response import ClientHas, ClientResponse
 from .context import RelayContext
-from .failure_policy import NextStep, RequestState, after_failure
 from .http.messages import HttpRequest, RelayError, ResponseHead
 from .http.upstream_connection import UpstreamFailure
 from .metrics import OTHER_ROUTE, RequestOutcome
+from .turn.failure_policy import NextStep, RequestState, after_failure
 
 _IDEMPOTENT = frozenset((b"GET", b"HEAD", b"OPTIONS"))
 _MODELS_PATH = "/v1/models"

@@ -12,9 +12,9 @@ from msgspec import Struct
 from ..common.logs import describe_fault
 from ..common.slices import Job, pause_point
 from ..common.traffic import RequestMeta
-from ..judging.empty_answers import EmptyAnswers
-from ..judging.judgement import Judgement
-from ..judging.observer import Judge, Observer
+from ..inspection.judge.empty_answers import EmptyAnswers
+from ..inspection.judge.judgement import Judgement
+from ..inspection.judge.observer import Judge, Observer
 from ..wire.routes import ApiFormat
 from .metrics import EngineMetrics, SkipReason
 from .settings import RelaySettings

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from time import monotonic
 
 from ..common.address import BACKLOG
-from .admission import unavailable
+from .backends.admission import unavailable
+from .backends.diverter import divert
 from .client_connection import ClientConnection
 from .context import RelayContext
-from .diverter import divert
 
 SWEEP_INTERVAL = 1.0
 

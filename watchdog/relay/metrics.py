@@ -12,13 +12,13 @@ from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from ..common.metrics import NAMESPACE, Families
-from ..continuation.obstacles import Obstacle
+from ..inspection.judge.judgement import Judgement, Skip
 from ..inspection.verdicts import Cause, Verdict
-from ..judging.judgement import Judgement, Skip
-from ..repair.actions import PAIRS
 from ..wire.cache_salt import Bypass
 from ..wire.routes import ApiFormat
-from .recent_requests import RecentRequests
+from .backends.recent_requests import RecentRequests
+from .continuation.obstacles import Obstacle
+from .repair.actions import PAIRS
 
 _FIRST_TOKEN_BUCKETS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320)
 _GAP_BUCKETS = (0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0)

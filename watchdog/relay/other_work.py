@@ -8,10 +8,10 @@ import asyncio
 from time import monotonic
 
 from ..wire.fingerprint import fingerprint
+from .backends.suspects import Loss, label_of
+from .backends.trials import Progress, Trial
 from .exchange import Exchange
 from .metrics import RequestOutcome
-from .suspects import Loss, label_of
-from .trials import Progress, Trial
 
 _SILENCE = 1.0
 _LOST = (RequestOutcome.FAILED, RequestOutcome.ENGINE_ERROR)

@@ -9,9 +9,9 @@ from time import monotonic
 from msgspec import Struct
 
 from ..common.traffic import AdminCall, OpenRequest
+from .backends.diversion import Stall
+from .backends.fallback import Fallback
 from .context import RelayContext
-from .diversion import Stall
-from .fallback import Fallback
 
 
 class RelayOrders(Struct, frozen=True):

@@ -11,25 +11,25 @@ import structlog
 from fastapi import FastAPI
 from prometheus_client import CollectorRegistry, disable_created_metrics
 
-from ..admin import controls, doctor, history, prompts, status_page, upgrade
-from ..admin.app import build_app
-from ..admin.auth import Guard
-from ..admin.compare_subprocess import Comparer
-from ..admin.metrics import ProcessMetrics
+from ..checks.cache.metrics import IntegrityMetrics
+from ..checks.cache.strike_file import StrikeFile
+from ..checks.health.metrics import HealthMetrics
 from ..common.errors import UserError
-from ..config.model import Config
-from ..config.proofs import users_key
-from ..config.routers import engines_behind
 from ..forensics.doctor.flag_checks import Findings
-from ..health.metrics import HealthMetrics
 from ..incidents.service import IncidentOptions, IncidentService
-from ..integrity.metrics import IntegrityMetrics
-from ..integrity.strike_file import StrikeFile
 from ..recovery.interfaces import EngineHandles, RecoveryEvent
 from ..recovery.metrics import RecoveryMetrics
 from ..recovery.service import Recovery
 from ..relay.metrics import RelayMetrics
 from ..relay.settings import Mode
+from .admin import controls, doctor, history, prompts, status_page, upgrade
+from .admin.app import build_app
+from .admin.auth import Guard
+from .admin.compare_subprocess import Comparer
+from .admin.metrics import ProcessMetrics
+from .config.model import Config
+from .config.proofs import users_key
+from .config.routers import engines_behind
 from .degradation_watch import DegradationMetrics
 from .doctor import Running, examine_setup
 from .engine_info import EngineInfo

@@ -4,15 +4,15 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..config.model import Config
+from ..checks.cache.metrics import IntegrityMetrics
+from ..checks.cache.prober import Prober
+from ..checks.cache.reads import Fault
+from ..checks.cache.target import Target
+from ..checks.health.facts import NEVER
+from ..checks.health.monitor import Monitor
 from ..engine.logs import LogEvent
 from ..engine.roles import Role
-from ..health.facts import NEVER
-from ..health.monitor import Monitor
-from ..integrity.metrics import IntegrityMetrics
-from ..integrity.prober import Prober
-from ..integrity.reads import Fault
-from ..integrity.target import Target
+from .config.model import Config
 from .probe_target import Server, target_of, through_router
 
 

@@ -8,16 +8,16 @@ from time import monotonic
 
 from prometheus_client import CollectorRegistry
 
+from ..checks.health.assessment import HealthReason, State
+from ..checks.health.monitor import Monitor
+from ..checks.pace.detector import STREAMS, Detector
+from ..checks.pace.pace import Sample, Workload
+from ..checks.pace.settings import DegradedSettings
+from ..checks.rates.failures import Count
 from ..common.metrics import Families
 from ..common.traffic import Traffic
-from ..degradation.detector import STREAMS, Detector
-from ..degradation.failures import Count
-from ..degradation.pace import Sample, Workload
-from ..degradation.settings import DegradedSettings
 from ..engine.loads import MAX_RANKS
-from ..health.assessment import HealthReason, State
-from ..health.monitor import Monitor
-from ..relay.backend import Backend
+from ..relay.backends.backend import Backend
 from ..relay.metrics import TokenGapHistogram
 
 _INTERVAL = 2.0

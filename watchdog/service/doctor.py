@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 from ..common.errors import UserError
 from ..common.state_dir import default_state_dir
-from ..config.model import Config
-from ..config.proofs import stored_proofs
-from ..config.routers import engines_behind
 from ..forensics.doctor.flag_checks import Check, Findings, Level
 from ..forensics.doctor.live_checks import Examination, examine
 from ..forensics.doctor.probe_check import PROBES_OFF, check_probes
-from ..recovery.backends.base import RestartBackend
-from ..recovery.backends.selection import build_backend
 from ..recovery.errors import RestartError
 from ..recovery.history import stored_load_time
+from ..recovery.restarters.base import RestartBackend
+from ..recovery.restarters.selection import build_backend
 from ..recovery.settings import RestartSettings
+from .config.model import Config
+from .config.proofs import stored_proofs
+from .config.routers import engines_behind
 from .stored_roles import stored_roles
 
 _NO_RESTART_FIX = "Give --restart-command, or fill in the `restart` section."

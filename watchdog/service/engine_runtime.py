@@ -8,42 +8,42 @@ from typing import Any
 
 import structlog
 
+from ..checks.cache.metrics import IntegrityMetrics
+from ..checks.health.assessment import Assessment, HealthReason, State
+from ..checks.health.metrics import HealthMetrics
+from ..checks.health.monitor import Hooks, Monitor
+from ..checks.health.state_log import StateLog
 from ..common.culprits import Culprit
 from ..common.traffic import OpenRequest, RequestMeta
-from ..config.model import Config, EngineConfig
-from ..config.proofs import marking_secrets
-from ..config.routers import behind_router
 from ..engine.client import EngineClient, Identity
 from ..engine.roles import Role
-from ..health.assessment import Assessment, HealthReason, State
-from ..health.metrics import HealthMetrics
-from ..health.monitor import Hooks, Monitor
-from ..health.state_log import StateLog
 from ..incidents.culprits import stored_culprits
 from ..incidents.service import IncidentService
+from ..inspection.judge.blame import engine_fault
+from ..inspection.judge.judgement import Judgement
+from ..inspection.judge.observer import Judge
 from ..inspection.served_model import ServedModel
-from ..integrity.metrics import IntegrityMetrics
-from ..judging.blame import engine_fault
-from ..judging.judgement import Judgement
-from ..judging.observer import Judge
 from ..recovery.child.process import Child
 from ..recovery.interfaces import EngineHandles
 from ..recovery.policy import FAILED_STATES
-from ..recovery.remedy_check import JudgedResponse
+from ..recovery.remedies.check import JudgedResponse
 from ..recovery.service import Recovery
-from ..relay.backend import Backend
+from ..relay.backends.backend import Backend
+from ..relay.backends.fallback import Fallback
 from ..relay.context import RelayContext
-from ..relay.failure_policy import Upstream
-from ..relay.fallback import Fallback
 from ..relay.inspection_queue import InspectionQueue
 from ..relay.listener import Listener
 from ..relay.metrics import EngineMetrics, RelayMetrics
 from ..relay.overlap import Overlap
 from ..relay.settings import Mode
+from ..relay.turn.failure_policy import Upstream
 from ..store.epochs import flags_differ
 from ..wire.cache_salt import LOST_IN_ROUTER
 from .cache_watch import CacheWatch, Surroundings
 from .cached_tokens import CachedTokens
+from .config.model import Config, EngineConfig
+from .config.proofs import marking_secrets
+from .config.routers import behind_router
 from .degradation_watch import DegradationMetrics, DegradationWatch
 from .fallback_watch import FallbackWatch
 from .health_file import HealthFile

@@ -11,7 +11,7 @@ from prometheus_client import Gauge
 
 from ..engine.client import Answer, CanaryForm, EngineClient, Identity
 from ..engine.roles import Role
-from ..relay.fallback import Fallback
+from ..relay.backends.fallback import Fallback
 from ..wire.marks import MOVED_HEADER
 
 log = structlog.get_logger()

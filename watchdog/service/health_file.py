@@ -8,11 +8,11 @@ from time import monotonic
 import msgspec
 import structlog
 
+from ..checks.health.memory import Memory
+from ..checks.health.monitor import Monitor
 from ..common.aio import sleep_or_wake
 from ..common.private_files import write_private
-from ..health.memory import Memory
-from ..health.monitor import Monitor
-from ..relay.admin_calls import AdminCalls
+from ..relay.backends.admin_calls import AdminCalls
 
 _INTERVAL = 1.0
 _LEAST_GAP = 0.05

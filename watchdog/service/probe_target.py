@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..checks.cache.asking import cache_layout
+from ..checks.cache.target import Target
+from ..checks.health.probe_window import ProbeWindow
 from ..engine.client import EngineClient, Identity
 from ..engine.roles import Role
-from ..health.probe_window import ProbeWindow
-from ..integrity.asking import cache_layout
-from ..integrity.target import Target
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,18 +15,18 @@ import psutil
 import structlog
 import uvloop
 
-from ..admin.server import AdminServer
 from ..common import systemd
 from ..common.address import Address, listen_on
 from ..common.allocator import map_large_blocks
 from ..common.errors import UserError
 from ..common.logs import configure_logging, describe_fault, set_log_level
 from ..common.state_dir import default_state_dir, lock_state_dir
-from ..config.model import Config
-from ..config.sources import Sources
 from ..recovery.child.process import describe_exit
 from ..recovery.service import EngineExited
+from .admin.server import AdminServer
 from .app import App
+from .config.model import Config
+from .config.sources import Sources
 from .duties import Duties
 from .upgrade.incoming import Predecessor
 from .upgrade.outgoing import Holdings, Upgrader

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ..common.traffic import OpenRequest, Traffic
-from ..relay.backend import Backend
+from ..relay.backends.backend import Backend
 
 
 class RecoveryRelay:

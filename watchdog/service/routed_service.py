@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ..checks.health.facts import NEVER
+from ..checks.health.rules.router import lost_roles
 from ..common.traffic import OpenRequest
 from ..engine.roles import Role
-from ..health.facts import NEVER
-from ..health.rules.router import lost_roles
 
 QUIET = 3.0
 """A request that has had no output for this many seconds is not known to be alive."""

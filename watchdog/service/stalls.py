@@ -1,7 +1,7 @@
 """Reads from an engine's health which of its ranks requests may leave. No I/O."""
 
-from ..health.assessment import Assessment, RankAssessment, State
-from ..relay.diversion import Stall
+from ..checks.health.assessment import Assessment, RankAssessment, State
+from ..relay.backends.diversion import Stall
 
 
 def stall_of(assessment: Assessment, move_after: float) -> Stall:

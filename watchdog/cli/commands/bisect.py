@@ -91,8 +91,6 @@ def bisect(
     as_json: AsJson = False,
 ) -> None:
     """Find the engine flag that a failure depends on. It needs a host without traffic."""
-    from ...config.proofs import stored_proofs
-    from ...config.sources import load_config
     from ...forensics.bisect import report, wording
     from ...forensics.bisect.job import Job
     from ...forensics.bisect.launch import require_free_port
@@ -100,6 +98,8 @@ def bisect(
     from ...forensics.bisect.runner import Runner
     from ...forensics.bisect.search import Result
     from ...forensics.bisect.suspects import named_suspects
+    from ...service.config.proofs import stored_proofs
+    from ...service.config.sources import load_config
 
     if not (command := context.meta[_COMMAND]):
         raise UserError(_USAGE)

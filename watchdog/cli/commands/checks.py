@@ -26,7 +26,7 @@ def check_config(
     as_json: AsJson = False,
 ) -> None:
     """Check a settings file, the secrets that it names and the environment; start nothing."""
-    from ...config.sources import check_variables, load_config
+    from ...service.config.sources import check_variables, load_config
 
     try:
         check_variables(file)
@@ -62,7 +62,7 @@ def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Check a live engine and this set-up, with a fix for each finding. An error exits with 1."""
-    from ...config.sources import load_config
+    from ...service.config.sources import load_config
     from ...service.doctor import examine_setup
 
     limit = seconds(timeout, "--timeout")
@@ -86,7 +86,7 @@ def doctor(
 
 def _ask_watchdog(admin: str | None, config: Path | None, timeout: float) -> Findings:
     from ...common.http import HttpError, request
-    from ...config.sources import load_admin
+    from ...service.config.sources import load_admin
 
     url, token = load_admin(config, admin)
     body = {"timeout": timeout}
@@ -132,8 +132,8 @@ def send_test_page(
     as_json: AsJson = False,
 ) -> None:
     """Send every receiver a test page and its resolve. Exits with 1 if one fails."""
-    from ...config.sources import load_config
     from ...paging.test_page import try_receivers
+    from ...service.config.sources import load_config
 
     settings = load_config(config, {"webhook": webhook})
     paging = settings.all_paging

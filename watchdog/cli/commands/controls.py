@@ -34,7 +34,7 @@ def _call(
     admin: str | None, config: Path | None, path: str, body: dict[str, Any] | None = None
 ) -> dict[str, Any]:
     from ...common.http import HttpError, request
-    from ...config.sources import load_admin
+    from ...service.config.sources import load_admin
 
     url, token = load_admin(config, admin)
     method = "GET" if body is None else "POST"
@@ -69,7 +69,7 @@ def status(admin: Admins = None, config: ConfigFile = None, as_json: AsJson = Fa
 def _ask_fleet(admins: list[str], config: Path | None) -> list[Answer]:
     """The status needs no token, so none is sent around the fleet."""
     from ...common.http import HttpError, request
-    from ...config.sources import load_admin
+    from ...service.config.sources import load_admin
 
     urls = dict.fromkeys(load_admin(config, admin)[0] for admin in admins)
     slots = asyncio.Semaphore(FLEET_AT_ONCE)

@@ -9,8 +9,8 @@ from rich.text import Text
 
 from ...common.errors import UserError
 from ...forensics.report.markdown import visible_line
-from ...judging.judgement import Judgement
-from ...judging.saved import MAX_SAVED, decoded, read_saved
+from ...inspection.judge.judgement import Judgement
+from ...inspection.judge.saved import MAX_SAVED, decoded, read_saved
 from ...wire.decoding import Unreadable
 from ...wire.request import ApiRequest
 from ...wire.routes import ApiFormat
@@ -37,7 +37,7 @@ def inspect(
 ) -> None:
     """Judge saved responses. Exits with 1 on a finding, and with 2 if something cannot be read."""
     from ...api import judge_saved
-    from ...config.sources import load_config
+    from ...service.config.sources import load_config
 
     settings, asked = load_config(config), _read_request(request) if request else None
     results: list[dict[str, Any]] = []

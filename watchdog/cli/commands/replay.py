@@ -101,11 +101,11 @@ def replay(
     """Send requests again under chosen conditions, and say what the bad ones depend on."""
     from rich.progress import Progress
 
-    from ...config.proofs import stored_proofs
-    from ...config.sources import load_config
     from ...forensics.replay import scope
     from ...forensics.replay.sender import Sender
     from ...forensics.replay.sweep import run_sweep
+    from ...service.config.proofs import stored_proofs
+    from ...service.config.sources import load_config
     from ..replay_output import announce, show
 
     settings, limit = load_config(config), seconds(timeout, "--timeout")

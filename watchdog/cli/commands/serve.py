@@ -45,7 +45,7 @@ def watch(
     state_dir: StateDir = None,
     config: ConfigFile = None,
 ) -> None:
-    from ...config.sources import Sources
+    from ...service.config.sources import Sources
     from ...service.process import run
 
     command = tuple(context.args)
@@ -65,11 +65,11 @@ def worker(
     import uvicorn
     from pydantic import SecretStr
 
-    from ...admin.app import build_worker_app
-    from ...admin.auth import Guard
     from ...common.address import listen_on, parse_address
     from ...common.logs import configure_logging
     from ...common.setting_types import read_secret
+    from ...service.admin.app import build_worker_app
+    from ...service.admin.auth import Guard
 
     if token_file is None and _WORKER_TOKEN not in os.environ:
         raise UserError(f"a worker needs a token: give --token-file, or set {_WORKER_TOKEN}")

@@ -48,7 +48,7 @@ def _describe_changes(keys: list[str] | None) -> str:
 
 def upgrade(admin: Admin = None, config: ConfigFile = None, as_json: AsJson = False) -> None:
     """Replace the running watchdog with the installed version. No request or engine is stopped."""
-    from ...config.sources import load_admin
+    from ...service.config.sources import load_admin
 
     done = asyncio.run(_ask(*load_admin(config, admin)))
     old, new, count = done["old"], done["new"], done["open_requests"]

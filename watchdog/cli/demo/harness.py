@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 from aiohttp import web
 
 from ...common.http import HttpClient, HttpError, Reply, read_reply, request
-from ...config.model import DEFAULT_ADMIN, DEFAULT_LISTEN
-from ...config.variables import PREFIX
+from ...service.config.model import DEFAULT_ADMIN, DEFAULT_LISTEN
+from ...service.config.variables import PREFIX
 
 T = TypeVar("T")
 _TIMEOUT = 30.0

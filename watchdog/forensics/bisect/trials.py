@@ -4,9 +4,9 @@ import asyncio
 import sys
 from collections.abc import Iterator
 
+from ...checks.cache.check import check
+from ...checks.cache.reads import Tally
 from ...common.errors import UserError
-from ...integrity.check import check
-from ...integrity.reads import Tally
 from ..replay.mass_cancel import cancel_streams
 from ..replay.sender import Sender
 from ..replay.workload import CHAT_PATH, Request, agent_workload, chat_request

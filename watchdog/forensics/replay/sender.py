@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, Self
 from ...common.http import HttpClient, HttpError
 from ...engine.client import EngineClient, Identity
 from ...engine.roles import Role
+from ...inspection.judge.judgement import Judgement
+from ...inspection.judge.observer import Judge
 from ...inspection.served_model import ServedModel
 from ...inspection.settings import InspectionSettings
-from ...judging.judgement import Judgement
-from ...judging.observer import Judge
 from ...wire.cache_salt import SALT_HEADER, own_salt, with_fresh_salt
 from ...wire.decoding import encode
 from ...wire.marks import REPLAY_HEADER, Proofs

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ...integrity.reads import Fault
+from ...checks.cache.reads import Fault
 from ...store.records import Incident
 from ..doctor.flag_checks import Check, Level, Setup
 from .markdown import bullets, code, plain, section, table

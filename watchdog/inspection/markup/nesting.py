@@ -1,7 +1,7 @@
 """Unwraps the arguments of a leaked call that the model has nested under a key. No I/O."""
 
+from ..calls.schemas import declared_names
 from ..context import DeclaredTools
-from ..schemas import declared_names
 from .salvage import ParsedCall, load_json
 
 _WRAPPERS = frozenset({"arguments", "args", "input", "parameters", "params", "kwargs"})

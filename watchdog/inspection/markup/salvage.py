@@ -3,9 +3,9 @@
 import json
 from typing import Any, NamedTuple
 
+from ..calls.schemas import Uncheckable, find_violation
 from ..context import DeclaredTools
 from ..output import Call
-from ..schemas import Uncheckable, find_violation
 from .blocks import BlockPart
 from .literals import read_gemma_arguments, read_python_calls
 from .strict_json import STRICT, load_json

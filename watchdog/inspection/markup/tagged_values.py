@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..schemas import declared_types, json_type
+from ..calls.schemas import declared_types, json_type
 from .literals import PYTHON_WORDS
 from .strict_json import STRICT, without_repeats
 from .syntax import Padding, TagSyntax

@@ -3,11 +3,11 @@
 import time
 from pathlib import Path
 
-from ...config.model import Config
-from ...recovery.applied_remedy import LASTING
 from ...recovery.child.process import ChildState
+from ...recovery.remedies.applied import LASTING
 from ...recovery.settings import Remedy
 from ..app import App
+from ..config.model import Config
 from .messages import EngineState, RemedyInForce, State
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel, SecretStr
 
-from ...config.model import Config
+from ..config.model import Config
 
 
 def _digest_of_package() -> str:

@@ -13,10 +13,10 @@ import structlog
 from ...common.errors import UserError
 from ...common.logs import describe_fault
 from ...common.state_dir import record_owner
-from ...config.model import Config
 from ...relay.overlap import RelayReport
 from ...store import database
 from ..app import RELEASE, App
+from ..config.model import Config
 from . import carried, messages
 from .channel import TICK, Channel, framed, read_frame
 from .fingerprint import CODE, settings_of

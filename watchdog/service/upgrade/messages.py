@@ -12,7 +12,7 @@ Times are readings of `time.monotonic`, which all processes share. Files are inh
 from msgspec import Struct
 
 from ...common.traffic import RequestMeta
-from ...judging.judgement import Judgement
+from ...inspection.judge.judgement import Judgement
 from ...recovery.child.process import ChildState
 from ...relay.overlap import RelayOrders, RelayReport
 

@@ -11,14 +11,14 @@ from typing import Any
 
 import structlog
 
+from ...checks.health.assessment import State
 from ...common import systemd
 from ...common.durations import format_duration
 from ...common.errors import UserError
 from ...common.masking import mask, one_line
 from ...common.state_dir import record_owner
 from ...common.traffic import RequestMeta
-from ...health.assessment import State
-from ...judging.judgement import Judgement
+from ...inspection.judge.judgement import Judgement
 from ..app import RELEASE, App
 from ..duties import Duties
 from . import carried, messages

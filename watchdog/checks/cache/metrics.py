@@ -1,0 +1,48 @@
+"""The metrics of the known-answer probes."""
+
+from itertools import product
+
+from prometheus_client import CollectorRegistry
+
+from ...common.metrics import Families
+from .reads import Read, Source
+
+_PURPOSES = ("routine", "burst")
+
+
+class IntegrityMetrics:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        make = Families(registry, "engine")
+        self._reads = make.counter(
+            "integrity_reads",
+            "Known-answer probes, by where their prefix came from. Those that `missed` the cache "
+            "or are `unbypassed` prove nothing about it.",
+            "source",
+            "outcome",
+        )
+        self._tokens = make.counter(
+            "integrity_tokens", "Tokens that the engine computed for probes.", "purpose"
+        )
+        self.failures = make.counter("integrity_failures", "Probes that got no usable answer.")
+        self.probing = make.gauge(
+            "integrity_probing", "1 if probes are on and the engine takes them, otherwise 0."
+        )
+        self.noise = make.gauge(
+            "integrity_noise",
+            "The median distance between two sound readings of a prompt, as a KL divergence for "
+            "each token.",
+        )
+
+    def add_engine(self, engine: str) -> None:
+        for labels in product(Source, ("sound", "wrong")):
+            self._reads.labels(engine, *labels)
+        for purpose in _PURPOSES:
+            self._tokens.labels(engine, purpose)
+        for family in self.failures, self.probing, self.noise:
+            family.labels(engine)
+
+    def count_read(self, engine: str, read: Read) -> None:
+        self._reads.labels(engine, read.source, "wrong" if read.wrong else "sound").inc()
+
+    def count_tokens(self, engine: str, tokens: int, *, in_burst: bool) -> None:
+        self._tokens.labels(engine, _PURPOSES[in_burst]).inc(tokens)

@@ -1,0 +1,367 @@
+"""Runs the known-answer probes of one engine, one at a time, and keeps the verdict up to date."""
+
+import asyncio
+import math
+from collections import deque
+from collections.abc import Callable
+from dataclasses import asdict
+from itertools import islice
+from random import Random
+from time import monotonic
+from typing import Any
+
+import structlog
+
+from ...common.aio import sleep_or_wake
+from ...common.logs import describe_fault
+from ...engine.client import EngineClient, Identity
+from .acceptance import Acceptance
+from .asking import CannotProbe, NoAnswer, Question, ask, why_not
+from .budget import Budget
+from .examiner import Examiner
+from .harm_guard import HarmGuard
+from .metrics import IntegrityMetrics
+from .reads import Corruption, Read, Tally, tally
+from .scores import Scores
+from .settings import IntegritySettings
+from .strike_file import StrikeFile, Strikes
+from .target import Target
+from .verdict import CONFIRMING_READS, MAX_READS, VIOLATION_LASTS, WINDOW, Setting, judge
+
+log = structlog.get_logger()
+
+BURST_TURNS, BURST_TOKENS = 54, 12_000
+_UNCACHED_BEFORE_PAGE = 20
+"""A fault is published once this many uncached reads have shown whether the cache is to blame."""
+_SOUND_BEFORE_BURST = 20
+_BURST_GAP = 30
+"""The shortest time between two bursts, in intervals between probes."""
+_FRESH_BURST = 6
+"""For this many intervals, a burst's reads are given again to whoever asks for another."""
+_TICK, _MOMENT = 0.5, 2.0
+_PATIENCE, _LOOK_AGAIN = 10.0, 0.1
+"""How long a probe waits for an engine that has just been ready, and how often it looks."""
+_ASK_AGAIN = 600.0
+_FINISH_WAIT = 5.0
+"""How long the open probe gets to end, and then how long the engine gets to notice its cancel."""
+
+
+class _Interrupted(Exception):
+    """The engine may not be probed now, or is no longer the one that the turn began with."""
+
+
+class Prober:
+    """The members that other packages use are described in `Probes`."""
+
+    def __init__(
+        self,
+        name: str,
+        client: EngineClient,
+        settings: IntegritySettings,
+        target: Callable[[], Target],
+        metrics: IntegrityMetrics,
+    ) -> None:
+        self._name, self._client, self._target, self._metrics = name, client, target, metrics
+        self.budget = Budget(settings, monotonic())
+        self.corruption: Corruption | None = None
+        self._unpublished: Corruption | None = None
+        self._reads: deque[Read] = deque(maxlen=MAX_READS)
+        self._ended_at = -math.inf
+        """When the last fault ended. Earlier reads are no evidence for the next."""
+        self._examiner: Examiner | None = None
+        self._examined: object = None
+        self._acceptance = Acceptance()
+        self._wake = asyncio.Event()
+        self._open: asyncio.Task[Scores] | None = None
+        self._not_before, self._hushed_until = monotonic() + settings.interval, -math.inf
+        self._ready_at, self._out_at = -math.inf, monotonic()
+        self._refusal: str | None = None
+        self._harm = HarmGuard()
+        self.strike_file: StrikeFile | None = None
+        self._burst: asyncio.Future[Tally] | None = None
+        self._burst_began = self._burst_ended = -math.inf
+        self._in_burst, self._burst_tokens = False, 0
+        metrics.add_engine(name)
+
+    def reconfigure(self, settings: IntegritySettings) -> None:
+        if settings != self.budget.settings:
+            self._harm = HarmGuard()
+        self.budget.settings, self._not_before = settings, monotonic() + settings.interval
+
+    @property
+    def unavailable(self) -> str | None:
+        return self._ruled_out(self._target()) or self._refusal
+
+    def tally(self, since: float) -> Tally:
+        return tally(read for read in self._reads if read.at >= since)
+
+    def resume(self, corruption: Corruption) -> None:
+        self.corruption = corruption
+
+    async def burst(self) -> Tally:
+        if self._burst is None:
+            if monotonic() - self._burst_ended < _FRESH_BURST * self._interval:
+                return self.tally(self._burst_began)
+            self._want_burst()
+        assert self._burst is not None
+        return await asyncio.shield(self._burst)
+
+    async def finish(self, hush: float) -> None:
+        """Wait for the open probe or cancel it, and send none for `hush` seconds more."""
+        deadline = monotonic() + hush + _FINISH_WAIT
+        while self._is_kept_out(now := monotonic(), hush):
+            if now >= deadline:
+                break
+            await asyncio.sleep(_LOOK_AGAIN)
+        self._hushed_until = monotonic() + 2 * _FINISH_WAIT + hush
+        if (probe := self._open) and (await asyncio.wait([probe], timeout=_FINISH_WAIT))[1]:
+            probe.cancel()
+            await asyncio.sleep(_FINISH_WAIT)
+        self._hushed_until = monotonic() + hush
+
+    def status(self) -> dict[str, Any]:
+        return {
+            "unavailable": self.unavailable,
+            "corruption": self.corruption.summary if self.corruption else None,
+            "window": WINDOW,
+            **asdict(self.tally(monotonic() - WINDOW)),
+        }
+
+    async def run(self) -> None:
+        if self.strike_file:
+            stored = await asyncio.to_thread(self.strike_file.read)
+            if stored.settings == self._settings_text:
+                self._harm = HarmGuard(stored.count)
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._watch())
+                await self._keep_probing()
+        finally:
+            await self._keep_strikes()
+
+    async def _keep_probing(self) -> None:
+        while True:
+            waited_for = self._not_before
+            try:
+                await self._probe_if_due()
+            except Exception as error:
+                log.error("a probe failed", engine=self._name, fault=describe_fault(error))
+                self._not_before = monotonic() + _ASK_AGAIN
+            await self._keep_strikes()
+            pause = self._not_before - monotonic()
+            held_up = pause <= 0 and self._not_before == waited_for
+            await sleep_or_wake(self._wake, _TICK if held_up else min(pause, _TICK))
+
+    async def _keep_strikes(self) -> None:
+        if file := self.strike_file:
+            file.wanted = Strikes(self._harm.strikes_to_keep(monotonic()), self._settings_text)
+            if file.wanted != file.written:
+                await asyncio.wait([asyncio.create_task(asyncio.to_thread(file.write))], timeout=2)
+
+    @property
+    def _settings_text(self) -> str:
+        return self.budget.settings.model_dump_json(exclude_defaults=True)
+
+    @property
+    def _interval(self) -> float:
+        return self.budget.settings.interval
+
+    def _is_kept_out(self, now: float, hush: float) -> bool:
+        """Whether a probe is overdue because calls keep coming. Any client can send those."""
+        if now > self._hushed_until + hush + _FINISH_WAIT or now < self._not_before + _PATIENCE:
+            return False
+        target = self._target()
+        return target.ready and not self._ruled_out(target) and self.budget.allows(now)
+
+    def _ruled_out(self, target: Target) -> str | None:
+        by_kind = why_not(target.identity) if target.identity else None
+        return target.ruled_out or by_kind or self._harm.objection
+
+    async def _watch(self) -> None:
+        """What must be noticed while a probe waits for its answer."""
+        while True:
+            target, now = self._target(), monotonic()
+            self._metrics.probing.labels(self._name).set(
+                not (self._ruled_out(target) or self._refusal)
+            )
+            if target.ready:
+                self._ready_at = now
+            if target.healthy:
+                self._harm.note_recovery()
+            if target.out:
+                objected, self._out_at = self._harm.objection, now
+                self._harm.note_outage(now)
+                if self._harm.objection and not objected:
+                    log.error(self._harm.objection, engine=self._name)
+                self._not_before = now + self._interval  # Held requests go first.
+            if self._open and (target.out or target.launch != self._examined):
+                self._open.cancel()
+            before, remark = self.corruption, self._acceptance.remark
+            self._acceptance.note(target.accept_rate, now)
+            if before or now - target.violation_at < VIOLATION_LASTS:
+                self._publish(target)
+            if (self.corruption and not before) or (self._acceptance.remark and not remark):
+                self._confirm()
+            await asyncio.sleep(min(_TICK, self._interval))
+
+    async def _probe_if_due(self) -> None:
+        if burst := self._burst:
+            began = monotonic()
+            try:
+                await self._run_burst()
+            finally:
+                self._burst, self._in_burst = None, False
+                burst.set_result(found := self.tally(began))
+            if found.total:
+                self._burst_began, self._burst_ended = began, monotonic()
+        elif (now := monotonic()) >= self._not_before and self.budget.allows(now):
+            reads = await self._take_turn()
+            if reads is not None:
+                self._not_before = now + self._interval / len(self._target().dp_ranks)
+            if self._unpublished:
+                self._want_burst()
+            elif reads and self._is_in_doubt(reads):
+                self._confirm()
+
+    def _is_in_doubt(self, latest: list[Read]) -> bool:
+        """Whether a fault seems to have begun, or to have ended."""
+        if self.corruption is None:
+            return any(read.wrong for read in latest)
+        last = list(islice(reversed(self._reads), _SOUND_BEFORE_BURST))
+        return len(last) == _SOUND_BEFORE_BURST and not any(read.wrong for read in last)
+
+    def _confirm(self) -> None:
+        if monotonic() - self._burst_ended >= _BURST_GAP * self._interval:
+            self._want_burst()
+
+    def _want_burst(self) -> None:
+        self._burst = self._burst or asyncio.get_running_loop().create_future()
+        self._wake.set()
+
+    async def _run_burst(self) -> None:
+        self._in_burst, self._burst_tokens, began = True, 0, monotonic()
+        for _ in range(BURST_TURNS):
+            if self._unpublished or self._burst_tokens >= BURST_TOKENS:
+                break
+            if await self._take_turn() is None:
+                break
+            if self.corruption and self.tally(began).wrong >= CONFIRMING_READS:
+                break
+        for _ in range(_UNCACHED_BEFORE_PAGE):
+            if not (found := self._unpublished):
+                break
+            there = (r for r in self._reads if not found.dp_ranks or r.dp_rank in found.dp_ranks)
+            if tally(r for r in there if r.at >= found.began_at).uncached >= _UNCACHED_BEFORE_PAGE:
+                break
+            if await self._take_turn() is None:
+                await asyncio.sleep(min(self._interval, _MOMENT))
+        self._publish(self._target())
+
+    async def _take_turn(self) -> list[Read] | None:
+        """None if no probe could be made."""
+        target = self._target()
+        if target.launch != self._examined or self._examiner is None:
+            self._examined, self._refusal = target.launch, None
+            self._examiner = Examiner(
+                self._ask, target.layout, target.dp_ranks, monotonic, Random()
+            )
+        try:
+            if self._unpublished:
+                reads = await self._examiner.read_uncached(self._unpublished.dp_ranks)
+            else:
+                reads = await self._examiner.take_turn(self._interval, in_burst=self._in_burst)
+        except _Interrupted:
+            return None
+        except (CannotProbe, NoAnswer) as error:
+            self._note_failure(error)
+            return None
+        self._refusal = None
+        self._metrics.noise.labels(self._name).set(self._examiner.noise.level)
+        if target.paired or target.through:  # The rank is decode's, and the cache is prefill's.
+            reads = [read._replace(dp_rank=None) for read in reads]
+        if target.prefill_is_probed:
+            reads = [read for read in reads if read.only_in_decode or not read.wrong]
+        for read in reads:
+            self._reads.append(read)
+            self._metrics.count_read(self._name, read)
+        if self.corruption:
+            self._publish(target)
+        elif self._unpublished or any(read.wrong for read in reads):
+            self._unpublished = self._judge(target)
+        return reads
+
+    async def _when_ready(self) -> Target:
+        """A loaded engine is often suspect for a moment, or waits for its peer.
+
+        Giving up then would end a burst, or lose a wrong read for want of its control.
+        """
+        while True:
+            target, now = self._target(), monotonic()
+            is_barred = now < self._hushed_until or self._ruled_out(target)
+            if is_barred or target.launch != self._examined:
+                raise _Interrupted
+            if target.ready:
+                return target
+            if target.out or now - self._ready_at > _PATIENCE:
+                raise _Interrupted
+            await asyncio.sleep(_LOOK_AGAIN)
+
+    async def _ask(self, question: Question) -> Scores:
+        target = await self._when_ready()
+        if not target.identity:
+            raise _Interrupted
+        self._harm.note_probe_sent()
+        question = question._replace(decodes=question.decodes and not target.through)
+        client = target.through or self._client
+        self._open = probe = asyncio.create_task(self._send(client, target.identity, question))
+        try:
+            await asyncio.wait([probe])
+        except asyncio.CancelledError:
+            self._harm.note_probe_withdrawn()
+            raise
+        finally:
+            self._open = None
+            probe.cancel()
+            self._harm.note_probe_ended(monotonic())
+        if probe.cancelled():
+            raise _Interrupted
+        scores = probe.result()
+        self._harm.note_answer()
+        self._metrics.count_tokens(self._name, scores.computed_tokens, in_burst=self._in_burst)
+        if self._in_burst:
+            self._burst_tokens += scores.computed_tokens
+        else:
+            self.budget.spend(scores.computed_tokens)
+        return scores
+
+    async def _send(self, client: EngineClient, identity: Identity, question: Question) -> Scores:
+        await self._keep_strikes()
+        return await ask(client, identity, question)
+
+    def _note_failure(self, error: CannotProbe | NoAnswer) -> None:
+        self._metrics.failures.labels(self._name).inc()
+        refused = isinstance(error, CannotProbe)
+        self._not_before = monotonic() + (_ASK_AGAIN if refused else self._interval)
+        if refused and self._refusal != str(error):
+            self._refusal = str(error)
+            log.warning("the cache is not checked", engine=self._name, reason=self._refusal)
+
+    def _judge(self, target: Target) -> Corruption | None:
+        remark, now = self._acceptance.remark, monotonic()
+        setting = Setting(
+            target.layout.tiers,
+            target.paired,
+            target.violation_at,
+            remark,
+            target.dp_size,
+            takes_probes=not (self._ruled_out(target) or self._refusal),
+            serving_since=self._out_at,
+        )
+        reads = (read for read in self._reads if read.at > self._ended_at)
+        return judge(reads, self.corruption, setting, now)
+
+    def _publish(self, target: Target) -> None:
+        before, self._unpublished = self.corruption, None
+        self.corruption = self._judge(target) if target.enabled else None
+        if before and not self.corruption:
+            self._ended_at = monotonic()

@@ -1,0 +1,172 @@
+"""Decides from the reads whether an engine returns wrong data, and says where. No I/O."""
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...common.statistics import exceeds, fisher_p_value, interval
+from .reads import TIERS, Corruption, Fault, Read, Source, Tally, tally
+
+WINDOW = 3 * 3600.0
+"""How long a read counts towards a new fault. The lower tiers may give only a few an hour."""
+MAX_READS = 4096
+CONFIRMING_READS = 3
+_NOISE_SHARE, _CONFIDENCE = 0.001, 0.9998
+"""Noise may make a read look wrong now and then. A fault must surely do so more often than this."""
+VIOLATION_LASTS = 600.0
+_FLUKE = 1e-5
+"""The chance that a fault which goes on gives as many sound reads in a row as end an incident."""
+_FEWEST_SOUND, _LEAN = 20, 6
+_VIOLATION = "The engine's own check logged a kv_canary violation."
+
+
+class Setting(NamedTuple):
+    """What is known besides the reads."""
+
+    tiers: tuple[Source, ...] = TIERS
+    """The tiers that the engine may have now."""
+    paired: bool = False
+    """The probes go through a router to a prefill and a decode server."""
+    violation_at: float = -math.inf
+    """When the engine last logged a `kv_canary` violation."""
+    remark: str = ""
+    """A sentence on other signs, which add to a page and never open one."""
+    dp_size: int | None = None
+    """How many ranks it has now, if that is known."""
+    takes_probes: bool = True
+    serving_since: float = -math.inf
+    """Since when it has been watched and has had no outage."""
+
+
+def judge(
+    reads: Iterable[Read], before: Corruption | None, setting: Setting, now: float
+) -> Corruption | None:
+    """The reads are those since the last fault ended, oldest first."""
+    every = list(reads)
+    counted = [read for read in every if read.source in (*TIERS, Source.UNCACHED)]
+    separate = [read for read in counted if not read.control and now - read.at < WINDOW]
+    violated = now - setting.violation_at < VIOLATION_LASTS
+    known = before if before and before.fault is not Fault.KV_CANARY else None
+    if (began_at := known.began_at if known else _confirmed_since(separate)) is not None:
+        since_first = [read for read in counted if read.at >= began_at]
+        if any(read.wrong for read in since_first):
+            known = _locate(since_first, began_at, setting, violated, known)
+        all_sound = len(every) >= MAX_READS and not any(read.wrong for read in counted)
+        if known and (violated or not _is_gone(known, since_first, setting, all_sound)):
+            return known
+    if violated:
+        began_at = before.began_at if before else setting.violation_at
+        since = tally(read for read in counted if read.at >= began_at)
+        probed = f" Since then, {since.describe()}." if since.total else ""
+        return Corruption(Fault.KV_CANARY, _VIOLATION + probed, began_at, since)
+    if before and before.fault is Fault.KV_CANARY:
+        # The check runs only on work, so a quiet log alone shows nothing.
+        quiet_since = max(setting.violation_at, setting.serving_since)
+        worked = sum(read.at > quiet_since for read in every) >= _FEWEST_SOUND
+        if now - quiet_since < VIOLATION_LASTS or (setting.takes_probes and not worked):
+            return before
+    return None
+
+
+def _confirmed_since(reads: Sequence[Read]) -> float | None:
+    """The time of the first of some wrong reads that lie too close together to be noise.
+
+    Each tier of each rank is also judged alone, so that the sound ones do not hide it.
+    """
+    places = {(read.source, read.dp_rank) for read in reads if read.wrong}
+    groups = [reads, *([r for r in reads if (r.source, r.dp_rank) == place] for place in places)]
+    starts = []
+    for group in groups:
+        wrong = [number for number, read in enumerate(group) if read.wrong]
+        for skipped, first in enumerate(wrong[: 1 - CONFIRMING_READS]):
+            if exceeds(len(wrong) - skipped, wrong[-1] - first + 1, _NOISE_SHARE, _CONFIDENCE):
+                starts.append(group[first].at)
+    return min(starts, default=None)
+
+
+def _is_gone(
+    corruption: Corruption, reads: Sequence[Read], setting: Setting, all_sound: bool
+) -> bool:
+    """Only reads from each tier and rank that went wrong can show it.
+
+    If `all_sound`, as many reads as can be remembered were, and no more can be asked for.
+    """
+    tiers: set[Source] = set()
+    if corruption.fault is Fault.CACHE:
+        if not set(corruption.tiers or TIERS) & set(setting.tiers):
+            return True  # The engine now runs without them.
+        tiers = set(corruption.tiers) & set(setting.tiers)
+    size = setting.dp_size or math.inf
+    ranks = {rank for rank in corruption.dp_ranks if rank < size and size > 1}
+    there = _where(reads, corruption.fault, tiers, ranks)
+    last_wrong = max((read.at for read in reads if read.wrong), default=-math.inf)
+    sound = [read for read in there if read.at > last_wrong]
+    needed = 0.0 if all_sound else math.log(_FLUKE) / math.log1p(-corruption.share)
+    parts = [sum(read.source is tier for read in sound) for tier in tiers]
+    parts += [sum(read.dp_rank == rank for read in sound) for rank in ranks]
+    each_needs = max(needed / max(len(tiers), len(ranks), 1), _FEWEST_SOUND)
+    return len(sound) >= max(needed, _FEWEST_SOUND) and all(n >= each_needs for n in parts)
+
+
+def _where(
+    reads: Sequence[Read], fault: Fault, tiers: Collection[Source], ranks: Collection[int]
+) -> list[Read]:
+    if fault is Fault.CACHE:
+        reads = [read for read in reads if read.source in (tiers or TIERS)]
+    return [read for read in reads if not ranks or read.dp_rank in ranks]
+
+
+def _least_share(reads: Sequence[Read]) -> float:
+    """A fault is found when its wrong reads lie close, so the first ones overstate it."""
+    places = [place for place, read in enumerate(reads) if read.wrong]
+    return interval(len(places), places[-1] - places[0] + _LEAN, 0.8)[0] if places else 0.0
+
+
+def _locate(
+    reads: Sequence[Read],
+    began_at: float,
+    setting: Setting,
+    violated: bool,
+    before: Corruption | None,
+) -> Corruption:
+    """Where it went wrong before stays, although those reads may no longer be remembered."""
+    wrong, counts = [read for read in reads if read.wrong], tally(reads)
+    sources = {*(before.tiers if before else ()), *(read.source for read in wrong)}
+    tiers = tuple(tier for tier in TIERS if tier in sources)
+    seen = {read.dp_rank for read in wrong if read.dp_rank is not None}
+    ranks = tuple(sorted(seen.union(before.dp_ranks if before else ())))
+    if before and len(wrong) < CONFIRMING_READS:
+        return replace(before, tiers=tiers, dp_ranks=ranks)
+    fault = _fault(wrong, counts, setting.paired)
+    where = [counts.describe()]
+    if fault is Fault.CACHE:
+        every = "all " if len(tiers) == 1 and not counts.uncached_wrong else ""
+        where.append(f"{every}from the {_listed(tiers)} tier{'s' * (len(tiers) > 1)}")
+    if ranks:
+        where.append(f"on DP rank{'s' * (len(ranks) > 1)} {_listed(ranks)}")
+    sentences = [", ".join(where) + "."]
+    elsewhere = [read for read in reads if read.dp_rank not in (None, *ranks)]
+    if elsewhere:
+        sentences.append(f"On other ranks, 0 of {len(elsewhere)} reads were wrong.")
+    if fault is Fault.TRANSFER:
+        sentences.append("Prefill read the prompt rightly, and decode then gave a wrong answer.")
+    sentences += filter(None, (_VIOLATION * violated, setting.remark))
+    share = max(_least_share(_where(reads, fault, tiers, ranks)), _NOISE_SHARE)
+    return Corruption(fault, " ".join(sentences), began_at, counts, tiers, ranks, share)
+
+
+def _fault(wrong: Sequence[Read], counts: Tally, paired: bool) -> Fault:
+    if paired and sum(read.only_in_decode for read in wrong) > len(wrong) / 2:
+        return Fault.TRANSFER
+    cached, uncached = (
+        (counts.cached_wrong, counts.cached),
+        (counts.uncached_wrong, counts.uncached),
+    )
+    a_fluke = counts.uncached_wrong < CONFIRMING_READS and fisher_p_value(*cached, *uncached) < 0.01
+    return Fault.CACHE if a_fluke or not counts.uncached_wrong else Fault.COMPUTATION
+
+
+def _listed(items: Sequence[object]) -> str:
+    *first, last = map(str, items)
+    return f"{', '.join(first)} and {last}" if first else last

@@ -1,0 +1,90 @@
+"""What one watchdog process leaves the next about an engine. No I/O and no clock.
+
+Every time is stored as an age, so no clock has to agree, and the time in which no watchdog ran
+counts towards nothing.
+"""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from ...common.traffic import AdminCall
+from ...engine.loads import Load
+from ...engine.logs import LogEvent
+from ...engine.processes import EngineProcess
+from .assessment import HealthReason
+from .facts import NEVER, Facts, Failure
+from .rules.maintenance import standing_calls
+
+
+class RememberedCall(Struct, frozen=True):
+    path: str
+    sent_ago: float
+    known_ago: float
+    status: int | None
+    tags: frozenset[str]
+
+
+class RememberedStall(Struct, frozen=True):
+    reason: HealthReason
+    stalled_for: float
+    still_for: float
+
+
+class Memory(Struct, frozen=True):
+    """This shape is on disk, so a field is never renamed, and a new one has a default."""
+
+    server: EngineProcess | None = None
+    """Its HTTP server, if its processes could be seen."""
+    heartbeats: dict[int, float] = {}
+    decoded: dict[int, float] = {}
+    calls: tuple[RememberedCall, ...] = ()
+    pause_logged_ago: float | None = None
+    stalls: dict[int, RememberedStall] = {}
+    step_limit: float | None = None
+
+    def calls_at(self, now: float) -> list[AdminCall]:
+        """A call that was still open has lost its connection, and will get no answer."""
+        return [
+            AdminCall(each.path, now - each.sent_ago, now - each.known_ago, each.status, each.tags)
+            for each in self.calls
+        ]
+
+    def failures_at(self, now: float) -> dict[int, Failure]:
+        return {
+            number: Failure(now, stall.reason, stall.stalled_for, stall.still_for)
+            for number, stall in self.stalls.items()
+        }
+
+    def is_same_engine(self, loads: Mapping[int, Load]) -> bool | None:
+        """What the statistics say, where the processes cannot be seen. None if they do not."""
+        for number, load in loads.items():
+            if load.decoded is not None and load.decoded < self.decoded.get(number, 0):
+                return False
+        frozen = (load.heartbeat == self.heartbeats.get(n, NEVER) for n, load in loads.items())
+        return any(frozen) or None
+
+
+def memory_of(
+    facts: Facts, server: EngineProcess | None, loads: Mapping[int, Load], now: float
+) -> Memory:
+    paused_at, resumed_at = (
+        facts.log_events.get(event, NEVER) for event in (LogEvent.PAUSED, LogEvent.RESUMED)
+    )
+    return Memory(
+        server,
+        {number: load.heartbeat for number, load in loads.items() if load.heartbeat},
+        {number: load.decoded for number, load in loads.items() if load.decoded},
+        tuple(
+            RememberedCall(
+                call.path, now - call.sent_at, now - call.known_at, call.status, call.tags
+            )
+            for call in standing_calls(facts)
+        ),
+        now - paused_at if paused_at > max(resumed_at, facts.calls_count_from) else None,
+        {
+            number: RememberedStall(each.reason, each.stalled_for, each.still_for)
+            for number, each in facts.failures.items()
+        },
+        facts.step_limit,
+    )

@@ -1,0 +1,62 @@
+"""A remedy that has been applied: what is known of it, and how that is put. No I/O."""
+
+from dataclasses import dataclass, field
+
+from ...common.durations import describe_duration
+from ..settings import Remedy
+from .check import Finding, Outcome, Responses
+
+_NAMES = {
+    Remedy.FLUSH_CACHE: "flush of the cache",
+    Remedy.BYPASS_CACHE: "bypass of the cache",
+    Remedy.CAP_CONCURRENCY: "cap on concurrency",
+    Remedy.RESTART: "restart",
+}
+_VERDICTS = {
+    Outcome.CHECKING: "The {} is being checked",
+    Outcome.HELPED: "The {} helped",
+    Outcome.PARTLY: "The {} helped in part",
+    Outcome.NOT_HELPED: "The {} did not help",
+    Outcome.UNKNOWN: "Whether the {} helped is not known",
+}
+LASTING = (Remedy.BYPASS_CACHE, Remedy.CAP_CONCURRENCY)
+
+
+@dataclass(slots=True)
+class AppliedRemedy:
+    remedy: Remedy
+    at: float
+    """Evidence counts from this reading of `time.monotonic`."""
+    until: float | None = None
+    """Set while it is in force."""
+    limit: int | None = None
+    """That of a cap."""
+    finding: Finding = field(default=Finding(Outcome.CHECKING, "nothing is known yet"))
+    seen: Responses = field(default_factory=Responses)
+    unsalted_before: int = 0
+    for_corruption: bool = False
+    settled_at: float | None = None
+    """Set once its finding is final."""
+
+    @property
+    def holds(self) -> bool:
+        """Whether the next remedy should wait, because this one works or may yet be seen to."""
+        lifted = self.remedy in LASTING and self.until is None
+        return not lifted and self.finding.outcome not in (Outcome.NOT_HELPED, Outcome.UNKNOWN)
+
+    @property
+    def verdict(self) -> str:
+        outcome, evidence = self.finding
+        return f"{_VERDICTS[outcome].format(_NAMES[self.remedy])}: {evidence}."
+
+    def effect(self, now: float, *, troubled: bool) -> str:
+        """What it does to production now, and until when. Empty if it is not in force."""
+        if self.until is None:
+            return ""
+        left = describe_duration(max(self.until - now, 0.0))
+        if self.remedy is Remedy.BYPASS_CACHE:
+            return (
+                f"Requests are salted to bypass the cache, which slows prefill, for up to {left}."
+            )
+        until = f"until {left} after the incident ends" if troubled else f"for another {left}"
+        return f"Production is capped at {self.limit} concurrent requests {until}."

@@ -1,0 +1,61 @@
+"""Paces cancellations toward the engine, and notices storms. No I/O; the time is passed in."""
+
+from collections import deque
+from typing import Generic, TypeVar
+
+from ...common.traffic import CancelStorm
+from ..settings import RelaySettings
+
+T = TypeVar("T")
+
+BURST = 4
+"""Cancellations that pass at once after a quiet period."""
+TICK = 0.025
+REMEMBERED = 4096
+STORM_WINDOW = 1.0
+
+
+class CancelPacer(Generic[T]):
+    """A token bucket whose rate rises as far as `cancel_within` demands."""
+
+    def __init__(self, settings: RelaySettings) -> None:
+        self.settings = settings
+        self.waiting: deque[tuple[float, T]] = deque()
+        self._credit = float(BURST)
+        self._updated = 0.0
+
+    def add(self, item: T, now: float) -> None:
+        self.waiting.append((now + self.settings.cancel_within, item))
+
+    def due(self, now: float) -> list[T]:
+        waiting = self.waiting
+        rate = self.settings.cancel_rate
+        if waiting:
+            rate = max(rate, len(waiting) / max(waiting[0][0] - now, TICK))
+        # The cap keeps a stalled event loop from saving up a burst.
+        earned = self._credit + rate * max(now - self._updated, 0)
+        self._credit = min(earned, max(BURST, 2 * rate * TICK))
+        self._updated = now
+        items = []
+        while waiting and (self._credit >= 1 or waiting[0][0] <= now):
+            self._credit = max(self._credit - 1, 0)
+            items.append(waiting.popleft()[1])
+        return items
+
+
+class CancelStormDetector:
+    def __init__(self) -> None:
+        self.times: deque[float] = deque(maxlen=REMEMBERED)
+        self.last: CancelStorm | None = None
+
+    def add(self, now: float, storm_size: int) -> bool:
+        """Note a hang-up. True if it is the one that makes a new storm."""
+        self.times.append(now)
+        size = min(storm_size, REMEMBERED)
+        if len(self.times) < size or now - self.times[-size] > STORM_WINDOW:
+            return False
+        if self.last and now - self.last.ended_at <= STORM_WINDOW:
+            self.last = CancelStorm(self.last.began_at, now, self.last.cancelled + 1)
+            return False
+        self.last = CancelStorm(self.times[-size], now, size)
+        return True

@@ -1,0 +1,86 @@
+"""The applications of the admin listener, with its open routes, and of a worker node."""
+
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import msgspec
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CollectorRegistry
+from prometheus_client.exposition import choose_encoder
+
+from ...checks.health.probes.workers import GPUS_ROUTE, STACKS_ROUTE, HostStacks, read_host_gpus
+from ...engine import stacks
+from ...engine.gpu_faults import KernelLog
+from ...engine.processes import local_processes
+from .auth import Guard
+
+
+def _readiness(ready: Mapping[str, bool], covered: Collection[str] = ()) -> JSONResponse:
+    """`covered` names the engines whose work a ready sibling does, behind a ready router."""
+    unready = [name for name in ready if not ready[name]]
+    serves = all(name in covered for name in unready)
+    return JSONResponse({"ready": serves, "not_ready": unready}, 200 if serves else 503)
+
+
+def build_app(
+    registry: CollectorRegistry,
+    ready: Callable[[], Mapping[str, bool]],
+    describe: Callable[[], dict[str, Any]],
+) -> FastAPI:
+    """`ready` says of each engine whether it is ready, and `describe` gives the status."""
+    # FastAPI's documentation pages are off, because they would load scripts from other hosts.
+    app = FastAPI(title="sglang-watchdog", docs_url=None, redoc_url=None, openapi_url=None)
+
+    # These handlers are async so that they run on the event loop, which owns the state they read.
+
+    @app.get("/metrics")
+    async def metrics(request: Request) -> Response:
+        encode, content_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(registry), headers={"Content-Type": content_type})
+
+    @app.api_route("/livez", methods=["GET", "HEAD"])
+    async def livez() -> JSONResponse:
+        return JSONResponse({"live": True})
+
+    @app.api_route("/readyz", methods=["GET", "HEAD"])
+    async def readyz() -> JSONResponse:
+        if all((engines := ready()).values()):
+            return _readiness(engines)
+        return _readiness(engines, [e["name"] for e in describe()["engines"] if e["covered"]])
+
+    @app.api_route("/readyz/{name}", methods=["GET", "HEAD"])
+    async def readyz_of(name: str) -> JSONResponse:
+        if name not in (engines := ready()):
+            return JSONResponse({"detail": "no engine has that name"}, 404)
+        return _readiness({name: engines[name]})
+
+    @app.get("/api/status")
+    async def status() -> JSONResponse:
+        return JSONResponse(describe() | {"now": time.time()})
+
+    return app
+
+
+def build_worker_app(guard: Guard) -> FastAPI:
+    """A worker node serves the stacks of its own ranks and its GPUs' readings, behind a token."""
+    app = FastAPI(title="sglang-watchdog worker", docs_url=None, redoc_url=None, openapi_url=None)
+    one_at_a_time, kernel_log = threading.Lock(), KernelLog()
+
+    @app.get("/livez")
+    async def livez() -> JSONResponse:
+        return JSONResponse({"live": True})
+
+    @app.get(STACKS_ROUTE, dependencies=[Depends(guard.private)])
+    def sample(frames: bool = True, network: bool = False) -> JSONResponse:
+        with one_at_a_time:
+            found = stacks.sample(local_processes(), frames=frames, network=network)
+        return JSONResponse(msgspec.to_builtins(HostStacks(found)))
+
+    @app.get(GPUS_ROUTE, dependencies=[Depends(guard.private)])
+    def gpus(faults: bool = False) -> JSONResponse:
+        return JSONResponse(msgspec.to_builtins(read_host_gpus(kernel_log, faults=faults)))
+
+    return app

@@ -1,0 +1,80 @@
+"""The routes for the operator's recovery commands, and for the engine's liveness probe."""
+
+from typing import Any
+
+from fastapi import APIRouter, Depends, HTTPException, Request
+from fastapi.responses import JSONResponse
+from pydantic import Field, ValidationError
+
+from ...common.errors import UserError
+from ...common.masking import mask, one_line
+from ...common.setting_types import Duration, Section
+from ...recovery.service import Recovery
+from .auth import Guard
+
+_MAX_BODY = 4096
+
+
+class ControlRequest(Section):
+    engine: str | None = None
+    duration: Duration = Field(1800.0, alias="for")
+    reason: str = ""
+
+
+async def _read(request: Request) -> ControlRequest:
+    body = b""
+    async for piece in request.stream():
+        if len(body := body + piece) > _MAX_BODY:
+            raise HTTPException(413, f"the body is longer than {_MAX_BODY} bytes")
+    try:
+        given = ControlRequest.model_validate_json(body) if body.strip() else None
+        return given or ControlRequest.model_validate(dict(request.query_params))
+    except ValidationError as failure:
+        error = failure.errors()[0]
+        where = ".".join(map(str, error["loc"])) or "the body"
+        raise HTTPException(400, f"{where}: {error['msg'].removeprefix('Value error, ')}") from None
+
+
+def router(recovery: Recovery, guard: Guard) -> APIRouter:
+    routes = APIRouter()
+
+    def select_engines(name: str | None, *, only_one: bool = False) -> list[str]:
+        known = list(recovery.engines)
+        if name is not None and name not in known:
+            raise HTTPException(404, f"no engine has that name; there are {', '.join(known)}")
+        if name is None and only_one and len(known) > 1:
+            raise HTTPException(400, f"name one engine of {', '.join(known)}")
+        return known if name is None else [name]
+
+    async def apply(action: str, name: str, options: ControlRequest) -> None:
+        if action == "pause":
+            await recovery.pause(name, options.duration, one_line(mask(options.reason), 200))
+        elif action == "resume":
+            await recovery.resume(name)
+        elif action == "restart":
+            recovery.restart(name)
+        else:
+            recovery.drain(name, action == "drain")
+
+    async def control(request: Request) -> dict[str, Any]:
+        action, options = request.url.path.rpartition("/")[2], await _read(request)
+        names = select_engines(options.engine, only_one=action in ("restart", "drain"))
+        try:
+            for name in names:
+                await apply(action, name, options)
+        except UserError as error:
+            raise HTTPException(400 if action == "pause" else 409, str(error)) from None
+        return {"engines": [{"name": name, **recovery.status(name)} for name in names]}
+
+    for action in ("pause", "resume", "restart", "drain", "undrain"):
+        routes.post(f"/api/{action}", dependencies=[Depends(guard.change)])(control)
+
+    @routes.get("/livez/engine")
+    @routes.get("/livez/engine/{name}")
+    async def liveness(name: str | None = None) -> JSONResponse:
+        # Every engine is asked, because its backend counts the probes that it fails.
+        answers = [recovery.answer_liveness_probe(each) for each in select_engines(name)]
+        live = all(answers)
+        return JSONResponse({"live": live}, 200 if live else 503)
+
+    return routes
