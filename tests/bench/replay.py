@@ -11,7 +11,7 @@ from statistics import median
 from sglang_watchdog.forensics.rates import Rate
 from sglang_watchdog.forensics.replay.conclusion import conclude, totals
 from sglang_watchdog.forensics.replay.conditions import Condition, Factor, every_combination
-from sglang_watchdog.forensics.replay.plan import Plan, next_round
+from sglang_watchdog.forensics.replay.plan import ReplayPlan, next_round
 
 LEVELS = {
     Factor.CONCURRENCY: [1, 80],
@@ -19,7 +19,7 @@ LEVELS = {
     Factor.TEMPERATURE: [None, 0.0],
     Factor.RANK: range(4),
 }
-DEFAULT_PLAN = Plan(every_combination(Condition("http://engine"), LEVELS))
+DEFAULT_PLAN = ReplayPlan(every_combination(Condition("http://engine"), LEVELS))
 CAUSES = {
     "none": {},
     "load": {Factor.CONCURRENCY: (80,)},

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from sglang_watchdog.simulator import server
 from sglang_watchdog.simulator.faults import Model
-from sglang_watchdog.simulator.reply import Call, Reply
+from sglang_watchdog.simulator.reply import ScriptedCall, ScriptedReply
 from sglang_watchdog.simulator.turns import healthy
 
 _TICKET = re.compile(r"Ticket (\w+) (\d+)\.")
@@ -37,9 +37,9 @@ def turn_for(shape, number):
 
 def _reply_for(shape, number, is_continued):
     thought, text, calls = turn_for(shape, number)
-    reply = Reply(text, thought or None, piece=_PIECE, delay=_DELAY)
+    reply = ScriptedReply(text, thought or None, piece=_PIECE, delay=_DELAY)
     if shape == "calls":
-        made = [Call(name, json.dumps(arguments)) for name, arguments in calls]
+        made = [ScriptedCall(name, json.dumps(arguments)) for name, arguments in calls]
         return replace(reply, tool_calls=made, finish_reason="tool_calls")
     if shape == "leak":
         return replace(reply, content=text + _LEAK.format(**calls[0][1]))

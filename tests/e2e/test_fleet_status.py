@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from sglang_watchdog.cli.status_output import Answer, show_fleet
+from sglang_watchdog.cli.status_output import StatusReply, show_fleet
 from support.product import Product, cli
 from support.receiver import Receiver
 from support.simulator import Simulator
@@ -66,6 +66,6 @@ def test_one_address_gives_the_plain_status(fleet):
 def test_a_degraded_engine_is_trouble_and_says_why(fleet, capsys):
     found = fleet[0].get("/api/status")
     found["engines"][0]["degradation"] = {"summary": "20% of requests fail."}
-    show_fleet([Answer("gpu-1:30081", found)])
+    show_fleet([StatusReply("gpu-1:30081", found)])
     shown = capsys.readouterr().out
     assert "gpu-1:30081: troubled." in shown and "  Degraded: 20% of requests fail.\n" in shown

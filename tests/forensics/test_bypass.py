@@ -9,7 +9,7 @@ from sglang_watchdog.forensics.doctor.salt_check import check_salt
 from sglang_watchdog.forensics.rates import Rate
 from sglang_watchdog.forensics.replay.conclusion import conclude
 from sglang_watchdog.forensics.replay.conditions import Condition
-from sglang_watchdog.forensics.replay.plan import Plan
+from sglang_watchdog.forensics.replay.plan import ReplayPlan
 from sglang_watchdog.forensics.replay.sender import Sent
 from sglang_watchdog.forensics.replay.sweep import apply_condition, run_sweep
 from sglang_watchdog.forensics.replay.workload import CHAT_PATH, agent_workload
@@ -38,7 +38,7 @@ class Replicas:
 
 
 async def replay(sender, *conditions):
-    plan, workload = Plan(conditions, 20), agent_workload("m", 8)
+    plan, workload = ReplayPlan(conditions, 20), agent_workload("m", 8)
     result = await run_sweep(lambda: nullcontext(sender), workload, plan, lambda: None, None)
     return result.to_json(0.01)
 

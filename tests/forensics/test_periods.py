@@ -10,7 +10,7 @@ from sglang_watchdog.common.errors import UserError
 from sglang_watchdog.forensics.compare.queries import compare_by
 from sglang_watchdog.service.admin.compare_subprocess import Comparer
 from sglang_watchdog.store import database
-from sglang_watchdog.store.epochs import EpochWriter, Launch
+from sglang_watchdog.store.epochs import EpochWriter, LaunchRecord
 from sglang_watchdog.store.reader import Store
 
 
@@ -22,7 +22,7 @@ class History:
         self.launch()
 
     def launch(self, **flags):
-        self.epochs.start("main", Launch(next(self.clock), "0.5.23", flags), surely_new=True)
+        self.epochs.start("main", LaunchRecord(next(self.clock), "0.5.23", flags), surely_new=True)
 
     def mark(self, note):
         self.epochs.mark(note, None, next(self.clock))

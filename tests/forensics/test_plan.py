@@ -8,7 +8,7 @@ from bench.replay import CAUSES, DEFAULT_PLAN, measure, simulate
 from sglang_watchdog.common.errors import UserError
 from sglang_watchdog.forensics.rates import Rate
 from sglang_watchdog.forensics.replay.conclusion import conclude, totals
-from sglang_watchdog.forensics.replay.plan import Plan, next_round
+from sglang_watchdog.forensics.replay.plan import ReplayPlan, next_round
 
 
 @pytest.mark.slow
@@ -32,7 +32,7 @@ def test_a_plain_case_stops_early(share):
 
 @pytest.mark.parametrize("bound", [96, 200, 305, 700, 2000])
 def test_the_bound_holds_and_every_batch_reaches_its_load(bound):
-    plan = Plan(DEFAULT_PLAN.conditions, max_requests=bound)
+    plan = ReplayPlan(DEFAULT_PLAN.conditions, max_requests=bound)
     _, rounds = simulate({}, 0.01, Random(1), plan)
     assert bound - 96 < sum(rate.total for rate in totals(rounds).values()) <= bound
     for counted in rounds:
@@ -42,7 +42,7 @@ def test_the_bound_holds_and_every_batch_reaches_its_load(bound):
 
 def test_a_bound_that_cannot_reach_the_load_is_refused():
     with pytest.raises(UserError, match="too few for 32 conditions and a concurrency of 80"):
-        Plan(DEFAULT_PLAN.conditions, max_requests=95)
+        ReplayPlan(DEFAULT_PLAN.conditions, max_requests=95)
 
 
 def test_a_rank_that_does_not_answer_gets_no_second_round():

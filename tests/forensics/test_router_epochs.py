@@ -12,7 +12,7 @@ from sglang_watchdog.forensics.report.document import write_report
 from sglang_watchdog.service.config.model import Config
 from sglang_watchdog.service.config.routers import engines_behind
 from sglang_watchdog.store import database, text_files
-from sglang_watchdog.store.epochs import EpochWriter, Launch
+from sglang_watchdog.store.epochs import EpochWriter, LaunchRecord
 from sglang_watchdog.store.reader import Store
 from sglang_watchdog.store.records import Capture, ResponseRow
 
@@ -35,7 +35,7 @@ class Deployment:
 
     def launch(self, name, behind=PAIR, *, version="0.5.23", surely_new=True, **flags):
         flags = {"enable_hierarchical_cache": True, "disaggregation_mode": name} | flags
-        launch = Launch(next(self.clock), version, flags)
+        launch = LaunchRecord(next(self.clock), version, flags)
         self.epochs.start(name, launch, surely_new=surely_new)
         self.epochs.follow("router", behind, launch.at)
 

@@ -5,7 +5,7 @@ import pytest
 
 from sglang_watchdog.forensics.rates import Rate
 from sglang_watchdog.forensics.replay.conditions import Condition, Factor
-from sglang_watchdog.forensics.replay.plan import Plan
+from sglang_watchdog.forensics.replay.plan import ReplayPlan
 from sglang_watchdog.forensics.replay.result import SweepResult, Tally
 from sglang_watchdog.forensics.replay.sender import Sender
 from sglang_watchdog.forensics.replay.sweep import apply_condition, run_sweep
@@ -21,7 +21,9 @@ URL = "http://engine"
 async def sweep(conditions, times=None):
     make_sender = partial(Sender, None, 30, InspectionSettings(), Proofs())
     workload = agent_workload("simulated", 512)
-    result = await run_sweep(make_sender, workload, Plan(conditions, times), lambda: None, None)
+    result = await run_sweep(
+        make_sender, workload, ReplayPlan(conditions, times), lambda: None, None
+    )
     return list(result.tallies.values())
 
 
@@ -64,11 +66,13 @@ def test_the_temperature_goes_where_the_route_reads_it():
     ],
 )
 def test_a_high_rate_an_error_or_a_wedge_fails_the_sweep(tally, after_mass_cancel, passed):
-    result = SweepResult(Plan([Condition(URL)]), {Condition(URL): tally}, {URL: after_mass_cancel})
+    result = SweepResult(
+        ReplayPlan([Condition(URL)]), {Condition(URL): tally}, {URL: after_mass_cancel}
+    )
     assert result.passed(max_bad=0.01) is passed
 
 
 @pytest.mark.parametrize(("added", "passed"), [({Factor.RANK}, True), (set(), False)])
 def test_the_gate_pools_the_factors_that_the_user_did_not_name(added, passed):
     tallies = {Condition(URL, rank=rank): Tally(Rate(rank == 0, 25)) for rank in range(4)}
-    assert SweepResult(Plan(list(tallies), added=added), tallies).passed(0.01) is passed
+    assert SweepResult(ReplayPlan(list(tallies), added=added), tallies).passed(0.01) is passed

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client import CollectorRegistry
 
-from sglang_watchdog.checks.cache.reads import Corruption, Fault, Source, Tally
+from sglang_watchdog.checks.cache.reads import Corruption, Fault, ReadCounts, Source
 from sglang_watchdog.checks.rates.settings import SpikeSettings
 from sglang_watchdog.common.errors import Unavailable
 from sglang_watchdog.forensics.report.document import write_report
@@ -29,7 +29,7 @@ class Probes:
     corruption = unavailable = None
 
     def tally(self, since):
-        return Tally(cached=30, uncached=10)
+        return ReadCounts(cached=30, uncached=10)
 
     def resume(self, corruption):
         self.corruption = corruption
@@ -67,7 +67,9 @@ async def running(state_dir, *receivers, split=lambda engine, since: NO_PATTERN)
             incidents._spikes["router"].detector.add(time.monotonic(), True, ("leak", cause))
 
     def corrupt(engine="prefill", fault=Fault.CACHE):
-        found = Corruption(fault, "3 were wrong.", time.monotonic(), Tally(20, 3), (Source.HOST,))
+        found = Corruption(
+            fault, "3 were wrong.", time.monotonic(), ReadCounts(20, 3), (Source.HOST,)
+        )
         probes[engine].corruption = found
 
     def end_spike():
@@ -224,11 +226,14 @@ async def test_the_report_fits_the_fault(tmp_path, fault, words):
     ("tallies", "words"),
     [
         ({}, "No probe could check the cache. Probes are off."),
-        ({"a": Tally(inconclusive=9)}, "No probe could check the cache."),
-        ({"a": Tally(uncached=9)}, "none was read from the cache"),
-        ({"a": Tally(20, 1, 9)}, "in doubt: 1 of 20 cached reads was wrong"),
-        ({"a": Tally(20, 0, 9)}, "could miss one that hits under 14% of reads"),
-        ({"a": Tally(20, 0, 9), "b": Tally(uncached=9)}, "did not reach every engine's cache"),
+        ({"a": ReadCounts(inconclusive=9)}, "No probe could check the cache."),
+        ({"a": ReadCounts(uncached=9)}, "none was read from the cache"),
+        ({"a": ReadCounts(20, 1, 9)}, "in doubt: 1 of 20 cached reads was wrong"),
+        ({"a": ReadCounts(20, 0, 9)}, "could miss one that hits under 14% of reads"),
+        (
+            {"a": ReadCounts(20, 0, 9), "b": ReadCounts(uncached=9)},
+            "did not reach every engine's cache",
+        ),
     ],
 )
 def test_probes_claim_no_more_than_their_reads_show(tallies, words):

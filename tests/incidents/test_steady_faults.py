@@ -8,7 +8,7 @@ import pytest
 from sglang_watchdog.checks.cache.reads import Corruption, Fault, Read, Source
 from sglang_watchdog.checks.cache.verdict import Setting, judge
 from sglang_watchdog.checks.pace.detector import STREAMS, Detector
-from sglang_watchdog.checks.pace.pace import Sample, Workload
+from sglang_watchdog.checks.pace.pace import BatchLoad, PaceSample
 from sglang_watchdog.checks.pace.settings import DegradedSettings
 from sglang_watchdog.checks.rates.failures import Count
 from sglang_watchdog.checks.rates.settings import SpikeSettings
@@ -68,7 +68,9 @@ class Degraded(Watched):
         for series, step in (steps or {}).items():
             if series == STREAMS or self.now % 10 == 0:
                 noisy = step * self.random.lognormvariate(0, noise)
-                self.detector.add_sample(series, Sample(self.now, Workload(batch, 8000), noisy))
+                self.detector.add_sample(
+                    series, PaceSample(self.now, BatchLoad(batch, 8000), noisy)
+                )
         self.detector.judge(self.now)
 
 

@@ -11,7 +11,7 @@ import uuid
 import pytest
 
 from sglang_watchdog.inspection.degeneration.salad import plainly_sound, salad_passages
-from sglang_watchdog.inspection.output import Finish, Output, Usage
+from sglang_watchdog.inspection.output import ChoiceUsage, Finish, Output
 from sglang_watchdog.inspection.verdicts import Cause
 from support.clients import WITH_TOOLS
 from support.judging import cause, judge, judge_in_pieces
@@ -132,7 +132,7 @@ def test_salad_alone_never_cuts():
 
 
 def test_salad_after_prose_is_placed_however_the_text_is_split():
-    output = Output(2 * PROSE + salad(LATIN, 900), "", (), Finish.STOP, Usage())
+    output = Output(2 * PROSE + salad(LATIN, 900), "", (), Finish.STOP, ChoiceUsage())
     whole, *streamed = (judge_in_pieces(output, WITH_TOOLS, [n]) for n in (10_000, 1, 7, 300))
     assert abs(whole.findings[0].offset - 2 * len(PROSE)) < 384
     assert all(report.findings == whole.findings for report in streamed)

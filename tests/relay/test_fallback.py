@@ -7,7 +7,7 @@ import time
 import pytest
 
 from sglang_watchdog.common.traffic import OpenRequest
-from sglang_watchdog.relay.backends.diversion import GradualReturn, MovePacer, Stall, is_stuck
+from sglang_watchdog.relay.backends.diversion import GradualReturn, MovePacer, StalledPart, is_stuck
 from support.clients import CHAT, HELLO, WITH_TOOLS, block, dsml
 from support.judging import ROLE, chat_body, chat_stream, event
 from support.raw_engine import LAST_CHUNK, STREAM_HEAD, chunk, reply
@@ -17,24 +17,24 @@ from support.waiting import eventually
 pytestmark = pytest.mark.usefixtures("no_delays")
 OWN, OTHER = [reply(chat_body("Own"))], [reply(chat_body("Other"))]
 MARK = "x-request-id-watchdog-moved"
-ONE_RANK = Stall(ranks=frozenset({2}), others_flow=True)
+ONE_RANK = StalledPart(ranks=frozenset({2}), others_flow=True)
 
 
 @pytest.mark.parametrize(
     ("stall", "request_", "stuck"),
     [
-        (Stall(), {}, False),
-        (Stall(whole=True), {}, True),
-        (Stall(whole=True), {"last_output": None, "streamed": False}, True),
-        (Stall(whole=True), {"last_output": 99.5}, False),
-        (Stall(whole=True), {"client_blocked": True}, False),
+        (StalledPart(), {}, False),
+        (StalledPart(whole=True), {}, True),
+        (StalledPart(whole=True), {"last_output": None, "streamed": False}, True),
+        (StalledPart(whole=True), {"last_output": 99.5}, False),
+        (StalledPart(whole=True), {"client_blocked": True}, False),
         (ONE_RANK, {}, True),
         (ONE_RANK, {"dp_rank": 2, "last_output": None, "has_tools": True}, True),
         (ONE_RANK, {"dp_rank": 1}, False),
         (ONE_RANK, {"last_output": None}, False),
         (ONE_RANK, {"last_output": 96.0}, False),
         (ONE_RANK, {"has_tools": True}, False),
-        (Stall(ranks=frozenset({2}), others_flow=False), {}, False),
+        (StalledPart(ranks=frozenset({2}), others_flow=False), {}, False),
     ],
 )
 def test_only_a_request_that_is_known_to_be_stuck_moves(stall, request_, stuck):
@@ -90,7 +90,7 @@ async def test_an_open_request_leaves_a_stalled_engine_and_is_cancelled_there(ho
     async with relay:
         answer = asyncio.create_task(relay.post(HELLO | {"stream": True}))
         await eventually(lambda: relay.engine.seen)
-        relay.backend.stall = Stall(whole=True)
+        relay.backend.stall = StalledPart(whole=True)
         assert (await answer).content == chat_stream("Hi")
         await eventually(lambda: relay.engine.seen[0].connection.fileno() == -1)
         assert relay.metric("moved_requests_total", request="open") == 1
@@ -105,7 +105,7 @@ async def test_a_stream_that_cannot_be_continued_stays(monkeypatch):
     async with relay, relay.client.stream("POST", CHAT, json=HELLO) as answer:
         pieces = answer.aiter_raw()
         body = await anext(pieces)
-        relay.backend.stall = Stall(whole=True)
+        relay.backend.stall = StalledPart(whole=True)
         await asyncio.sleep(0.1)
         rest = chunk(chat_stream("").removeprefix(ROLE)) + LAST_CHUNK
         relay.engine.seen[0].connection.sendall(rest)

@@ -7,7 +7,7 @@ import pytest
 from sglang_watchdog.checks.health.assessment import Assessment, HealthReason, RankAssessment, State
 from sglang_watchdog.engine.client import Identity
 from sglang_watchdog.engine.roles import Role
-from sglang_watchdog.relay.backends.diversion import Stall
+from sglang_watchdog.relay.backends.diversion import StalledPart
 from sglang_watchdog.service.fallback_watch import model_problem
 from sglang_watchdog.service.stalls import stall_of
 
@@ -45,5 +45,5 @@ def test_requests_leave_only_a_stall_without_a_cause():
     assert stall(suspect, suspect).whole
     assert not stall(suspect, suspect, stalled_for=5).ranks
     assert not stall(busy, busy, stalled_for=500).ranks and not stall(busy, busy).whole
-    assert stall(suspect, healthy, suspect) == Stall(False, frozenset({1}), others_flow=True)
-    assert stall(suspect, busy, suspect) == Stall(False, frozenset({1}), others_flow=False)
+    assert stall(suspect, healthy, suspect) == StalledPart(False, frozenset({1}), others_flow=True)
+    assert stall(suspect, busy, suspect) == StalledPart(False, frozenset({1}), others_flow=False)

@@ -7,7 +7,7 @@ import pytest
 
 from sglang_watchdog.inspection.judge.observer import Judge
 from sglang_watchdog.inspection.judge.transcript import context_for, model_named
-from sglang_watchdog.inspection.output import Call, Finish, Output, Usage
+from sglang_watchdog.inspection.output import Call, ChoiceUsage, Finish, Output
 from sglang_watchdog.inspection.settings import InspectionSettings
 from sglang_watchdog.wire.request import ApiRequest
 from sglang_watchdog.wire.routes import ApiFormat
@@ -97,5 +97,5 @@ def output_of(case):
         upstream.get("reasoning_content") or "",
         tuple(Call(call["name"], call["arguments"]) for call in upstream.get("tool_calls") or ()),
         Finish(upstream["finish_reason"]),
-        Usage(upstream.get("completion_tokens"), upstream.get("reasoning_tokens")),
+        ChoiceUsage(upstream.get("completion_tokens"), upstream.get("reasoning_tokens")),
     )

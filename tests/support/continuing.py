@@ -14,11 +14,11 @@ import anthropic
 import httpx2
 import openai
 
-from sglang_watchdog.simulator.prompt import APIS, Prompt
-from sglang_watchdog.simulator.reply import Piece, Reply, pieces
+from sglang_watchdog.simulator.prompt import APIS, ParsedPrompt
+from sglang_watchdog.simulator.reply import Piece, ScriptedReply, pieces
 from sglang_watchdog.simulator.shapes import Chat, Completions, Generate, encode
 from sglang_watchdog.simulator.shapes_messages import Messages
-from sglang_watchdog.simulator.shapes_responses import Responses
+from sglang_watchdog.simulator.shapes_responses import ResponsesShape
 
 from .clients import FORMATS, HELLO, READ, Turn, _openai_client
 from .raw_engine import LAST_CHUNK, STREAM_HEAD, chunk, reply
@@ -33,18 +33,18 @@ _SHAPES = {
     "chat": Chat,
     "completions": Completions,
     "generate": Generate,
-    "responses": Responses,
+    "responses": ResponsesShape,
     "messages": Messages,
 }
 
 
-class _CountedPrompt(Prompt):
+class _CountedPrompt(ParsedPrompt):
     tokens = 0
 
 
 @dataclass
 class Model:
-    turn: Reply
+    turn: ScriptedReply
     template: str = "field"
     """How a last assistant message is rendered: `field` honours `reasoning_content`, `inline` and
     `opener` drop it, and `ignores` makes a user's turn of it. With `opener`, the model itself
@@ -70,7 +70,7 @@ class Model:
         shape = _SHAPES[api](prompt, "simulated", 0, None)
         if not prompt.stream:
             self.questions.append(body)
-            first = Reply(OPEN if self.template == "opener" else "We", completion_tokens=1)
+            first = ScriptedReply(OPEN if self.template == "opener" else "We", completion_tokens=1)
             return [reply(encode(shape.whole([first])), b"Content-Type: application/json")]
         self.requests.append(body)
         limit = prompt.max_tokens and prompt.max_tokens - 2 * (api == "responses")  # As SGLang.
@@ -101,7 +101,7 @@ class Model:
         opener = OPEN if self.template == "opener" else ""
         whole = turn.content if thought is None else opener + thought + CLOSE + turn.content
         if not whole.startswith(begun):
-            return Reply(f"[This does not follow from {begun!r}.]", completion_tokens=1)
+            return ScriptedReply(f"[This does not follow from {begun!r}.]", completion_tokens=1)
         rest, ended = _TOKEN.findall(whole[len(begun) :]), turn.finish_reason
         calls, count = turn.tool_calls, len(rest) + len(turn.tool_calls)
         thinking = thought is not None and CLOSE not in begun
@@ -109,7 +109,7 @@ class Model:
             rest, calls, count, ended = rest[:max_tokens], [], max_tokens, "length"
         split = (rest.index(CLOSE) + 1 if CLOSE in rest else len(rest)) if thinking else 0
         thought = "".join(token for token in rest[:split] if token not in (OPEN, CLOSE))
-        return Reply("".join(rest[split:]), thought, calls, ended, count, split, turn.piece)
+        return ScriptedReply("".join(rest[split:]), thought, calls, ended, count, split, turn.piece)
 
     def _stream(self, api, shape, rest):
         if api == "generate":

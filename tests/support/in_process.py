@@ -11,12 +11,12 @@ from sglang_watchdog.simulator.prompt import APIS, read_prompt
 from sglang_watchdog.simulator.reply import Piece, pieces, settle
 from sglang_watchdog.simulator.shapes import Chat, encode
 from sglang_watchdog.simulator.shapes_messages import Messages
-from sglang_watchdog.simulator.shapes_responses import Responses
+from sglang_watchdog.simulator.shapes_responses import ResponsesShape
 from sglang_watchdog.wire.routes import ApiFormat
 
 from .cases import PARSER, judge_for
 
-_SHAPES = {"chat": Chat, "responses": Responses, "messages": Messages}
+_SHAPES = {"chat": Chat, "responses": ResponsesShape, "messages": Messages}
 STREAM, WHOLE = "text/event-stream", "application/json"
 
 

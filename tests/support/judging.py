@@ -4,7 +4,7 @@ import json
 import sys
 
 from sglang_watchdog.inspection.choice import ChoiceInspector
-from sglang_watchdog.inspection.output import Call, Finish, Output, Usage
+from sglang_watchdog.inspection.output import Call, ChoiceUsage, Finish, Output
 from sglang_watchdog.inspection.verdicts import Place
 
 from .cases import PARSER, context_of
@@ -25,7 +25,11 @@ def judge(
     if ask:
         request = request | {"messages": [{"role": "user", "content": ask}]}
     output = Output(
-        content, reasoning, tuple(Call(*call) for call in calls), Finish(finish), Usage(*tokens)
+        content,
+        reasoning,
+        tuple(Call(*call) for call in calls),
+        Finish(finish),
+        ChoiceUsage(*tokens),
     )
     return judge_whole(output, request, parser)
 

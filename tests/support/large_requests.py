@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from sglang_watchdog.simulator.prompt import read_prompt
-from sglang_watchdog.simulator.reply import Piece, Reply
+from sglang_watchdog.simulator.reply import Piece, ScriptedReply
 from sglang_watchdog.simulator.shapes_messages import Messages
 
 from .cases import PARSER
@@ -67,7 +67,7 @@ def send(product, path, body):
 
 def cut_streams(count, size, said, mode="repair", around_the_cut=contextlib.nullcontext):
     """Cuts Messages streams at once, and has them continued. Returns the growth and the answers."""
-    crash, model = threading.Event(), Model(Reply("any"))
+    crash, model = threading.Event(), Model(ScriptedReply("any"))
     request = {"model": "simulated", "max_tokens": 100_000, "stream": True}
 
     def first_part():

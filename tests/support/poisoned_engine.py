@@ -12,7 +12,7 @@ import sys
 from aiohttp import web
 
 from sglang_watchdog.simulator.options import parse_options
-from sglang_watchdog.simulator.server import Server
+from sglang_watchdog.simulator.server import SimulatedServer
 
 _POISON = re.compile(rb"poison: (crash|wedge) after ([\d.]+) s")
 
@@ -21,7 +21,7 @@ def poison(effect, after=0.0):
     return f"poison: {effect} after {after} s"
 
 
-class Poisoned(Server):
+class Poisoned(SimulatedServer):
     async def _generate(self, request):
         if found := _POISON.search(await request.read()):
             asyncio.get_running_loop().call_later(float(found[2]), self._fail, found[1])

@@ -15,7 +15,7 @@ from sglang_watchdog.incidents.outages import OutageTracker
 from sglang_watchdog.recovery.interfaces import EngineHandles
 from sglang_watchdog.recovery.metrics import RecoveryMetrics
 from sglang_watchdog.recovery.policy import SupervisorStatus
-from sglang_watchdog.recovery.restarters.base import RestartBackend, Supervision
+from sglang_watchdog.recovery.restarters.base import Restarter, Supervision
 from sglang_watchdog.recovery.service import Recovery
 from sglang_watchdog.recovery.settings import RecoverySettings, RestartSettings
 
@@ -40,7 +40,7 @@ def open_request(age=0.0):
     return OpenRequest(time.monotonic() - age, None, True, False, None, 100, False)
 
 
-class Backend(RestartBackend):
+class Backend(Restarter):
     """Counts restarts. `action` is what a restart does; by default it does nothing."""
 
     name = "stand_in"

@@ -27,7 +27,7 @@ from sglang_watchdog.engine.gpu import Gpu
 from sglang_watchdog.engine.gpu_faults import KernelLog
 from sglang_watchdog.engine.processes import EngineProcess, ProcessStatus, ProcessTree
 from sglang_watchdog.engine.stacks import Stack
-from sglang_watchdog.engine.usage import Usage
+from sglang_watchdog.engine.usage import ProcessUsage
 from sglang_watchdog.recovery.history_record import RestartHistory
 from sglang_watchdog.recovery.policy import Situation, decide
 from sglang_watchdog.recovery.settings import RecoverySettings
@@ -243,7 +243,7 @@ class VirtualEngine(EngineClient):
         line = int(now * 1000) if host == "python" else 1
         frames = tuple(f"{name} ({file}:{line})" for name, file in rank["frames"] if readable)
         burns = host in ("spinning", "gil", "python")
-        usage = Usage(
+        usage = ProcessUsage(
             now,
             sleeps=None if burns else 7 if host == "asleep" else int(now * 1000),
             running={process.pid: 7} if burns else {},

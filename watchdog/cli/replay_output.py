@@ -8,7 +8,7 @@ from ..forensics.rates import pooled
 from ..forensics.replay.conclusion import Conclusion, listed
 from ..forensics.replay.conditions import Condition, Factor, levels_of
 from ..forensics.replay.evidence import CLEARED_RATIO
-from ..forensics.replay.plan import Plan
+from ..forensics.replay.plan import ReplayPlan
 from ..forensics.replay.result import SweepResult
 from ..forensics.replay.workload import Workload
 from ..wire.cache_salt import Bypass
@@ -19,7 +19,7 @@ _MAX_ROWS = 16
 """With more conditions than this, the table has a row for each level instead."""
 
 
-def announce(plan: Plan, workload: Workload, *, mass_cancel: bool) -> None:
+def announce(plan: ReplayPlan, workload: Workload, *, mass_cancel: bool) -> None:
     urls = ", ".join(levels_of(plan.conditions, Factor.UPSTREAM))
     text = (
         f"This sends {'' if plan.times else 'at most '}{plan.bound:,} requests to {urls}, "

@@ -13,7 +13,7 @@ from .output import say, word
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class StatusReply:
     """One watchdog's status, or the problem in asking for it."""
 
     admin: str
@@ -40,7 +40,7 @@ def serves(status: dict[str, Any]) -> bool:
     return all(engine["ready"] or engine.get("covered") for engine in status["engines"])
 
 
-def urgency(answer: Answer) -> Urgency:
+def urgency(answer: StatusReply) -> Urgency:
     status = answer.status
     if status is None:
         return Urgency.UNREACHABLE
@@ -60,7 +60,7 @@ def _is_well(engine: dict[str, Any]) -> bool:
     return bool(engine["ready"]) and engine["state"] != "suspect" and not has_fault
 
 
-def show_fleet(fleet: Sequence[Answer]) -> None:
+def show_fleet(fleet: Sequence[StatusReply]) -> None:
     """A watchdog without trouble gets one line for each engine."""
     levels = [urgency(answer) for answer in fleet]
     counts = (f"{levels.count(level)} {_WORDS[level]}" for level in Urgency if level in levels)

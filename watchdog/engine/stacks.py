@@ -10,7 +10,7 @@ import msgspec
 
 from .processes import EngineProcess, ProcessStatus
 from .programs import run_program
-from .usage import Usage, read_usage, running_threads
+from .usage import ProcessUsage, read_usage, running_threads
 
 MAX_FRAMES = 64
 MAX_OTHER_THREADS = 4
@@ -35,7 +35,7 @@ class Stack(msgspec.Struct, frozen=True):
     other_threads: tuple[Frames, ...] = ()
     """The other Python threads that are running."""
     pid: int = 0
-    usage: Usage | None = None
+    usage: ProcessUsage | None = None
 
 
 class Dump(NamedTuple):

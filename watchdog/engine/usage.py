@@ -31,7 +31,7 @@ _OWN_ID = re.compile(rb"^NSpid:.*\s(\d+)$", re.M)
 _NOT_DATA = ("/proc/", "/sys/", "/dev/")
 
 
-class Usage(msgspec.Struct, frozen=True):
+class ProcessUsage(msgspec.Struct, frozen=True):
     """Of the counters, only the change between two readings means anything."""
 
     at: float
@@ -55,7 +55,7 @@ class Usage(msgspec.Struct, frozen=True):
     """The name of a helper that is a compiler."""
 
 
-def read_usage(pids: Collection[int], *, network: bool = False) -> dict[int, Usage]:
+def read_usage(pids: Collection[int], *, network: bool = False) -> dict[int, ProcessUsage]:
     """A process that has gone is left out. Network bytes cost more, and are read on demand."""
     children: dict[int, list[psutil.Process]] = defaultdict(list)
     for pid in psutil.pids() if pids else ():
@@ -75,7 +75,7 @@ def read_usage(pids: Collection[int], *, network: bool = False) -> dict[int, Usa
 
 def _usage(
     process: psutil.Process, helpers: list[psutil.Process], sockets: Mapping[int, tuple[int, int]]
-) -> Usage:
+) -> ProcessUsage:
     family = (process, *helpers)
     threads = {tid: thread for member in family for tid, thread in _threads(member.pid)}
     running = {tid: sleeps for tid, (state, sleeps) in threads.items() if state == "R"}
@@ -83,7 +83,7 @@ def _usage(
     files = dict(file for member in family for file in _open_files(member.pid))
     reads = list(map(_bytes_read, family))
     carried = [sockets.get(int(file[8:-1]), (0, 0)) for file in files if file[:8] == "socket:["]
-    return Usage(
+    return ProcessUsage(
         monotonic(),
         # A sandboxed kernel may report 0 for ever, which would make any wait look like a hang.
         sleeps if state == "S" and sleeps else None,
@@ -139,7 +139,7 @@ def _cpu_seconds(process: psutil.Process) -> float:
 
 
 def _bytes_read(process: psutil.Process) -> tuple[int, int]:
-    """The two counts of `Usage`. Some bytes are in both."""
+    """The two counts of `ProcessUsage`. Some bytes are in both."""
     from_disk = by_calls = 0
     with contextlib.suppress(psutil.Error, OSError):
         fields = Path(f"/proc/{process.pid}/stat").read_bytes().rpartition(b")")[2].split()

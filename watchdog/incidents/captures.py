@@ -12,7 +12,15 @@ from ..inspection.output import Output as RawOutput
 from ..inspection.verdicts import Excerpt, Place
 from ..inspection.verdicts import Finding as RawFinding
 from ..store import references
-from ..store.records import Call, Capture, Finding, Output, References, ResponseRow, new_id
+from ..store.records import (
+    Capture,
+    References,
+    ResponseRow,
+    StoredCall,
+    StoredFinding,
+    StoredOutput,
+    new_id,
+)
 from ..wire.cache_salt import own_salt
 from ..wire.response_ids import response_ids
 from .prompt_shape import outline
@@ -91,11 +99,11 @@ def capture_of(
     outputs, findings = [], []
     for choice in judgement.choices:
         raw = choice.output
-        output = Output(
+        output = StoredOutput(
             choice=choice.index,
             content=text(raw.content),
             reasoning=text(raw.reasoning),
-            calls=[Call(text(n), text(a[:MAX_ARGUMENTS])) for n, a in raw.calls],
+            calls=[StoredCall(text(n), text(a[:MAX_ARGUMENTS])) for n, a in raw.calls],
             finish_reason=choice.finish_reason,
             truncated=choice.truncated or any(len(a) > MAX_ARGUMENTS for _, a in raw.calls),
         )
@@ -106,7 +114,7 @@ def capture_of(
             if finding.offset <= len(masked) and not _field(raw, finding).startswith(masked):
                 excerpt = Excerpt.around(masked, finding.offset)
             findings.append(
-                Finding(
+                StoredFinding(
                     verdict=finding.verdict.value,
                     cause=finding.cause.value,
                     choice=choice.index,
@@ -140,7 +148,7 @@ def capture_of(
     )
 
 
-def _field(output: Output | RawOutput, finding: RawFinding) -> str:
+def _field(output: StoredOutput | RawOutput, finding: RawFinding) -> str:
     """The text that a finding's offset points into."""
     if finding.place is Place.ARGUMENTS:
         calls = output.calls[finding.call or 0 :]

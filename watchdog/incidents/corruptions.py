@@ -3,7 +3,7 @@
 import time
 
 from ..checks.cache.interfaces import Probes
-from ..checks.cache.reads import TIERS, USUAL_SHARE, Corruption, Fault, Tally
+from ..checks.cache.reads import TIERS, USUAL_SHARE, Corruption, Fault, ReadCounts
 from ..store.records import Figures, Incident, IncidentKind
 from .joining import Joining
 from .ledger import Ledger
@@ -110,7 +110,7 @@ def _corruption_of(incident: Incident) -> Corruption:
         next((fault for fault in Fault if fault == incident.reason_code), Fault.COMPUTATION),
         incident.reason,
         time.monotonic() - max(0.0, time.time() - incident.began_at),
-        Tally(),
+        ReadCounts(),
         tuple(tier for tier in TIERS if tier in tiers),
         tuple(int(rank) for rank in ranks if rank),
         float(incident.figures.get("least_wrong_share", USUAL_SHARE)),

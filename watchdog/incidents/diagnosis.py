@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ..checks.cache.reads import Tally
+from ..checks.cache.reads import ReadCounts
 
 _DOUBT = 0.05
 
@@ -33,7 +33,7 @@ Splitter = Callable[[str, float], Mapping[str, Any]]
 """Splits an engine's responses since a time by every dimension. It blocks."""
 
 
-def describe_probes(tallies: Mapping[str, Tally], why_none: str | None) -> str:
+def describe_probes(tallies: Mapping[str, ReadCounts], why_none: str | None) -> str:
     """What the bursts, by engine, have shown when none has confirmed a fault."""
     cached = sum(tally.cached for tally in tallies.values())
     uncached = sum(tally.uncached for tally in tallies.values())

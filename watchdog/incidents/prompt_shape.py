@@ -37,7 +37,7 @@ class _Request(Struct, gc=False):
     input_ids: Raw = _ABSENT
 
 
-class _Message(Struct, gc=False):
+class _MessageShape(Struct, gc=False):
     """A message, or an input item of the Responses API."""
 
     role: Raw = _ABSENT
@@ -54,7 +54,7 @@ class _Typed(Struct, gc=False):
     type: Raw = _ABSENT
 
 
-_REQUEST, _MESSAGE = Decoder(_Request), Decoder(_Message)
+_REQUEST, _MESSAGE = Decoder(_Request), Decoder(_MessageShape)
 _TYPED, _LIST = Decoder(_Typed), Decoder(list[Raw])
 
 
@@ -101,7 +101,7 @@ def _declared(request: _Request, tools: list[Raw]) -> str | None:
     return encode({"tools": tools, **given}).decode(errors="replace")
 
 
-def _parts_of(message: _Message) -> Iterator[Part]:
+def _parts_of(message: _MessageShape) -> Iterator[Part]:
     if _given(message.reasoning_content):
         yield Part("reasoning", len(message.reasoning_content))
     if _given(message.content):

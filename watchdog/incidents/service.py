@@ -29,7 +29,7 @@ from ..paging.page import Page
 from ..paging.settings import PagingSettings
 from ..recovery.interfaces import EventKind, RecoveryEvent
 from ..store import clients, database
-from ..store.epochs import Launch
+from ..store.epochs import LaunchRecord
 from ..store.reader import Store
 from ..store.recorder import Recorder
 from ..store.records import Incident, IncidentKind
@@ -45,7 +45,7 @@ from .joining import Joining
 from .ledger import MAX_RECENT, Ledger
 from .outages import OutageTracker
 from .remedies import REMEDY_EVENTS, STEP_EVENTS
-from .spike_tracker import JUDGE_INTERVAL, Sources, SpikeTracker
+from .spike_tracker import JUDGE_INTERVAL, DiagnosisSources, SpikeTracker
 
 MAX_EVIDENCE = 8
 _MAX_REQUEST_ID = 100
@@ -106,7 +106,7 @@ class IncidentService:
         """The APIs in which each engine has given a count of cached tokens since it started."""
         self._began_at = time.time()
         self._earlier = dict.fromkeys(upstreams, EarlierResponses())
-        sources = Sources(self._split, self._probes, self._flags)
+        sources = DiagnosisSources(self._split, self._probes, self._flags)
         self._spikes = {
             name: SpikeTracker(name, options.spikes, self.ledger, self._joining, sources)
             for name in upstreams
@@ -213,7 +213,7 @@ class IncidentService:
         for name in self._joining.served_by(engine):
             self._counts_cached[name].clear()
         self._recorder.add_launch(
-            engine, Launch(time.time(), version, mask_value(arguments, self._options.secrets))
+            engine, LaunchRecord(time.time(), version, mask_value(arguments, self._options.secrets))
         )
 
     def on_response(

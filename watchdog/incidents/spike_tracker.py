@@ -10,7 +10,7 @@ import structlog
 
 from ..checks.cache.interfaces import Probes
 from ..checks.rates.settings import SpikeSettings
-from ..checks.rates.spikes import Spike, SpikeDetector, Traffic
+from ..checks.rates.spikes import Spike, SpikeDetector, TrafficKind
 from ..common.durations import describe_duration
 from ..common.errors import Unavailable
 from ..common.logs import describe_fault
@@ -30,7 +30,7 @@ log = structlog.get_logger()
 
 
 @dataclass(frozen=True, slots=True)
-class Sources:
+class DiagnosisSources:
     """What a diagnosis draws on. The mappings are by engine."""
 
     split: Callable[[str, float], Awaitable[Mapping[str, Any]]]
@@ -71,7 +71,7 @@ class SpikeTracker:
         settings: SpikeSettings,
         ledger: Ledger,
         joining: Joining,
-        sources: Sources,
+        sources: DiagnosisSources,
     ) -> None:
         self.detector = SpikeDetector(settings)
         self._engine = engine
@@ -85,7 +85,7 @@ class SpikeTracker:
         figures = incident.figures
         has_tools = figures.get("with_tools", "requests with tools" in incident.reason)
         rank = figures.get("bad_dp_rank")
-        where = Traffic(bool(has_tools), None if rank is None else int(rank))
+        where = TrafficKind(bool(has_tools), None if rank is None else int(rank))
         counts = int(figures.get("bad", 0)), int(figures.get("responses", 0))
         self.detector.resume(time.monotonic(), where, *counts)
         is_diagnosed = bool(incident.diagnosis)
@@ -110,7 +110,7 @@ class SpikeTracker:
 
     def _open(self, spike: Spike, action: str) -> None:
         cause, reason, figures = _describe(spike, lasted := time.monotonic() - spike.began_at)
-        where = self.detector.uncured or Traffic()
+        where = self.detector.uncured or TrafficKind()
         figures["with_tools"] = where.has_tools
         if where.dp_rank is not None:
             figures["bad_dp_rank"] = where.dp_rank

@@ -12,7 +12,7 @@ from .exemptions import PromptExemptions
 from .markup.leaks import MAX_SALVAGED, CheckedSegment, LeakDetector
 from .markup.salvage import call_key
 from .markup.scanner import markup_spans
-from .output import NO_USAGE, Call, Finish, Usage
+from .output import NO_USAGE, Call, ChoiceUsage, Finish
 from .settings import InspectionSettings
 from .verdicts import Cause, Excerpt, Finding, Place, Report, Runaway, Verdict
 
@@ -151,7 +151,7 @@ class ChoiceInspector:
                 return Runaway(Place.ARGUMENTS, call.degeneration.runaway_from)
         return None
 
-    def finish(self, finish: Finish, usage: Usage = NO_USAGE) -> Report:
+    def finish(self, finish: Finish, usage: ChoiceUsage = NO_USAGE) -> Report:
         """Returns the report. Call it once, after all output has been fed."""
         last = Place.CONTENT if Place.CONTENT in self.texts else Place.REASONING
         at_limit = finish is Finish.LENGTH and not self._calls
@@ -165,7 +165,7 @@ class ChoiceInspector:
             return _CLEAN
         return self._report(finish, usage, answered)
 
-    def _report(self, finish: Finish, usage: Usage, answered: bool) -> Report:
+    def _report(self, finish: Finish, usage: ChoiceUsage, answered: bool) -> Report:
         found, calls = self._call_findings(finish), self.calls
         unusable = (f for f in found if f.verdict is Verdict.BROKEN_CALL and not f.doubtful)
         broken = {finding.call for finding in unusable if finding.call is not None}
@@ -248,7 +248,7 @@ class ChoiceInspector:
         room = len(new) if self._context.declared.parallel else 0 if parsed else 1
         return tuple(new[:room]) if len(new) <= MAX_SALVAGED else ()
 
-    def _swallowed(self, answered: bool, usage: Usage) -> list[Finding]:
+    def _swallowed(self, answered: bool, usage: ChoiceUsage) -> list[Finding]:
         """Finds output that the engine generated but did not return."""
         tokens = usage.completion_tokens
         reasoning_size = self.texts[Place.REASONING].size if Place.REASONING in self.texts else 0

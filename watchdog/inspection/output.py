@@ -31,14 +31,14 @@ class Call(NamedTuple):
     arguments: str
 
 
-class Usage(Struct, frozen=True, gc=False):
+class ChoiceUsage(Struct, frozen=True, gc=False):
     """Token counts of this choice alone; None where they are unknown or shared among choices."""
 
     completion_tokens: int | None = None
     reasoning_tokens: int | None = None
 
 
-NO_USAGE = Usage()
+NO_USAGE = ChoiceUsage()
 
 
 class Output(Struct, frozen=True, gc=False):
@@ -46,4 +46,4 @@ class Output(Struct, frozen=True, gc=False):
     reasoning: str = ""
     calls: tuple[Call, ...] = ()
     finish: Finish = Finish.STOP
-    usage: Usage = NO_USAGE
+    usage: ChoiceUsage = NO_USAGE

@@ -20,7 +20,7 @@ from .outage import Phase, describe
 from .outage_timer import OutageTimer
 from .policy import FAILED_STATES, Decision, DecisionReason, SupervisorStatus
 from .replacement import POLL
-from .restarters.base import RestartBackend, Supervision
+from .restarters.base import Restarter, Supervision
 from .restarters.child import ChildBackend
 from .restarters.selection import build_backend
 from .settings import RecoverySettings
@@ -80,7 +80,7 @@ class EngineRecovery:
         """Build the restart backend from these handles' settings."""
         self.engine = engine
         log_file = self._state_dir / f"restart-{engine.name}.log"
-        self.backend: RestartBackend | None = (
+        self.backend: Restarter | None = (
             ChildBackend(engine.child) if engine.child else build_backend(engine.restart, log_file)
         )
 
@@ -154,7 +154,7 @@ class EngineRecovery:
             self._poll = self.spawn(self._poll_supervisor(self.backend))
         return not (self.backend and outdated)
 
-    async def _poll_supervisor(self, backend: RestartBackend) -> None:
+    async def _poll_supervisor(self, backend: Restarter) -> None:
         began = time.monotonic()
         found = Supervision()
         try:

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry
 from ..common.metrics import Families
 from .outage import Phase
 from .remedies.applied import LASTING, AppliedRemedy
-from .remedies.check import Outcome
+from .remedies.check import RemedyOutcome
 from .settings import Remedy
 
 
@@ -91,7 +91,7 @@ class RecoveryMetrics:
         ahead = time.time() - time.monotonic()
         for remedy in Remedy:
             each = applied.get(remedy)
-            for outcome in Outcome:
+            for outcome in RemedyOutcome:
                 found = each is not None and each.finding.outcome is outcome
                 self._outcome.labels(engine, remedy, outcome).set(found)
             if remedy in LASTING:

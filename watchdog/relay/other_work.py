@@ -8,8 +8,8 @@ import asyncio
 from time import monotonic
 
 from ..wire.fingerprint import fingerprint
+from .backends.probation import RequestProgress, Trial
 from .backends.suspects import Loss, label_of
-from .backends.trials import Progress, Trial
 from .exchange import Exchange
 from .metrics import RequestOutcome
 
@@ -53,9 +53,9 @@ class OtherWork(Exchange):
     def describe(self) -> None:
         """Only a generation is evidence for health."""
 
-    def progress(self) -> Progress | None:
+    def progress(self) -> RequestProgress | None:
         sent_at = self.attempt and self.attempt.sent_at
-        return Progress(sent_at, None, streamed=False) if sent_at else None
+        return RequestProgress(sent_at, None, streamed=False) if sent_at else None
 
     def admit(self) -> None:
         self._start_attempt(self._context.backend, self.request.body, fresh=True)

@@ -9,7 +9,7 @@ from time import monotonic
 from msgspec import Struct
 
 from ..common.traffic import AdminCall, OpenRequest
-from .backends.diversion import Stall
+from .backends.diversion import StalledPart
 from .backends.fallback import Fallback
 from .context import RelayContext
 
@@ -125,7 +125,7 @@ class Overlap:
         backend.drain(orders.draining)
         backend.cap(orders.cap)
         backend.cache_bypass.on = orders.bypass
-        backend.stall = Stall(orders.stalled, orders.stalled_ranks, orders.others_flow)
+        backend.stall = StalledPart(orders.stalled, orders.stalled_ranks, orders.others_flow)
         self._share_cap()
         if orders.abandoned_before and orders.abandoned_before != before.abandoned_before:
             backend.abandon(orders.abandoned_before)

@@ -13,7 +13,7 @@ from ..checks.health.monitor import Monitor
 from ..engine.logs import LogEvent
 from ..engine.roles import Role
 from .config.model import Config
-from .probe_target import Server, target_of, through_router
+from .probe_target import ProbedServer, target_of, through_router
 
 
 class Surroundings(NamedTuple):
@@ -47,9 +47,9 @@ class CacheWatch:
         await asyncio.gather(*(each.prober.finish(seen_after) for each in related))
         await self._monitor.finish_canaries()
 
-    def _as_server(self, *, probed: bool = False) -> Server:
+    def _as_server(self, *, probed: bool = False) -> ProbedServer:
         monitor = self._monitor
-        return Server(
+        return ProbedServer(
             monitor.assessment.role,
             monitor.probe_window(),
             monitor.identity,

@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry
 from ..checks.health.assessment import HealthReason, State
 from ..checks.health.monitor import Monitor
 from ..checks.pace.detector import STREAMS, Detector
-from ..checks.pace.pace import Sample, Workload
+from ..checks.pace.pace import BatchLoad, PaceSample
 from ..checks.pace.settings import DegradedSettings
 from ..checks.rates.failures import Count
 from ..common.metrics import Families
@@ -61,7 +61,7 @@ class DegradationWatch:
         self._slowdown = metrics.slowdown.labels(monitor.name)
         self._slowdown.set(1)
         self._sampled_at = monotonic()
-        self._loads: list[Workload] = []
+        self._loads: list[BatchLoad] = []
         """The load at each look since the last sample of the streams."""
 
     def status(self) -> dict[str, object] | None:
@@ -102,20 +102,20 @@ class DegradationWatch:
             self.detector.note_engine(PurePosixPath(identity.model_path).name, ranks)
         for rank, steps in by_rank.items():
             if steps.at > self._sampled_at:
-                load = Workload(max(steps.batch, 1.0), steps.context + _SMALL_CONTEXT)
-                self.detector.add_sample(rank, Sample(steps.at, load, steps.seconds))
+                load = BatchLoad(max(steps.batch, 1.0), steps.context + _SMALL_CONTEXT)
+                self.detector.add_sample(rank, PaceSample(steps.at, load, steps.seconds))
 
     def _sample_streams(self, traffic: Traffic, now: float) -> None:
         if requests := traffic.requests:
             context = sum(request.size for request in requests) + _SMALL_PROMPTS
             waiting = sum(r.size for r in requests if r.streamed and r.last_output is None)
-            load = Workload(len(requests), context, waiting + 4 * _SMALL_PROMPTS)
+            load = BatchLoad(len(requests), context, waiting + 4 * _SMALL_PROMPTS)
             self._loads = [*self._loads[-30:], load]
         if (gap := self._gaps.take_typical(_FEWEST_GAPS, _LEAST_SECONDS)) is not None:
             # Gaps of a router's fallback, or of requests that no look saw, have no known load.
             if self._loads and not self._backend.in_trouble:
-                load = Workload(*map(median, zip(*self._loads, strict=True)))
-                self.detector.add_sample(STREAMS, Sample(now, load, gap))
+                load = BatchLoad(*map(median, zip(*self._loads, strict=True)))
+                self.detector.add_sample(STREAMS, PaceSample(now, load, gap))
             self._loads.clear()
 
 

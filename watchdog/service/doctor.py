@@ -11,7 +11,7 @@ from ..forensics.doctor.live_checks import Examination, examine
 from ..forensics.doctor.probe_check import PROBES_OFF, check_probes
 from ..recovery.errors import RestartError
 from ..recovery.history import stored_load_time
-from ..recovery.restarters.base import RestartBackend
+from ..recovery.restarters.base import Restarter
 from ..recovery.restarters.selection import build_backend
 from ..recovery.settings import RestartSettings
 from .config.model import Config
@@ -26,7 +26,7 @@ class Running(NamedTuple):
     """What only a running watchdog knows. The mappings go by the engines' names."""
 
     state_dir: Path
-    backends: Mapping[str, RestartBackend | None]
+    backends: Mapping[str, Restarter | None]
     why_not_probed: Mapping[str, str | None]
 
 
@@ -65,7 +65,7 @@ async def check_restart(settings: RestartSettings) -> Check:
     return await _check_backend(build_backend(settings, Path()), f"{_NO_RESTART_FIX} {hint}")
 
 
-async def _check_backend(backend: RestartBackend | None, fix: str) -> Check:
+async def _check_backend(backend: Restarter | None, fix: str) -> Check:
     if backend is None:
         summary = "Restart: these settings give no way to restart, so a wedge is only reported."
         return Check("restart", Level.WARNING, summary, fix)

@@ -13,7 +13,7 @@ from ..engine.roles import Role
 
 
 @dataclass(frozen=True, slots=True)
-class Server:
+class ProbedServer:
     role: Role
     window: ProbeWindow
     identity: Identity | None = None
@@ -26,7 +26,7 @@ class Server:
     violation_at: float = -math.inf
 
 
-def target_of(own: Server, behind: Sequence[Server], *, enabled: bool) -> Target:
+def target_of(own: ProbedServer, behind: Sequence[ProbedServer], *, enabled: bool) -> Target:
     """`behind` are the watched engines to which a router sends its requests."""
     every = (own, *behind)
     prefills = [server for server in behind if server.role is Role.PREFILL]

@@ -5,13 +5,13 @@ import signal
 import sys
 
 from .options import parse_options
-from .server import Server
+from .server import SimulatedServer
 
 options = parse_options(sys.argv[1:])
 signal.signal(signal.SIGINT, signal.SIG_DFL)
 if options.ignore_sigterm:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 try:
-    asyncio.run(Server(options).run())
+    asyncio.run(SimulatedServer(options).run())
 except OSError as error:
     sys.exit(f"simulator: cannot listen on {options.host}:{options.port}: {error.strerror}")

@@ -5,7 +5,7 @@ import sys
 from datetime import UTC, datetime
 
 from .options import Options
-from .scheduler import Load
+from .scheduler import RankLoad
 from .shapes import Json
 
 _VERSION = "0.5.23"
@@ -15,7 +15,7 @@ _STEP_MICROSECONDS = 20_000
 _PREFILL_MICROSECONDS = 120
 
 
-def _rank_load(options: Options, rank: int, load: Load) -> Json:
+def _rank_load(options: Options, rank: int, load: RankLoad) -> Json:
     steps, tokens, busy = load.decode_steps, float(load.decode_tokens), load.decode_seconds * 1e6
     batch = tokens / steps if steps else 0.0
     prompt_tokens = load.cached_tokens + load.prefill_tokens
@@ -67,7 +67,7 @@ def _rank_load(options: Options, rank: int, load: Load) -> Json:
     }
 
 
-def loads(options: Options, ranks: list[Load]) -> Json:
+def loads(options: Options, ranks: list[RankLoad]) -> Json:
     return {
         "timestamp": datetime.now(UTC).isoformat(),
         "version": _VERSION,
@@ -77,7 +77,7 @@ def loads(options: Options, ranks: list[Load]) -> Json:
     }
 
 
-def metrics(options: Options, ranks: list[Load], started: float) -> str:
+def metrics(options: Options, ranks: list[RankLoad], started: float) -> str:
     """The scheduler's series that show progress and load."""
     families: dict[str, list[str]] = {}
     mode = options.disaggregation_mode

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from .journal import Entry
-from .prompt import Prompt, RequestError
-from .reply import Count, Reply, Seconds, limit, rest_of
+from .prompt import ParsedPrompt, RequestError
+from .reply import Count, ScriptedReply, Seconds, limit, rest_of
 from .turns import BAD_TURNS, BadTurnKind, healthy
 
 Wedge = Literal["engine", "rank", "output", "queue", "prefill"]
@@ -44,14 +44,14 @@ class Faults(Struct, forbid_unknown_fields=True):
 class Script(Struct, forbid_unknown_fields=True):
     """Replies for the next requests, in order."""
 
-    replies: Annotated[list[Reply | BadTurnKind], Meta(min_length=1)]
+    replies: Annotated[list[ScriptedReply | BadTurnKind], Meta(min_length=1)]
     match: str = ""
     """The script applies only to requests whose messages contain this text."""
     repeat: bool = False
     """Keep giving the last reply."""
 
 
-def meets_conditions(faults: Faults, prompt: Prompt, entry: Entry) -> bool:
+def meets_conditions(faults: Faults, prompt: ParsedPrompt, entry: Entry) -> bool:
     """Whether this request meets all the `only_*` conditions that are set."""
     concurrency, temperature = faults.only_above_concurrency, faults.only_above_temperature
     return (
@@ -73,13 +73,15 @@ class Model:
         # Two generators, so that which turns go bad does not depend on what was said in them.
         self._fault_random, self._text_random = Random(seed), Random(f"words {seed}")
 
-    def answer(self, prompt: Prompt, faults: Faults, entry: Entry) -> tuple[str, Reply]:
+    def answer(
+        self, prompt: ParsedPrompt, faults: Faults, entry: Entry
+    ) -> tuple[str, ScriptedReply]:
         """Returns the kind of turn, for the journal, and the reply."""
         wanted = prompt.simulate
         if wanted is None and not prompt.is_probe:
             wanted = self._scripted(prompt) or self._failure(faults)
             wanted = wanted or self._random_fault(prompt, faults, entry)
-        if isinstance(wanted, Reply):
+        if isinstance(wanted, ScriptedReply):
             return "scripted", rest_of(wanted, prompt.begun, prompt.text)
         if wanted is not None and wanted not in BAD_TURNS:
             raise RequestError(400, f"simulate must be a reply or one of: {', '.join(BAD_TURNS)}")
@@ -87,7 +89,7 @@ class Model:
         words = Random(0) if prompt.is_probe else self._text_random
         return wanted or "healthy", limit(make(prompt.tools, words), prompt.max_tokens)
 
-    def _scripted(self, prompt: Prompt) -> Reply | str | None:
+    def _scripted(self, prompt: ParsedPrompt) -> ScriptedReply | str | None:
         for index, script in enumerate(self.scripts):
             if not any(script.match in part for part in prompt.parts):
                 continue
@@ -98,14 +100,16 @@ class Model:
             return script.replies[0]
         return None
 
-    def _failure(self, faults: Faults) -> Reply | None:
+    def _failure(self, faults: Faults) -> ScriptedReply | None:
         if faults.error_share and self._fault_random.random() < faults.error_share:
-            return Reply("Internal server error.", status=500)
+            return ScriptedReply("Internal server error.", status=500)
         if faults.abort_share and self._fault_random.random() < faults.abort_share:
-            return Reply("This answer is aborted before it comes to its end.", error_after=5)
+            return ScriptedReply(
+                "This answer is aborted before it comes to its end.", error_after=5
+            )
         return None
 
-    def _random_fault(self, prompt: Prompt, faults: Faults, entry: Entry) -> str | None:
+    def _random_fault(self, prompt: ParsedPrompt, faults: Faults, entry: Entry) -> str | None:
         eligible = meets_conditions(faults, prompt, entry)
         if not eligible or self._fault_random.random() >= faults.bad_share:
             return None

@@ -8,18 +8,18 @@ from aiohttp import web
 from .faults import Model
 from .journal import Entry
 from .options import Options
-from .prompt import APIS, Prompt, RequestError, read_prompt
-from .reply import Piece, Reply, limit, pieces, settle
+from .prompt import APIS, ParsedPrompt, RequestError, read_prompt
+from .reply import Piece, ScriptedReply, limit, pieces, settle
 from .scheduler import Scheduler
 from .shapes import ABORTED, Chat, Completions, Generate, ResponseFormat, encode
 from .shapes_messages import Messages
-from .shapes_responses import Responses
+from .shapes_responses import ResponsesShape
 
 _FORMATS: dict[str, type[ResponseFormat]] = {
     "chat": Chat,
     "completions": Completions,
     "generate": Generate,
-    "responses": Responses,
+    "responses": ResponsesShape,
     "messages": Messages,
 }
 _NO_ROOM = "Invalid request: Disaggregated request received without bootstrap room id."
@@ -31,7 +31,7 @@ def json_response(value: object, status: int = 200) -> web.Response:
     return web.Response(body=encode(value), status=status, content_type="application/json")
 
 
-def _steps_of(choice: int, reply: Reply) -> Iterator[Step]:
+def _steps_of(choice: int, reply: ScriptedReply) -> Iterator[Step]:
     """Yields each piece, its choice and whether it is the last. An empty reply has one piece."""
     rest = pieces(reply)
     current = next(rest, Piece("content", ""))
@@ -41,7 +41,7 @@ def _steps_of(choice: int, reply: Reply) -> Iterator[Step]:
     yield choice, current, True
 
 
-def _interleaved(replies: list[Reply]) -> Iterator[Step]:
+def _interleaved(replies: list[ScriptedReply]) -> Iterator[Step]:
     rounds = itertools.zip_longest(*itertools.starmap(_steps_of, enumerate(replies)))
     return (step for steps in rounds for step in steps if step)
 
@@ -64,7 +64,7 @@ class _Stream:
             await self.response.write(data)
 
 
-class Generation:
+class Decoding:
     def __init__(self, options: Options, scheduler: Scheduler, model: Model) -> None:
         self._options, self._scheduler, self._model = options, scheduler, model
 
@@ -112,7 +112,7 @@ class Generation:
             raise RequestError(503, ABORTED)
         return stream.response
 
-    async def _score(self, prompt: Prompt, entry: Entry) -> web.Response:
+    async def _score(self, prompt: ParsedPrompt, entry: Entry) -> web.Response:
         scheduler = self._scheduler
         entry.body, entry.probe = prompt.body, True
         entry.rank = rank = scheduler.route(prompt)
@@ -126,14 +126,14 @@ class Generation:
         await scheduler.until(lambda: scheduler.delivering)
         return json_response(answer)
 
-    async def _read(self, request: web.Request) -> Prompt:
+    async def _read(self, request: web.Request) -> ParsedPrompt:
         rank = request.headers.get("X-Data-Parallel-Rank")
         prompt = read_prompt(APIS[request.path], await request.read(), rank)
         if self._options.disaggregation_mode != "null" and prompt.fields.bootstrap_room is None:
             raise RequestError(400, _NO_ROOM)
         return prompt
 
-    def _choose(self, prompt: Prompt, entry: Entry) -> tuple[str, list[Reply]]:
+    def _choose(self, prompt: ParsedPrompt, entry: Entry) -> tuple[str, list[ScriptedReply]]:
         faults = self._scheduler.faults
         answers = [self._model.answer(prompt, faults, entry) for _ in range(prompt.choices)]
         kinds, replies = zip(*answers, strict=True)

@@ -13,11 +13,11 @@ from .scheduler import Scheduler
 _MEMORY = frozenset({"weights", "kv_cache"})
 
 
-class _Tagged(msgspec.Struct):
+class _WithTags(msgspec.Struct):
     tags: list[str] | None = None
 
 
-class Maintenance:
+class MaintenanceRoutes:
     """As in SGLang, a call is carried out even if its caller leaves."""
 
     def __init__(self, scheduler: Scheduler) -> None:
@@ -44,7 +44,7 @@ class Maintenance:
 
     async def _memory(self, request: web.Request) -> web.Response:
         try:
-            tags = msgspec.json.decode(await request.read() or b"{}", type=_Tagged).tags
+            tags = msgspec.json.decode(await request.read() or b"{}", type=_WithTags).tags
         except msgspec.DecodeError as error:
             raise RequestError(400, str(error)) from None
         releases = request.path == "/release_memory_occupation"

@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
-from .reply import Count, Reply, count_tokens
+from .reply import Count, ScriptedReply, count_tokens
 
 APIS = {
     "/v1/chat/completions": "chat",
@@ -37,7 +37,7 @@ class Tool(NamedTuple):
     schema: dict[str, Any]
 
 
-class _Sampling(Struct):
+class _SamplingFields(Struct):
     max_new_tokens: Count | None = None
     stream_interval: Count | None = None
     temperature: float | None = None
@@ -55,7 +55,7 @@ class _Fields(Struct):
     max_completion_tokens: Count | None = None
     max_output_tokens: Count | None = None
     temperature: float | None = None
-    sampling_params: _Sampling | None = None
+    sampling_params: _SamplingFields | None = None
     rid: str | None = None
     routed_dp_rank: Count | None = None
     bootstrap_room: Any = None
@@ -64,10 +64,10 @@ class _Fields(Struct):
     return_logprob: bool | None = None
     logprob_start_len: int | None = None
     continue_final_message: bool = False
-    simulate: Reply | str | None = None
+    simulate: ScriptedReply | str | None = None
 
 
-class Prompt:
+class ParsedPrompt:
     def __init__(self, api: str, body: dict[str, Any], rank_header: str | None) -> None:
         self.body = body
         self.fields = fields = msgspec.convert(body, _Fields)
@@ -85,14 +85,14 @@ class Prompt:
         messages = given if isinstance(given, list) else [given]
         self.text = given if isinstance(given, str) and api in ("completions", "generate") else ""
         """The prompt, if no template is applied to it."""
-        self.begun = Reply()
+        self.begun = ScriptedReply()
         """The part of its turn that the model is asked to continue."""
         if api == "chat" and fields.continue_final_message and messages[-1]["role"] == "assistant":
             *messages, last = messages
-            self.begun = Reply(last["content"] or "", last.get("reasoning_content"))
+            self.begun = ScriptedReply(last["content"] or "", last.get("reasoning_content"))
         self.parts = [json.dumps(message, ensure_ascii=False) for message in messages]
         """The messages, as the units of the prefix cache."""
-        sampling = fields.sampling_params or _Sampling(temperature=fields.temperature)
+        sampling = fields.sampling_params or _SamplingFields(temperature=fields.temperature)
         self.temperature = 1.0 if sampling.temperature is None else sampling.temperature
         self.stream_interval = sampling.stream_interval or fields.stream_interval or 1
         """After its first piece, a stream is sent this many at a time."""
@@ -135,9 +135,9 @@ def _callable_tools(fields: _Fields) -> list[Tool]:
     ]
 
 
-def read_prompt(api: str, raw: bytes, rank_header: str | None) -> Prompt:
+def read_prompt(api: str, raw: bytes, rank_header: str | None) -> ParsedPrompt:
     try:
-        return Prompt(api, json.loads(raw), rank_header)
+        return ParsedPrompt(api, json.loads(raw), rank_header)
     except (
         ValueError,
         LookupError,

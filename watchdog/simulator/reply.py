@@ -15,15 +15,15 @@ _TOKEN = re.compile(r"｜DSML｜| ?[^\W\d]{1,9}| ?\d{1,3}|\s+| ?[^\w\s｜]{1,2}|
 _CHARS_PER_TOKEN = 4
 
 
-class Call(Struct, forbid_unknown_fields=True):
+class ScriptedCall(Struct, forbid_unknown_fields=True):
     name: str
     arguments: str
 
 
-class Reply(Struct, forbid_unknown_fields=True):
+class ScriptedReply(Struct, forbid_unknown_fields=True):
     content: str = ""
     reasoning_content: str | None = None
-    tool_calls: list[Call] = []
+    tool_calls: list[ScriptedCall] = []
     finish_reason: str = "stop"
     completion_tokens: Count | None = None
     """The count to report in the usage. The default is a quarter of the characters."""
@@ -64,7 +64,7 @@ def split(text: str, size: int = 0) -> list[str]:
     return _TOKEN.findall(text)
 
 
-def pieces(reply: Reply) -> Iterator[Piece]:
+def pieces(reply: ScriptedReply) -> Iterator[Piece]:
     for text in split(reply.reasoning_content or "", reply.piece):
         yield Piece("reasoning", text)
     looped = itertools.repeat(split(reply.loop, reply.piece), reply.loops)
@@ -78,13 +78,13 @@ def pieces(reply: Reply) -> Iterator[Piece]:
             yield Piece("call", text, index)
 
 
-def settle(reply: Reply) -> Reply:
+def settle(reply: ScriptedReply) -> ScriptedReply:
     """The final form of the reply, with its loops written out and its tokens counted."""
     content = reply.content + reply.loop * reply.loops
     thought = len(reply.reasoning_content or "")
     called = sum(len(call.name) + len(call.arguments) for call in reply.tool_calls)
     tokens, reasoning_tokens = reply.completion_tokens, reply.reasoning_tokens
-    return Reply(
+    return ScriptedReply(
         content,
         reply.reasoning_content,
         reply.tool_calls,
@@ -94,7 +94,7 @@ def settle(reply: Reply) -> Reply:
     )
 
 
-def rest_of(reply: Reply, begun: Reply, prompt: str) -> Reply:
+def rest_of(reply: ScriptedReply, begun: ScriptedReply, prompt: str) -> ScriptedReply:
     """What is left of a reply whose beginning is in the request."""
     content = reply.content.removeprefix(begun.content)
     if reply.resumes and prompt:
@@ -106,7 +106,7 @@ def rest_of(reply: Reply, begun: Reply, prompt: str) -> Reply:
     return replace(reply, content=content, reasoning_content=thought)
 
 
-def limit(reply: Reply, max_tokens: int | None) -> Reply:
+def limit(reply: ScriptedReply, max_tokens: int | None) -> ScriptedReply:
     """The reply as it ends when the request allows only so many tokens."""
     if max_tokens is None:
         return reply
@@ -120,5 +120,7 @@ def limit(reply: Reply, max_tokens: int | None) -> Reply:
             piece.text for piece in kept if (piece.channel, piece.call) == (channel, call)
         )
 
-    calls = [Call(p.name, joined("call", p.call)) for p in kept if p.name is not None]
-    return Reply(joined("content"), joined("reasoning") or None, calls, "length", max_tokens)
+    calls = [ScriptedCall(p.name, joined("call", p.call)) for p in kept if p.name is not None]
+    return ScriptedReply(
+        joined("content"), joined("reasoning") or None, calls, "length", max_tokens
+    )

@@ -11,7 +11,7 @@ import msgspec
 
 from .faults import Faults
 from .options import Options
-from .prompt import Prompt, RequestError
+from .prompt import ParsedPrompt, RequestError
 from .reply import count_tokens
 from .scoring import Scorer
 
@@ -21,7 +21,7 @@ _PREFILL_TOKENS_PER_SECOND = 8192
 
 
 @dataclass
-class Load:
+class RankLoad:
     """What one DP rank reports about itself."""
 
     timestamp: float = 0.0
@@ -46,8 +46,8 @@ class Scheduler:
         """The kinds of memory that it is without."""
         self._occupied = 0
         self._capacity = options.max_running_requests
-        self._loads = [Load() for _ in range(options.dp_size)]
-        self._frozen: dict[int, Load] = {}
+        self._loads = [RankLoad() for _ in range(options.dp_size)]
+        self._frozen: dict[int, RankLoad] = {}
         self._prefill_counted = self.started
         self._round_robin = itertools.cycle(range(options.dp_size))
         self._prefixes: dict[int, None] = {}
@@ -78,11 +78,11 @@ class Scheduler:
         while not condition():
             await self._changed.wait()
 
-    def loads(self) -> list[Load]:
+    def loads(self) -> list[RankLoad]:
         self._count_long_prefill()
         return self._visible_loads()
 
-    def _visible_loads(self) -> list[Load]:
+    def _visible_loads(self) -> list[RankLoad]:
         return [
             self._frozen.get(rank) or replace(load, timestamp=time.time())
             for rank, load in enumerate(self._loads)
@@ -117,7 +117,7 @@ class Scheduler:
         self._occupied -= 1
         self.notify()
 
-    def route(self, prompt: Prompt) -> int:
+    def route(self, prompt: ParsedPrompt) -> int:
         if prompt.rank is None:
             return next(self._round_robin)
         size = len(self._loads)
@@ -125,7 +125,7 @@ class Scheduler:
             raise RequestError(400, f"routed_dp_rank={prompt.rank} out of range [0, {size})")
         return prompt.rank
 
-    def match_prefix_cache(self, prompt: Prompt) -> int:
+    def match_prefix_cache(self, prompt: ParsedPrompt) -> int:
         """How many of the prompt's tokens were cached. Afterwards all of them are."""
         cached, key = 0, hash(prompt.fields.cache_salt or "")
         for part in prompt.parts:

@@ -11,7 +11,7 @@ from typing import Any
 
 from .faults import Faults, meets_conditions
 from .journal import Entry
-from .prompt import Prompt
+from .prompt import ParsedPrompt
 
 _UNEXPECTED = -8.0
 _BY_MATCH = (_UNEXPECTED, -1.5, -0.1, -0.02)
@@ -65,7 +65,7 @@ class Scorer:
     def flush_cache(self) -> None:
         self._used_at.clear()
 
-    def answer(self, prompt: Prompt, faults: Faults, entry: Entry) -> dict[str, Any]:
+    def answer(self, prompt: ParsedPrompt, faults: Faults, entry: Entry) -> dict[str, Any]:
         """`entry` has the rank, and gets the count of cached tokens."""
         words, fields, random = words_of(prompt.text), prompt.fields, self._random
         start = min(fields.logprob_start_len or 0, len(words) - 1)

@@ -9,9 +9,9 @@ from aiohttp.typedefs import Handler
 from . import engine_info
 from .control import PREFIX, Control
 from .faults import Model
-from .generation import Generation, json_response
+from .generation import Decoding, json_response
 from .journal import Entry, Journal
-from .maintenance import Maintenance
+from .maintenance import MaintenanceRoutes
 from .options import Options
 from .prompt import APIS, RequestError
 from .scheduler import Scheduler
@@ -23,13 +23,13 @@ _KEEP_ALIVE = 5.0
 _ENTRY = "entry"
 
 
-class Server:
+class SimulatedServer:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._scheduler = Scheduler(options)
         self._journal = Journal()
         model = Model(options.faults.seed)
-        self._generation = Generation(options, self._scheduler, model)
+        self._generation = Decoding(options, self._scheduler, model)
         self._control = Control(self._scheduler, model, self._journal)
 
     async def run(self) -> None:
@@ -70,7 +70,7 @@ class Server:
             *(web.post(path, self._generate) for path in APIS),
             web.put("/generate", self._generate),
             web.post("/flush_cache", self._flush_cache),
-            *Maintenance(self._scheduler).routes(),
+            *MaintenanceRoutes(self._scheduler).routes(),
         ]
 
     @web.middleware

@@ -8,8 +8,8 @@ from abc import ABC, abstractmethod
 from http import HTTPStatus
 from typing import Any
 
-from .prompt import Prompt
-from .reply import Piece, Reply
+from .prompt import ParsedPrompt
+from .reply import Piece, ScriptedReply
 
 Json = dict[str, Any]
 
@@ -52,7 +52,9 @@ def error_body(api: str | None, status: int, message: str) -> Json:
 class ResponseFormat(ABC):
     """Writes one response. `end` and `whole` take settled replies, one for each choice."""
 
-    def __init__(self, prompt: Prompt, model: str, cached_tokens: int, dp_rank: int | None) -> None:
+    def __init__(
+        self, prompt: ParsedPrompt, model: str, cached_tokens: int, dp_rank: int | None
+    ) -> None:
         self.prompt = prompt
         self.model = prompt.fields.model or model
         self.cached_tokens = cached_tokens
@@ -64,14 +66,14 @@ class ResponseFormat(ABC):
         return b""
 
     @abstractmethod
-    def piece(self, choice: int, piece: Piece, last_of: Reply | None) -> bytes:
+    def piece(self, choice: int, piece: Piece, last_of: ScriptedReply | None) -> bytes:
         """The events of one step. `last_of` is the settled reply if this piece is its last."""
 
     @abstractmethod
-    def end(self, replies: list[Reply]) -> bytes: ...
+    def end(self, replies: list[ScriptedReply]) -> bytes: ...
 
     @abstractmethod
-    def whole(self, replies: list[Reply]) -> Json: ...
+    def whole(self, replies: list[ScriptedReply]) -> Json: ...
 
     def failure(self) -> bytes:
         """How a stream ends when the engine gives up on it."""
@@ -84,7 +86,7 @@ class _OpenAi(ResponseFormat):
         head = {"id": self.id, "object": kind, "created": self.created, "model": self.model}
         return {**head, "choices": choices, **more}
 
-    def _choice(self, index: int, reply: Reply | None, **output: object) -> Json:
+    def _choice(self, index: int, reply: ScriptedReply | None, **output: object) -> Json:
         reason = reply.finish_reason if reply else None
         stopped = reason == "stop" or (reason == "tool_calls" and self.prompt.stream)
         return {
@@ -95,7 +97,7 @@ class _OpenAi(ResponseFormat):
             "matched_stop": _END_OF_TEXT if stopped else None,
         }
 
-    def _usage(self, replies: list[Reply]) -> Json:
+    def _usage(self, replies: list[ScriptedReply]) -> Json:
         tokens = sum(reply.completion_tokens or 0 for reply in replies)
         cached = {"cached_tokens": self.cached_tokens} if self.cached_tokens else None
         return {
@@ -107,12 +109,12 @@ class _OpenAi(ResponseFormat):
             "completion_tokens_details": None,
         }
 
-    def _tail(self, kind: str, replies: list[Reply]) -> bytes:
+    def _tail(self, kind: str, replies: list[ScriptedReply]) -> bytes:
         if not self.prompt.include_usage:
             return DONE
         return frame(self._envelope(kind, [], usage=self._usage(replies))) + DONE
 
-    def _whole(self, kind: str, choices: list[Json], replies: list[Reply]) -> Json:
+    def _whole(self, kind: str, choices: list[Json], replies: list[ScriptedReply]) -> Json:
         span = {"version": "default", "start": 0, "end": replies[0].completion_tokens}
         metadata = {"weight_version": "default", "weight_versions": [span]}
         return self._envelope(kind, choices, usage=self._usage(replies), metadata=metadata)
@@ -130,14 +132,16 @@ def _tool_call(index: int, name: str | None, arguments: str) -> Json:
 class Chat(_OpenAi):
     _CHUNK = "chat.completion.chunk"
 
-    def _chunk(self, index: int, delta: Json, reply: Reply | None = None, **more: object) -> bytes:
+    def _chunk(
+        self, index: int, delta: Json, reply: ScriptedReply | None = None, **more: object
+    ) -> bytes:
         return frame(self._envelope(self._CHUNK, [self._choice(index, reply, delta=delta)], **more))
 
     def begin(self) -> bytes:
         role = {"reasoning_content": None, "role": "assistant", "content": ""}
         return b"".join(self._chunk(index, role) for index in range(self.prompt.choices))
 
-    def piece(self, choice: int, piece: Piece, last_of: Reply | None) -> bytes:
+    def piece(self, choice: int, piece: Piece, last_of: ScriptedReply | None) -> bytes:
         if piece.channel == "reasoning":
             return self._chunk(choice, {"reasoning_content": piece.text})
         if piece.channel == "content" and not self.prompt.tools:
@@ -150,16 +154,16 @@ class Chat(_OpenAi):
             delta["tool_calls"] = [_tool_call(piece.call, piece.name, piece.text)]
         return self._chunk(choice, delta, usage=None)
 
-    def end(self, replies: list[Reply]) -> bytes:
+    def end(self, replies: list[ScriptedReply]) -> bytes:
         ends = (self._chunk(i, {"reasoning_content": None}, r) for i, r in enumerate(replies))
         return b"".join(ends) + self._tail(self._CHUNK, replies)
 
-    def whole(self, replies: list[Reply]) -> Json:
+    def whole(self, replies: list[ScriptedReply]) -> Json:
         choices = [self._choice(i, r, message=self._message(r)) for i, r in enumerate(replies)]
         return self._whole("chat.completion", choices, replies)
 
     @staticmethod
-    def _message(reply: Reply) -> Json:
+    def _message(reply: ScriptedReply) -> Json:
         calls = [_tool_call(i, c.name, c.arguments) for i, c in enumerate(reply.tool_calls)]
         return {
             "role": "assistant",
@@ -172,15 +176,15 @@ class Chat(_OpenAi):
 class Completions(_OpenAi):
     _KIND = "text_completion"
 
-    def piece(self, choice: int, piece: Piece, last_of: Reply | None) -> bytes:
+    def piece(self, choice: int, piece: Piece, last_of: ScriptedReply | None) -> bytes:
         text = piece.text if piece.channel == "content" else ""
         choices = [self._choice(choice, last_of, text=text)]
         return frame(self._envelope(self._KIND, choices, usage=None))
 
-    def end(self, replies: list[Reply]) -> bytes:
+    def end(self, replies: list[ScriptedReply]) -> bytes:
         return self._tail(self._KIND, replies)
 
-    def whole(self, replies: list[Reply]) -> Json:
+    def whole(self, replies: list[ScriptedReply]) -> Json:
         choices = [self._choice(i, reply, text=reply.content) for i, reply in enumerate(replies)]
         return self._whole(self._KIND, choices, replies)
 
@@ -193,15 +197,15 @@ class Generate(ResponseFormat):
         self._ids: list[int] = []
         return b""
 
-    def piece(self, choice: int, piece: Piece, last_of: Reply | None) -> bytes:
+    def piece(self, choice: int, piece: Piece, last_of: ScriptedReply | None) -> bytes:
         self._text += piece.text if piece.channel == "content" else ""
         self._ids.append(zlib.crc32(encode(piece.text)) % 128000)
         return frame(self._output(self._text, self._ids, last_of))
 
-    def end(self, replies: list[Reply]) -> bytes:
+    def end(self, replies: list[ScriptedReply]) -> bytes:
         return DONE
 
-    def whole(self, replies: list[Reply]) -> Json:
+    def whole(self, replies: list[ScriptedReply]) -> Json:
         [reply] = replies
         return self._output(reply.content, list(range(reply.completion_tokens or 0)), reply)
 
@@ -209,7 +213,7 @@ class Generate(ResponseFormat):
         error = {"message": ABORTED, "type": "SERVICE_UNAVAILABLE", "code": 503, "retryable": True}
         return frame({"error": error}) + DONE
 
-    def _output(self, text: str, ids: list[int], ended: Reply | None) -> Json:
+    def _output(self, text: str, ids: list[int], ended: ScriptedReply | None) -> Json:
         tokens = ended.completion_tokens if ended else len(ids)
         endings: dict[str, Json] = {
             "length": {"type": "length", "length": tokens},

@@ -2,7 +2,7 @@
 
 import json
 
-from .reply import Call, Piece, Reply
+from .reply import Piece, ScriptedCall, ScriptedReply
 from .shapes import ABORTED, Json, ResponseFormat, error_body, named_frame, new_id
 
 _STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use"}
@@ -13,7 +13,7 @@ _DELTAS = {
 }
 
 
-def _tool_use(call: Call) -> Json:
+def _tool_use(call: ScriptedCall) -> Json:
     try:
         arguments = json.loads(call.arguments)
     except ValueError:
@@ -21,7 +21,7 @@ def _tool_use(call: Call) -> Json:
     return {"type": "tool_use", "id": new_id("call_", 24), "name": call.name, "input": arguments}
 
 
-def _stop_reason(reply: Reply) -> str:
+def _stop_reason(reply: ScriptedReply) -> str:
     return _STOP_REASONS.get(reply.finish_reason, "end_turn")
 
 
@@ -32,7 +32,7 @@ class Messages(ResponseFormat):
     def begin(self) -> bytes:
         return named_frame({"type": "message_start", "message": self._message([], 0)})
 
-    def piece(self, choice: int, piece: Piece, last_of: Reply | None) -> bytes:
+    def piece(self, choice: int, piece: Piece, last_of: ScriptedReply | None) -> bytes:
         if not piece.text and piece.name is None:
             return b""
         kind, key = _DELTAS[piece.channel]
@@ -41,11 +41,13 @@ class Messages(ResponseFormat):
             events = self._close()
             self._open, self._index = (piece.channel, piece.call), self._index + 1
             if piece.name is not None:
-                return events + self._block("start", content_block=_tool_use(Call(piece.name, "")))
+                return events + self._block(
+                    "start", content_block=_tool_use(ScriptedCall(piece.name, ""))
+                )
             events += self._block("start", content_block={"type": key, key: ""})
         return events + self._block("delta", delta={"type": kind, key: piece.text})
 
-    def end(self, replies: list[Reply]) -> bytes:
+    def end(self, replies: list[ScriptedReply]) -> bytes:
         [reply] = replies
         ending = {
             "type": "message_delta",
@@ -54,7 +56,7 @@ class Messages(ResponseFormat):
         }
         return self._close() + named_frame(ending) + named_frame({"type": "message_stop"})
 
-    def whole(self, replies: list[Reply]) -> Json:
+    def whole(self, replies: list[ScriptedReply]) -> Json:
         [reply] = replies
         texts = (("thinking", reply.reasoning_content), ("text", reply.content))
         blocks: list[Json] = [{"type": key, key: text} for key, text in texts if text]

@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import dataclass, field
 
-from .reply import Piece, Reply, pieces
+from .reply import Piece, ScriptedReply, pieces
 from .shapes import ABORTED, Json, ResponseFormat, named_frame, new_id
 
 _STREAMS = {
@@ -15,7 +15,7 @@ _ID_PREFIXES = {"reasoning": "rs_", "content": "msg_", "call": "fc_"}
 
 
 @dataclass
-class _Item:
+class _OpenItem:
     """One entry of `output`, while it is being written."""
 
     first: Piece
@@ -42,14 +42,14 @@ class _Item:
         return {**head, "type": "message", "phase": "final_answer"}
 
 
-class Responses(ResponseFormat):
+class ResponsesShape(ResponseFormat):
     def begin(self) -> bytes:
-        self._items: list[_Item] = []
+        self._items: list[_OpenItem] = []
         self._numbers = itertools.count()
         response = self._response("in_progress")
         return self._lifecycle("created", response) + self._lifecycle("in_progress", response)
 
-    def piece(self, choice: int, piece: Piece, last_of: Reply | None) -> bytes:
+    def piece(self, choice: int, piece: Piece, last_of: ScriptedReply | None) -> bytes:
         events = b""
         if piece.name is not None or (piece.text and not self._continues(piece)):
             events = self._close() + self._start(piece)
@@ -58,12 +58,12 @@ class Responses(ResponseFormat):
             events += self._text_event("delta", delta=piece.text)
         return events
 
-    def end(self, replies: list[Reply]) -> bytes:
+    def end(self, replies: list[ScriptedReply]) -> bytes:
         events = self._close()
         response = self._finished(replies[0])
         return events + self._lifecycle(response["status"], response)
 
-    def whole(self, replies: list[Reply]) -> Json:
+    def whole(self, replies: list[ScriptedReply]) -> Json:
         self.begin()
         for piece in pieces(replies[0]):
             self.piece(0, piece, None)
@@ -77,7 +77,7 @@ class Responses(ResponseFormat):
         return bool(self._items) and self._items[-1].first.channel == piece.channel
 
     def _start(self, piece: Piece) -> bytes:
-        item = _Item(piece, new_id(_ID_PREFIXES[piece.channel]))
+        item = _OpenItem(piece, new_id(_ID_PREFIXES[piece.channel]))
         self._items.append(item)
         events = self._event("output_item.added", item=item.json("in_progress"))
         return events + self._part_event("added")
@@ -120,7 +120,7 @@ class Responses(ResponseFormat):
         event = {"type": f"response.{name}", "response": response}
         return named_frame({**event, "sequence_number": next(self._numbers)})
 
-    def _finished(self, reply: Reply) -> Json:
+    def _finished(self, reply: ScriptedReply) -> Json:
         cut, tokens = reply.finish_reason == "length", reply.completion_tokens or 0
         return self._response("incomplete" if cut else "completed") | {
             "output": [item.json("completed") for item in self._items],

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from .arguments import example
 from .prompt import Tool
-from .reply import Call, Reply
+from .reply import ScriptedCall, ScriptedReply
 
 BadTurnKind = Literal["leak", "decay", "cut_off", "loop", "swallowed", "broken_call"]
 
@@ -47,45 +47,47 @@ def _invoke(tools: list[Tool], random: Random) -> str:
     return "\n".join([*lines, "</｜DSML｜invoke>\n"])
 
 
-def healthy(tools: list[Tool], random: Random) -> Reply:
+def healthy(tools: list[Tool], random: Random) -> ScriptedReply:
     if not tools:
-        return Reply(" ".join(random.sample(_SENTENCES, 3)))
+        return ScriptedReply(" ".join(random.sample(_SENTENCES, 3)))
     name, arguments = _call(tools, random)
-    call = Call(name, json.dumps(arguments, ensure_ascii=False))
-    return Reply(_LEAD_IN, tool_calls=[call], finish_reason="tool_calls")
+    call = ScriptedCall(name, json.dumps(arguments, ensure_ascii=False))
+    return ScriptedReply(_LEAD_IN, tool_calls=[call], finish_reason="tool_calls")
 
 
-def _leak(tools: list[Tool], random: Random) -> Reply:
-    return Reply(f"{_LEAD_IN}\n\n{_OPENER}{_invoke(tools, random)}</｜DSML｜tool_calls>")
+def _leak(tools: list[Tool], random: Random) -> ScriptedReply:
+    return ScriptedReply(f"{_LEAD_IN}\n\n{_OPENER}{_invoke(tools, random)}</｜DSML｜tool_calls>")
 
 
-def _calls_then_gibberish(tools: list[Tool], random: Random) -> Reply:
+def _calls_then_gibberish(tools: list[Tool], random: Random) -> ScriptedReply:
     invokes = "".join(_invoke(tools, random) for _ in range(random.randint(2, 3)))
     gibberish = " ".join(word for _ in range(8) for word in random.sample(_DEBRIS, len(_DEBRIS)))
-    return Reply(f"{_OPENER}{invokes}<｜DSML｜invoke {gibberish}</parameter>")
+    return ScriptedReply(f"{_OPENER}{invokes}<｜DSML｜invoke {gibberish}</parameter>")
 
 
-def _cut_off(tools: list[Tool], random: Random) -> Reply:
+def _cut_off(tools: list[Tool], random: Random) -> ScriptedReply:
     invoke = _invoke(tools, random)
     unfinished = invoke[: invoke.index("</｜DSML｜") - 1]
-    return Reply(f"{_LEAD_IN}\n\n{_OPENER}{unfinished}", finish_reason="length")
+    return ScriptedReply(f"{_LEAD_IN}\n\n{_OPENER}{unfinished}", finish_reason="length")
 
 
-def _loop(_: list[Tool], random: Random) -> Reply:
+def _loop(_: list[Tool], random: Random) -> ScriptedReply:
     start, repeated = random.sample(_SENTENCES, 2)
-    return Reply(start, loop=f" {repeated}", loops=_LOOPS, finish_reason="length")
+    return ScriptedReply(start, loop=f" {repeated}", loops=_LOOPS, finish_reason="length")
 
 
-def _swallowed(_: list[Tool], random: Random) -> Reply:
-    return Reply(completion_tokens=random.randint(80, 240))
+def _swallowed(_: list[Tool], random: Random) -> ScriptedReply:
+    return ScriptedReply(completion_tokens=random.randint(80, 240))
 
 
-def _broken_call(tools: list[Tool], random: Random) -> Reply:
+def _broken_call(tools: list[Tool], random: Random) -> ScriptedReply:
     name, arguments = _call(tools, random)
-    return Reply(tool_calls=[Call(name, json.dumps(arguments)[:-1])], finish_reason="tool_calls")
+    return ScriptedReply(
+        tool_calls=[ScriptedCall(name, json.dumps(arguments)[:-1])], finish_reason="tool_calls"
+    )
 
 
-BAD_TURNS: dict[str, Callable[[list[Tool], Random], Reply]] = {
+BAD_TURNS: dict[str, Callable[[list[Tool], Random], ScriptedReply]] = {
     "leak": _leak,
     "decay": _calls_then_gibberish,
     "cut_off": _cut_off,

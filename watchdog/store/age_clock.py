@@ -19,7 +19,7 @@ _SLACK = 60.0
 _MAX_SPANS = 32
 
 
-class Span(msgspec.Struct):
+class SteadySpan(msgspec.Struct):
     """Readings of the wall clock between two jumps."""
 
     first: float
@@ -32,7 +32,7 @@ class Moment(NamedTuple):
     now: float
     is_sure: bool = True
     """The wall clock agrees, so a stamp that lies in the future is wrong."""
-    backdated: tuple[Span, ...] = ()
+    backdated: tuple[SteadySpan, ...] = ()
 
     def expiry(self, max_age: float) -> tuple[float, list[tuple[float, float]]]:
         """Stamps before this time are too old, except those within these ranges."""
@@ -43,7 +43,7 @@ class Moment(NamedTuple):
 
 class _Saved(msgspec.Struct):
     now: float
-    backdated: list[Span] = []
+    backdated: list[SteadySpan] = []
 
 
 class AgeClock:
@@ -57,7 +57,7 @@ class AgeClock:
         self._path = state_dir / _NAME
         saved = _load(self._path)
         self._now, self._earlier = saved.now, saved.backdated
-        self._spans: list[Span] = []
+        self._spans: list[SteadySpan] = []
         self._read_at = self._jumped_at = time.monotonic()
         self._saved_at = -math.inf
 
@@ -74,7 +74,7 @@ class AgeClock:
         self._now, self._read_at = self._now + running - self._read_at, running
         behind = self._now - wall
         if not self._spans or abs(behind - self._spans[-1].behind) > _SLACK:
-            self._spans = [*self._spans[-_MAX_SPANS:], Span(wall, wall, behind)]
+            self._spans = [*self._spans[-_MAX_SPANS:], SteadySpan(wall, wall, behind)]
             self._jumped_at, self._saved_at = running, -math.inf
         self._spans[-1].last = wall
         if is_sure := abs(behind) <= _SLACK or running - self._jumped_at >= min(abs(behind), DAY):

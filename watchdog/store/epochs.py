@@ -15,7 +15,7 @@ from ..common.errors import UserError
 from ..common.masking import mask, one_line
 from . import database
 from .reader import Store
-from .records import BEHIND_KEY, ArgumentChange, Epoch, Server
+from .records import BEHIND_KEY, ArgumentChange, Epoch, ServerEpoch
 
 MAX_NOTE = 500
 
@@ -23,7 +23,7 @@ MAX_NOTE = 500
 _PER_LAUNCH = frozenset({"random_seed", "nccl_port", "startup_time"})
 
 
-class Launch(NamedTuple):
+class LaunchRecord(NamedTuple):
     at: float
     version: str | None
     arguments: dict[str, Any]
@@ -40,10 +40,10 @@ def changes(before: Epoch, after: Epoch) -> list[ArgumentChange]:
 
 
 def flags_differ(before: dict[str, Any], after: dict[str, Any]) -> bool:
-    return bool(_differences(Server(0, None, before), Server(0, None, after), ""))
+    return bool(_differences(ServerEpoch(0, None, before), ServerEpoch(0, None, after), ""))
 
 
-def _differences(before: Server, after: Server, prefix: str) -> list[ArgumentChange]:
+def _differences(before: ServerEpoch, after: ServerEpoch, prefix: str) -> list[ArgumentChange]:
     if not before.has_reported:
         return []
     old, new = (server.arguments | {"version": server.version} for server in (before, after))
@@ -74,7 +74,7 @@ class EpochWriter:
             servers = self._servers(behind)
             self._put(Epoch(id=0, engine=engine, began_at=now, upstream=upstream, behind=servers))
 
-    def start(self, engine: str, launch: Launch, *, surely_new: bool) -> None:
+    def start(self, engine: str, launch: LaunchRecord, *, surely_new: bool) -> None:
         """Record a launch. Unless it is `surely_new`, an earlier watchdog may have recorded it."""
         latest = self._store.epoch_at(engine)
         assert latest is not None
@@ -122,7 +122,7 @@ class EpochWriter:
         )
         return begun
 
-    def _servers(self, names: Iterable[str]) -> dict[str, Server]:
+    def _servers(self, names: Iterable[str]) -> dict[str, ServerEpoch]:
         latest = filter(None, map(self._store.epoch_at, names))
         return {epoch.engine: epoch.server for epoch in latest}
 

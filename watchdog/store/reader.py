@@ -56,7 +56,7 @@ class Selection:
 EVERYTHING = Selection()
 
 
-class Count(NamedTuple):
+class GroupCount(NamedTuple):
     key: Any
     """The value that the responses were grouped by."""
     bad: int
@@ -175,14 +175,14 @@ class Store:
         query = f"SELECT {columns} FROM responses WHERE {test} ORDER BY at"
         return map(ResponseRow._make, self._connection.execute(query, values))
 
-    def counts(self, where: Selection = EVERYTHING, by: str = "epoch") -> list[Count]:
+    def counts(self, where: Selection = EVERYTHING, by: str = "epoch") -> list[GroupCount]:
         """Bad and all responses for each value of the SQL expression `by`, in rising order."""
         test, values = where.sql()
         query = f"SELECT {by}, sum(verdict != '{CLEAN}'), count(*) FROM responses WHERE {test}"
         rows = self._connection.execute(f"{query} GROUP BY 1 ORDER BY 1", values)
-        return list(map(Count._make, rows))
+        return list(map(GroupCount._make, rows))
 
-    def series(self, step: float, where: Selection) -> list[Count]:
+    def series(self, step: float, where: Selection) -> list[GroupCount]:
         """`counts` over time: each key is the start of a bucket of `step` seconds."""
         return self.counts(where, f"CAST(at / {float(step)} AS INTEGER) * {float(step)}")
 

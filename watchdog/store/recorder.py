@@ -19,7 +19,7 @@ from ..common.metrics import Families
 from ..common.private_files import write_private
 from . import retention, text_files
 from .age_clock import AgeClock, Moment
-from .epochs import EpochWriter, Launch
+from .epochs import EpochWriter, LaunchRecord
 from .held_requests import HeldRequests
 from .records import Capture, ResponseRow
 from .settings import CaptureSettings
@@ -81,7 +81,7 @@ class Recorder:
         self._rows: list[ResponseRow] = []
         self._captures: deque[_Waiting] = deque()
         self._waiting_bytes = 0
-        self._launches: dict[str, Launch] = {}
+        self._launches: dict[str, LaunchRecord] = {}
         self._behind: dict[str, Sequence[str]] = {}
 
     def add_row(self, row: ResponseRow) -> None:
@@ -123,11 +123,11 @@ class Recorder:
         if launch := self._launches.get(engine):
             self._store_launch(engine, launch, surely_new=False)
 
-    def add_launch(self, engine: str, launch: Launch) -> None:
+    def add_launch(self, engine: str, launch: LaunchRecord) -> None:
         self._store_launch(engine, launch, surely_new=engine in self._launches)
         self._launches[engine] = launch
 
-    def _store_launch(self, engine: str, launch: Launch, *, surely_new: bool) -> None:
+    def _store_launch(self, engine: str, launch: LaunchRecord, *, surely_new: bool) -> None:
         routers = {name: behind for name, behind in self._behind.items() if engine in behind}
 
         def store(connection: sqlite3.Connection) -> None:

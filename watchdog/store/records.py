@@ -128,7 +128,7 @@ class ResponseRow(NamedTuple):
     """A keyed hash of the client's name."""
 
 
-class Finding(Struct, frozen=True, kw_only=True):
+class StoredFinding(Struct, frozen=True, kw_only=True):
     verdict: str
     cause: str
     choice: int = 0
@@ -145,18 +145,18 @@ class Finding(Struct, frozen=True, kw_only=True):
     advice: str
 
 
-class Call(Struct, frozen=True):
+class StoredCall(Struct, frozen=True):
     name: str
     arguments: str
 
 
-class Output(Struct, frozen=True, kw_only=True):
+class StoredOutput(Struct, frozen=True, kw_only=True):
     """One choice, as the engine produced it."""
 
     choice: int = 0
     content: str = ""
     reasoning: str = ""
-    calls: list[Call] = []
+    calls: list[StoredCall] = []
     finish_reason: str | None = None
     truncated: bool = False
     """Only a part of the text was kept."""
@@ -222,8 +222,8 @@ class Capture(Struct, frozen=True, kw_only=True):
     sampling: dict[str, Any]
     load: dict[str, Any]
     """What else the engine was doing. The relay's own count is `response.concurrency`."""
-    findings: list[Finding]
-    outputs: list[Output]
+    findings: list[StoredFinding]
+    outputs: list[StoredOutput]
     request: str | None
     """The request's body. None unless prompts are kept, and when it was too large."""
     history_leaked: bool = False
@@ -251,7 +251,7 @@ class ArgumentChange(Struct, frozen=True):
     after: Any
 
 
-class Server(Struct, frozen=True):
+class ServerEpoch(Struct, frozen=True):
     """What an engine ran with in one of its own epochs."""
 
     epoch: int
@@ -276,12 +276,12 @@ class Epoch(Struct, frozen=True, kw_only=True):
     changes: list[ArgumentChange] = []
     note: str | None = None
     """The text of the `mark` command that began the epoch; None if an engine start began it."""
-    behind: dict[str, Server] = {}
+    behind: dict[str, ServerEpoch] = {}
     """For a router, the engines behind it by name."""
 
     @property
-    def server(self) -> Server:
-        return Server(self.id, self.version, self.arguments)
+    def server(self) -> ServerEpoch:
+        return ServerEpoch(self.id, self.version, self.arguments)
 
 
 def new_id(prefix: str) -> str:

@@ -7,7 +7,17 @@ from msgspec.json import Decoder
 
 from . import sse
 from .decoding import OBJECT, Json, Unreadable, decode, encode
-from .deltas import CallDelta, Delta, Done, Failure, FinishReason, Opaque, Stop, Text, Usage
+from .deltas import (
+    CallDelta,
+    ChoiceStop,
+    Delta,
+    Done,
+    FinishReason,
+    Opaque,
+    ReportedError,
+    Text,
+    Usage,
+)
 from .reading import Reader, int_field
 from .writing import Rewrite, Writer, fresh_id
 
@@ -26,7 +36,7 @@ class _Call(Struct, gc=False):
     function: _Function | None = None
 
 
-class _Message(Struct, gc=False):
+class _ChatMessage(Struct, gc=False):
     content: str | list[Json] | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -38,8 +48,8 @@ class _Message(Struct, gc=False):
 
 class _Choice(Struct, gc=False):
     index: int = 0
-    delta: _Message | None = None
-    message: _Message | None = None
+    delta: _ChatMessage | None = None
+    message: _ChatMessage | None = None
     text: str | None = None
     finish_reason: str | None = None
     matched_stop: Any = None
@@ -88,7 +98,7 @@ class ChatReader(Reader):
         for chunk in chunks:
             usage = chunk.usage or usage
             if chunk.error or chunk.message:
-                deltas.append(Failure())
+                deltas.append(ReportedError())
             for choice in chunk.choices or ():
                 message = choice.delta
                 if (
@@ -127,7 +137,9 @@ class ChatReader(Reader):
                 key = position if choice.message else call.index
                 deltas.append(self._call_delta(index, key, call))
         if choice.finish_reason:
-            deltas.append(Stop(index, choice.finish_reason, isinstance(choice.matched_stop, str)))
+            deltas.append(
+                ChoiceStop(index, choice.finish_reason, isinstance(choice.matched_stop, str))
+            )
 
     def _call_delta(self, choice: int, key: object, call: _Call) -> CallDelta:
         # Some parsers give every call the same index, or none; a new id and name is a new call.

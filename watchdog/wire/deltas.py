@@ -33,7 +33,7 @@ class Opaque(Struct, gc=False):
     choice: int
 
 
-class Stop(Struct, gc=False):
+class ChoiceStop(Struct, gc=False):
     choice: int
     reason: str
     by_stop_string: bool = False
@@ -55,7 +55,7 @@ class Usage(Struct, frozen=True, gc=False):
         return max(prompt, 0) + max(self.completion_tokens or 0, 0)
 
 
-class Failure(Struct, gc=False):
+class ReportedError(Struct, gc=False):
     """An error that the engine reported in a response with HTTP status 200."""
 
 
@@ -63,4 +63,4 @@ class Done(Struct, gc=False):
     """The stream's own end marker."""
 
 
-Delta = Text | CallDelta | Opaque | Stop | Usage | Failure | Done
+Delta = Text | CallDelta | Opaque | ChoiceStop | Usage | ReportedError | Done

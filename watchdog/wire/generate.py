@@ -7,7 +7,7 @@ from msgspec.json import Decoder
 
 from . import sse
 from .decoding import OBJECT, Json, Unreadable, decode
-from .deltas import Delta, Done, Failure, Stop, Text, Usage
+from .deltas import ChoiceStop, Delta, Done, ReportedError, Text, Usage
 from .reading import Reader
 
 
@@ -75,12 +75,14 @@ def _is_cumulative(payload: bytes, output: _Output, start: str) -> bool:
 
 
 def _deltas(index: int, output: _Output, text: str) -> list[Delta]:
-    deltas: list[Delta] = [Failure()] if output.error else []
+    deltas: list[Delta] = [ReportedError()] if output.error else []
     if text:
         deltas.append(Text(index, text))
     meta = output.meta_info
     if meta and (reason := meta.finish_reason):
-        deltas.append(Stop(index, reason if isinstance(reason, str) else str(reason.get("type"))))
+        deltas.append(
+            ChoiceStop(index, reason if isinstance(reason, str) else str(reason.get("type")))
+        )
         deltas.append(Usage(meta.prompt_tokens, meta.cached_tokens, meta.completion_tokens))
     return deltas
 

@@ -5,7 +5,17 @@ from msgspec.json import Decoder
 
 from . import sse
 from .decoding import OBJECT, Json, Unreadable, decode, encode
-from .deltas import CallDelta, Delta, Done, Failure, FinishReason, Opaque, Stop, Text, Usage
+from .deltas import (
+    CallDelta,
+    ChoiceStop,
+    Delta,
+    Done,
+    FinishReason,
+    Opaque,
+    ReportedError,
+    Text,
+    Usage,
+)
 from .reading import Reader, int_field, typed_object
 from .writing import Rewrite, WholeCall, Writer, fresh_id
 
@@ -30,7 +40,7 @@ class _Block(Struct, gc=False):
     stop_reason: str | None = None
 
 
-class _Event(Struct, gc=False):
+class _MessagesEvent(Struct, gc=False):
     """An event, or a whole message."""
 
     type: str = ""
@@ -42,7 +52,7 @@ class _Event(Struct, gc=False):
     usage: Json | None = None
 
 
-_EVENT = Decoder(_Event)
+_EVENT = Decoder(_MessagesEvent)
 
 
 class MessagesReader(Reader):
@@ -53,7 +63,7 @@ class MessagesReader(Reader):
     def whole(self, body: bytes) -> list[Delta]:
         message = decode(_EVENT, body)
         if message.type == "error":
-            return [Failure()]
+            return [ReportedError()]
         if message.content is None:
             raise Unreadable("the response has no content")
         deltas = [delta for block in message.content for delta in self._block(block, whole=True)]
@@ -72,7 +82,7 @@ class MessagesReader(Reader):
             return [_usage(event.message.get("usage"))]
         if event.type == "message_delta" and delta:
             return [*_stop(delta.stop_reason), _usage(event.usage)]
-        ends: dict[str, list[Delta]] = {"message_stop": [Done()], "error": [Failure()]}
+        ends: dict[str, list[Delta]] = {"message_stop": [Done()], "error": [ReportedError()]}
         return ends.get(event.type, [])
 
     def _block(self, block: _Block, *, whole: bool) -> list[Delta]:
@@ -91,7 +101,9 @@ def _texts(block: _Block) -> list[Delta]:
 
 
 def _stop(reason: str | None) -> list[Delta]:
-    return [Stop(0, _REASONS.get(reason, reason), reason == "stop_sequence")] if reason else []
+    return (
+        [ChoiceStop(0, _REASONS.get(reason, reason), reason == "stop_sequence")] if reason else []
+    )
 
 
 def _usage(usage: object) -> Usage:

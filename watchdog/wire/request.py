@@ -28,18 +28,18 @@ class _Routing(Struct, gc=False):
     bootstrap_room: Any = None
 
 
-class _Function(Struct, gc=False):
+class _DeclaredFunction(Struct, gc=False):
     name: str | None = None
     description: Raw = _ABSENT
     parameters: Raw = _ABSENT
     input_schema: Raw = _ABSENT
 
 
-class _Tool(_Function, gc=False):
+class _Tool(_DeclaredFunction, gc=False):
     """Chat nests the function inside the tool. The Responses and Messages APIs do not."""
 
     type: str | None = None
-    function: _Function | None = None
+    function: _DeclaredFunction | None = None
 
 
 class _Message(Struct, gc=False):
@@ -271,7 +271,7 @@ class ApiRequest:
             name: value for name, value in pairs if value is not None and type(value) in _NUMBERS
         }
 
-    def _read_functions(self) -> dict[str, _Function]:
+    def _read_functions(self) -> dict[str, _DeclaredFunction]:
         # SGLang also lets a system or developer message declare tools.
         declared = list(self._body.tools or ())
         for message in self._messages:
@@ -289,7 +289,7 @@ _MODEL_ITEMS = frozenset({"function_call", "custom_tool_call", "reasoning"})
 _ROLE_ALIASES: dict[str | None, str] = {"developer": "system", "function": "tool"}
 
 
-def _schema(function: _Function) -> bytes:
+def _schema(function: _DeclaredFunction) -> bytes:
     schema = bytes(function.input_schema if function.parameters is _ABSENT else function.parameters)
     return b"" if schema == b"null" else schema
 

@@ -9,7 +9,17 @@ from msgspec.json import Decoder
 
 from . import sse
 from .decoding import MAX_DOCUMENT, OBJECT, Json, Unreadable, decode, encode
-from .deltas import CallDelta, Delta, Done, Failure, FinishReason, Opaque, Stop, Text, Usage
+from .deltas import (
+    CallDelta,
+    ChoiceStop,
+    Delta,
+    Done,
+    FinishReason,
+    Opaque,
+    ReportedError,
+    Text,
+    Usage,
+)
 from .reading import Reader, int_field, typed_object
 from .writing import Rewrite, WholeCall, Writer, fresh_id
 
@@ -48,7 +58,7 @@ class _Response(Struct, gc=False):
     error: Any = None
 
 
-class _Event(Struct, gc=False):
+class _ResponsesEvent(Struct, gc=False):
     type: str = ""
     delta: Any = None
     output_index: int = 0
@@ -57,7 +67,7 @@ class _Event(Struct, gc=False):
     error: Any = None
 
 
-_EVENT = Decoder(_Event)
+_EVENT = Decoder(_ResponsesEvent)
 _RESPONSE = Decoder(_Response)
 
 
@@ -69,7 +79,7 @@ class ResponsesReader(Reader):
     def whole(self, body: bytes) -> list[Delta]:
         response = decode(_RESPONSE, body)
         if response.error:
-            return [Failure()]
+            return [ReportedError()]
         if response.output is None:
             raise Unreadable("the response has no output")
         deltas: list[Delta] = []
@@ -94,7 +104,7 @@ class ResponsesReader(Reader):
             return self._end(event.response)
         if kind == "response.refusal.delta":
             return [Opaque(0)]
-        return [Failure()] if event.error or kind in ("error", "response.failed") else []
+        return [ReportedError()] if event.error or kind in ("error", "response.failed") else []
 
     def _item(self, position: int, item: _Item) -> list[Delta]:
         if item.type != "function_call":
@@ -118,7 +128,7 @@ class ResponsesReader(Reader):
             int_field(response.usage, "output_tokens"),
             int_field(response.usage, "output_tokens_details", "reasoning_tokens"),
         )
-        return [Stop(0, reason), usage, Done()]
+        return [ChoiceStop(0, reason), usage, Done()]
 
 
 class ResponsesWriter(Writer):

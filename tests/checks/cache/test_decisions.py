@@ -9,14 +9,14 @@ from sglang_watchdog.checks.cache.budget import Budget
 from sglang_watchdog.checks.cache.harm_guard import HarmGuard
 from sglang_watchdog.checks.cache.puzzles import new_puzzle
 from sglang_watchdog.checks.cache.reads import Corruption, Fault, Read, Source
-from sglang_watchdog.checks.cache.scores import Difference, Noise, Scores, compare
+from sglang_watchdog.checks.cache.scores import Noise, ScoreDistance, Scores, compare
 from sglang_watchdog.checks.cache.settings import IntegritySettings
 from sglang_watchdog.checks.cache.verdict import Setting, judge
 from sglang_watchdog.checks.health.probe_window import ProbeWindow
 from sglang_watchdog.engine.client import Identity
 from sglang_watchdog.engine.loads import parse_loads, parse_metrics
 from sglang_watchdog.engine.roles import Role
-from sglang_watchdog.service.probe_target import Server, target_of
+from sglang_watchdog.service.probe_target import ProbedServer, target_of
 
 
 def reads(pattern, source=Source.DEVICE, rank=None):
@@ -160,7 +160,7 @@ def test_an_outage_that_looks_like_load_for_a_while_counts_once():
 
 
 def server(role, is_open=True, **more):
-    return Server(role, ProbeWindow(is_open), Identity(role), {}, **more)
+    return ProbedServer(role, ProbeWindow(is_open), Identity(role), {}, **more)
 
 
 def test_a_router_is_probed_for_a_pair_and_not_for_replicas_that_are_probed_themselves():
@@ -197,4 +197,4 @@ def test_one_forgotten_token_needs_a_wider_margin_only_on_a_noisy_engine(
 ):
     noise = Noise()
     noise.learn(level)
-    assert noise.misread(Difference(distance, forgotten)) is wrong
+    assert noise.misread(ScoreDistance(distance, forgotten)) is wrong

@@ -12,7 +12,7 @@ from sglang_watchdog.checks.health.metrics import HealthMetrics
 from sglang_watchdog.checks.health.rules.activity import Activity, Observation
 from sglang_watchdog.checks.health.rules.engine import assess
 from sglang_watchdog.checks.health.rules.gpu_work import GpuState
-from sglang_watchdog.checks.health.samples import Sample, Samples
+from sglang_watchdog.checks.health.samples import Samples, UsageSample
 from sglang_watchdog.checks.health.settings import HealthSettings
 from sglang_watchdog.common.traffic import AdminCall, CancelStorm, OpenRequest, Traffic
 from sglang_watchdog.engine.client import ConnectionFailure
@@ -77,7 +77,7 @@ def sampled(*each_second, complete=True):
     """The samples of the last seconds, each given as the observations by process name."""
     samples = Samples()
     for age, seen in zip(range(len(each_second), 0, -1), each_second, strict=True):
-        samples = samples.with_sample(Sample(ago(age), ago(age - 1), seen, complete), 6)
+        samples = samples.with_sample(UsageSample(ago(age), ago(age - 1), seen, complete), 6)
     return samples
 
 

@@ -3,12 +3,12 @@ from random import Random
 import pytest
 
 from sglang_watchdog.checks.pace.detector import STREAMS, Detector
-from sglang_watchdog.checks.pace.pace import Sample, Workload
+from sglang_watchdog.checks.pace.pace import BatchLoad, PaceSample
 from sglang_watchdog.checks.pace.settings import DegradedSettings
 from sglang_watchdog.checks.rates.failures import Count
 from sglang_watchdog.wire.endings import reports_failure, sheds_load
 
-LOAD = Workload(8, 8000)
+LOAD = BatchLoad(8, 8000)
 
 
 class Engine:
@@ -24,7 +24,7 @@ class Engine:
             self.detector.add_requests(Count(self.now, failed, 2 * rate))
             for series, step in (steps or {}).items():
                 noisy = step * self.random.lognormvariate(0, 0.2)
-                self.detector.add_sample(series, Sample(self.now, load, noisy))
+                self.detector.add_sample(series, PaceSample(self.now, load, noisy))
             before = self.detector.degradation
             self.detector.judge(self.now)
             self.opened += bool(self.detector.degradation and not before)
@@ -74,7 +74,7 @@ def test_the_slow_rank_is_named_only_while_others_keep_their_pace():
 
 @pytest.mark.parametrize(
     ("load", "step"),
-    [(Workload(512, 512_000), 0.2), (Workload(8, 2_000_000), 0.3), (Workload(8, 9000, 60), 0.6)],
+    [(BatchLoad(512, 512_000), 0.2), (BatchLoad(8, 2_000_000), 0.3), (BatchLoad(8, 9000, 60), 0.6)],
 )
 def test_a_larger_batch_longer_prompts_and_prefill_are_load(load, step):
     engine = Engine()

@@ -8,26 +8,30 @@ from hypothesis import strategies as st
 
 from sglang_watchdog.forensics.bisect.command_line import Edit
 from sglang_watchdog.forensics.bisect.search import Result, Step, next_step, usual_launches
-from sglang_watchdog.forensics.bisect.soundness import Verdict
-from sglang_watchdog.forensics.bisect.suspects import Suspect
+from sglang_watchdog.forensics.bisect.soundness import LaunchVerdict
+from sglang_watchdog.forensics.bisect.suspects import SuspectSetting
 
 CACHES = [
-    Suspect("tiers", Edit()),
-    Suspect("overlap", Edit()),
-    Suspect("prefix", Edit(), includes=("tiers",), last_resort=True),
+    SuspectSetting("tiers", Edit()),
+    SuspectSetting("overlap", Edit()),
+    SuspectSetting("prefix", Edit(), includes=("tiers",), last_resort=True),
 ]
 
 
 def lettered(letters, harmful=""):
-    return [Suspect(letter, Edit(), may_harm=letter in harmful) for letter in letters]
+    return [SuspectSetting(letter, Edit(), may_harm=letter in harmful) for letter in letters]
 
 
 def cured_by(*cures, no_start=(), harmful=""):
     def engine(step):
         if any(step.changes >= set(changes) for changes in no_start):
-            return Verdict.NONE
+            return LaunchVerdict.NONE
         cured = any(step.changes >= set(cure) for cure in cures)
-        return Verdict.SOUND if cured and not step.changes & set(harmful) else Verdict.FAILS
+        return (
+            LaunchVerdict.SOUND
+            if cured and not step.changes & set(harmful)
+            else LaunchVerdict.FAILS
+        )
 
     return engine
 
@@ -47,8 +51,8 @@ def test_one_flag_is_found_and_switched_back_within_the_launches_of_the_plan(siz
     for hidden in letters:
         result, cures, verdicts = search(lettered(letters, letters[-2:]), cured_by(hidden))
         assert (result, cures) == (Result.FOUND, [[hidden]])
-        assert verdicts[Step(frozenset(hidden))] is Verdict.SOUND
-        assert verdicts[Step(switches_back=True)] is Verdict.FAILS
+        assert verdicts[Step(frozenset(hidden))] is LaunchVerdict.SOUND
+        assert verdicts[Step(switches_back=True)] is LaunchVerdict.FAILS
         launches.append(1 + len(verdicts))
     assert usual_launches(size) - 1 <= max(launches) <= usual_launches(size)
 
@@ -57,7 +61,7 @@ def test_every_pair_is_found_whether_both_changes_are_needed_or_either_cures():
     for first, second in combinations("abcdefg", 2):
         _, cures, verdicts = search(lettered("abcdefg"), cured_by(first + second))
         assert cures == [[first, second]]
-        assert {verdicts[Step(frozenset(one))] for one in (first, second)} == {Verdict.FAILS}
+        assert {verdicts[Step(frozenset(one))] for one in (first, second)} == {LaunchVerdict.FAILS}
         assert search(lettered("abcdefg"), cured_by(first, second))[1] == [[first], [second]]
 
 
@@ -71,7 +75,7 @@ def test_every_pair_is_found_whether_both_changes_are_needed_or_either_cures():
     ],
 )
 def test_the_narrower_cure_is_preferred(hidden, found):
-    assert search([*CACHES, Suspect("named", Edit())], cured_by(*hidden))[1] == found
+    assert search([*CACHES, SuspectSetting("named", Edit())], cured_by(*hidden))[1] == found
 
 
 def test_no_flag_helps_is_known_after_two_more_launches():
@@ -80,7 +84,7 @@ def test_no_flag_helps_is_known_after_two_more_launches():
 
 
 def test_a_failure_that_has_gone_by_itself_is_not_credited_to_a_flag():
-    assert search(lettered("abcd"), lambda _: Verdict.SOUND)[0] is Result.UNCONFIRMED
+    assert search(lettered("abcd"), lambda _: LaunchVerdict.SOUND)[0] is Result.UNCONFIRMED
 
 
 @pytest.mark.parametrize("broken", ["a", "c", "e", "ab", "ad", "de"])
@@ -96,6 +100,10 @@ def test_a_change_that_does_harm_hides_no_cure(hidden):
 
 @given(st.randoms(use_true_random=False), st.integers(0, 6))
 def test_whatever_the_verdicts_the_search_ends_and_every_cure_was_seen_sound(random, size):
-    result, cures, verdicts = search(lettered("abcdef"[:size]), lambda _: random.choice([*Verdict]))
-    assert all(verdicts[Step(frozenset(cure))] is Verdict.SOUND for cure in cures)
-    assert (result is Result.FOUND) == (verdicts.get(Step(switches_back=True)) is Verdict.FAILS)
+    result, cures, verdicts = search(
+        lettered("abcdef"[:size]), lambda _: random.choice([*LaunchVerdict])
+    )
+    assert all(verdicts[Step(frozenset(cure))] is LaunchVerdict.SOUND for cure in cures)
+    assert (result is Result.FOUND) == (
+        verdicts.get(Step(switches_back=True)) is LaunchVerdict.FAILS
+    )

@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from sglang_watchdog.forensics.bisect.soundness import MEASURED_AT, Count, Standard, Verdict
+from sglang_watchdog.forensics.bisect.soundness import MEASURED_AT, Count, LaunchVerdict, Standard
 
 BAD_ANSWERS = Standard(Count(10, 67), least=1, most=600)
 HANGS = Standard(Count(0, 1, stopped=True), least=1, most=30)
@@ -14,18 +14,18 @@ HANGS = Standard(Count(0, 1, stopped=True), least=1, most=30)
     ("standard", "count", "verdict"),
     [
         (BAD_ANSWERS, Count(0, 40), None),
-        (BAD_ANSWERS, Count(0, 80), Verdict.SOUND),
+        (BAD_ANSWERS, Count(0, 80), LaunchVerdict.SOUND),
         (BAD_ANSWERS, Count(1, 80), None),
-        (BAD_ANSWERS, Count(2, 200), Verdict.SOUND),
-        (BAD_ANSWERS, Count(3, 9), Verdict.FAILS),
-        (BAD_ANSWERS, Count(0, 9, stopped=True), Verdict.NONE),
-        (BAD_ANSWERS, Count(0, 9, problem="HTTP 400"), Verdict.NONE),
+        (BAD_ANSWERS, Count(2, 200), LaunchVerdict.SOUND),
+        (BAD_ANSWERS, Count(3, 9), LaunchVerdict.FAILS),
+        (BAD_ANSWERS, Count(0, 9, stopped=True), LaunchVerdict.NONE),
+        (BAD_ANSWERS, Count(0, 9, problem="HTTP 400"), LaunchVerdict.NONE),
         (Standard(Count(10, 67), least=240, most=600), Count(0, 80), None),
         (Standard(Count(10, 10), least=1, most=600), Count(2, 30), None),
-        (Standard(Count(3, 300), least=1, most=300), Count(1, 300), Verdict.FAILS),
-        (HANGS, Count(0, 4, stopped=True), Verdict.FAILS),
+        (Standard(Count(3, 300), least=1, most=300), Count(1, 300), LaunchVerdict.FAILS),
+        (HANGS, Count(0, 4, stopped=True), LaunchVerdict.FAILS),
         (HANGS, Count(0, 29), None),
-        (HANGS, Count(5, 30), Verdict.SOUND),
+        (HANGS, Count(5, 30), LaunchVerdict.SOUND),
     ],
 )
 def test_verdicts(standard, count, verdict):
@@ -47,7 +47,7 @@ def test_a_launch_that_still_has_the_fault_is_called_sound_less_than_once_in_a_h
         while (verdict := standard.verdict(count)) is None:
             count = run(count, standard.trials(count.bad), 3)
         verdicts.append(verdict)
-    assert verdicts.count(Verdict.SOUND) < 3
+    assert verdicts.count(LaunchVerdict.SOUND) < 3
 
 
 def test_the_standard_is_stated_and_so_is_a_limit_that_weakens_it():

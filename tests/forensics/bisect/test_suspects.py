@@ -7,7 +7,7 @@ import pytest
 
 from sglang_watchdog.common.errors import UserError
 from sglang_watchdog.forensics.bisect.command_line import shown
-from sglang_watchdog.forensics.bisect.job import Job
+from sglang_watchdog.forensics.bisect.job import Bisection
 from sglang_watchdog.forensics.bisect.methods import Method, methods_for
 from sglang_watchdog.forensics.bisect.suspects import (
     built_in_suspects,
@@ -117,7 +117,7 @@ def test_a_bad_suspect_is_refused(changes, removals, message):
 )
 def test_a_command_that_cannot_be_searched_is_refused(command, message):
     with pytest.raises(UserError, match=message):
-        Job(command=tuple(shlex.split(command)), methods=(Method.PROBES,))
+        Bisection(command=tuple(shlex.split(command)), methods=(Method.PROBES,))
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_a_command_that_cannot_be_searched_is_refused(command, message):
 def test_keys_are_hidden_and_change_no_fingerprint(words, key):
     def job(key):
         given = [word.replace("KEY", key) for word in words.split()]
-        return Job(command=("env", *given, "--max-total-tokens", "4096"), methods=())
+        return Bisection(command=("env", *given, "--max-total-tokens", "4096"), methods=())
 
     assert shlex.split(shown(job(key).command)) == list(job("********").command)
     assert job(key).fingerprint == job("other").fingerprint and job(key).secrets == {key}

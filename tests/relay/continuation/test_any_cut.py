@@ -7,7 +7,7 @@ from random import Random
 import pytest
 
 from sglang_watchdog.relay.client_response import ClientResponse
-from sglang_watchdog.simulator.reply import Call, Reply
+from sglang_watchdog.simulator.reply import ScriptedCall, ScriptedReply
 from support.clients import block, dsml
 from support.continuing import (
     PATHS,
@@ -25,24 +25,35 @@ from support.shared import shared
 
 THOUGHT = 'They want 東京\'s "log".\nIs a<b? Yes 🙂. '
 ANSWER = 'Voilà: 東京 🙂 said "a\\b" < c.\r\n\n  Then  it `ends`. '
-CALLS = [Call("read", '{"path": "東京.txt"}'), Call("read", '{"path": "b", "lines": 2}')]
+CALLS = [
+    ScriptedCall("read", '{"path": "東京.txt"}'),
+    ScriptedCall("read", '{"path": "b", "lines": 2}'),
+]
 LEAK = "I will look.\n\n" + block(dsml("read", path="東京.txt"))
 STORY = "The ferry left at noon, and by three the harbour had gone quiet again. Nobody saw why."
 
 CASES = {
-    "answer": (Reply(ANSWER, piece=5), {}, {}),
-    "thought": (Reply(ANSWER, THOUGHT, piece=7), {}, {}),
-    "inline": (Reply(ANSWER, THOUGHT, piece=7), {"template": "inline"}, {}),
-    "opener": (Reply(ANSWER, THOUGHT, piece=7), {"template": "opener"}, {}),
-    "crlf": (Reply(ANSWER, THOUGHT, piece=9), {"line_end": b"\r\n"}, {}),
-    "calls": (Reply("I will look.", THOUGHT, CALLS, "tool_calls", piece=9), {}, {"tools": True}),
-    "only_calls": (Reply("", None, CALLS, "tool_calls", piece=9), {}, {"tools": True}),
-    "leak": (Reply(LEAK, THOUGHT, piece=11), {}, {"tools": True}),
-    "limit": (Reply(ANSWER, THOUGHT, piece=6), {}, {"max_tokens": 45}),
-    "limit_in_thought": (Reply(ANSWER, THOUGHT, piece=6), {}, {"max_tokens": 20}),
-    "incremental": (Reply(ANSWER, piece=5), {"incremental": True}, {}),
-    "ids": (Reply(ANSWER, piece=5), {}, {"text": None, "input_ids": list(map(ord, PROMPT))}),
-    "fast_path": (Reply(STORY, STORY[:40], piece=4), {"pause": 0.001}, {}),
+    "answer": (ScriptedReply(ANSWER, piece=5), {}, {}),
+    "thought": (ScriptedReply(ANSWER, THOUGHT, piece=7), {}, {}),
+    "inline": (ScriptedReply(ANSWER, THOUGHT, piece=7), {"template": "inline"}, {}),
+    "opener": (ScriptedReply(ANSWER, THOUGHT, piece=7), {"template": "opener"}, {}),
+    "crlf": (ScriptedReply(ANSWER, THOUGHT, piece=9), {"line_end": b"\r\n"}, {}),
+    "calls": (
+        ScriptedReply("I will look.", THOUGHT, CALLS, "tool_calls", piece=9),
+        {},
+        {"tools": True},
+    ),
+    "only_calls": (ScriptedReply("", None, CALLS, "tool_calls", piece=9), {}, {"tools": True}),
+    "leak": (ScriptedReply(LEAK, THOUGHT, piece=11), {}, {"tools": True}),
+    "limit": (ScriptedReply(ANSWER, THOUGHT, piece=6), {}, {"max_tokens": 45}),
+    "limit_in_thought": (ScriptedReply(ANSWER, THOUGHT, piece=6), {}, {"max_tokens": 20}),
+    "incremental": (ScriptedReply(ANSWER, piece=5), {"incremental": True}, {}),
+    "ids": (
+        ScriptedReply(ANSWER, piece=5),
+        {},
+        {"text": None, "input_ids": list(map(ord, PROMPT))},
+    ),
+    "fast_path": (ScriptedReply(STORY, STORY[:40], piece=4), {"pause": 0.001}, {}),
 }
 RAW_CASES = ("answer", "crlf", "limit", "fast_path")
 ONLY_GENERATE = ("incremental", "ids")
@@ -62,7 +73,7 @@ _CALL = re.compile(rb'"tool_calls":\[|"tool_use"|"function_call"')
 def model_for(api, name):
     turn, options, fields = CASES[name]
     if api in RAW:
-        turn = Reply(turn.content, piece=turn.piece)
+        turn = ScriptedReply(turn.content, piece=turn.piece)
     return Model(turn, **options), request_for(api, **fields)
 
 
@@ -155,7 +166,7 @@ async def test_the_paced_stream_takes_the_fast_path(api, monkeypatch):
 async def test_a_stream_that_real_sglang_began_is_continued(api, repair):
     captured = shared(f"captures/healthy/{api}.sse").read_bytes()
     expected, _ = assembled(api, captured)
-    model = Model(Reply(expected.content, finish_reason="length", piece=2))
+    model = Model(ScriptedReply(expected.content, finish_reason="length", piece=2))
     own_stream = model._stream
     model._stream = lambda *arguments: captured if model.cuts else own_stream(*arguments)
     async with relay_before(model, repair) as relay:

@@ -7,14 +7,18 @@ from random import Random
 
 import pytest
 
-from sglang_watchdog.simulator.reply import Call, Reply
+from sglang_watchdog.simulator.reply import ScriptedCall, ScriptedReply
 from support.continuing import PATHS, RAW, Model, outcomes, relay_before, request_for
 from support.fuzzing import misshapen
 from support.raw_engine import LAST_CHUNK, STREAM_HEAD, chunk, reply
 
 TRIALS = 12
-TURN = Reply(
-    "It is in the log.", "Look it up.", [Call("read", '{"path": "a"}')], "tool_calls", piece=6
+TURN = ScriptedReply(
+    "It is in the log.",
+    "Look it up.",
+    [ScriptedCall("read", '{"path": "a"}')],
+    "tool_calls",
+    piece=6,
 )
 _EVENT = re.compile(rb"^data: (\{.*)$", re.MULTILINE)
 _CALL = {"id": "c", "name": "read"}
@@ -75,7 +79,7 @@ class BrokenEngine:
 async def test_a_misshapen_part_ends_the_stream_and_is_no_fault_of_the_relay(api, part):
     rng, faults = Random(api + part), []
     asyncio.get_running_loop().set_exception_handler(lambda _, context: faults.append(context))
-    model = Model(Reply("It is in the log, near its end.") if api in RAW else TURN)
+    model = Model(ScriptedReply("It is in the log, near its end.") if api in RAW else TURN)
     engine, sound = BrokenEngine(model, part, rng), request_for(api, tools=True)
     field = {"messages": "messages", "responses": "input"}.get(api)
     rich = sound | ({field: HISTORY[field]} if field else {})

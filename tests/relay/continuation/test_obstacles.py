@@ -4,7 +4,7 @@ import pytest
 
 from sglang_watchdog.relay.continuation import delivered
 from sglang_watchdog.relay.continuation.obstacles import Obstacle
-from sglang_watchdog.simulator.reply import Call, Reply
+from sglang_watchdog.simulator.reply import ScriptedCall, ScriptedReply
 from support.clients import block, dsml
 from support.continuing import (
     Model,
@@ -18,9 +18,9 @@ from support.continuing import (
 )
 from support.raw_engine import reply
 
-TURN = Reply("One two three four five.", "Let me count them.")
-CALLING = Reply("One", None, [Call("read", '{"path": "notes"}')], "tool_calls")
-LEAKING = Reply(block(dsml("read", path="notes")) + " One two.")
+TURN = ScriptedReply("One two three four five.", "Let me count them.")
+CALLING = ScriptedReply("One", None, [ScriptedCall("read", '{"path": "notes"}')], "tool_calls")
+LEAKING = ScriptedReply(block(dsml("read", path="notes")) + " One two.")
 JSON = {"response_format": {"type": "json_object"}}
 
 
@@ -108,8 +108,8 @@ async def test_an_engine_that_ignores_the_flag_is_not_sent_the_request(last):
 
 
 async def test_an_answer_that_comes_back_as_a_thought_does_not_reach_the_client():
-    model = Model(Reply("One two three."), cuts=[after(" two")])
-    rests = iter([model.turn, Reply("", " three.")])
+    model = Model(ScriptedReply("One two three."), cuts=[after(" two")])
+    rests = iter([model.turn, ScriptedReply("", " three.")])
     model._rest = lambda *_: next(rests)
     async with relay_before(model) as relay:
         assert b"three" not in await check_stopped(relay, Obstacle.IGNORED)

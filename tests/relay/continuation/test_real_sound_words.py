@@ -4,7 +4,7 @@ import json
 
 import httpx
 
-from sglang_watchdog.simulator.reply import Reply
+from sglang_watchdog.simulator.reply import ScriptedReply
 from support.clients import block, dsml
 from support.continuing import PATHS, Model, assembled, relay_before, request_for, stream_of
 from support.raw_engine import LAST_CHUNK, STREAM_HEAD, chunk, reply
@@ -23,7 +23,7 @@ def greedy(api):
 
 async def continued(client, api, words):
     """The client's turn, if the engine's first answer is `words` and then a call that is cut."""
-    first = Model(Reply(words + CUT_OFF, finish_reason="length", piece=1))
+    first = Model(ScriptedReply(words + CUT_OFF, finish_reason="length", piece=1))
     first._rest = lambda *_: first.turn
 
     def answer(seen):

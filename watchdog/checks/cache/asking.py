@@ -48,7 +48,7 @@ class _Tiers(Struct):
     storage: int | None = None
 
 
-class _Meta(Struct):
+class _ScoredMeta(Struct):
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int | None = None
@@ -60,8 +60,8 @@ class _Meta(Struct):
     finish_reason: dict[str, Any] | None = None
 
 
-class _Response(Struct):
-    meta_info: _Meta
+class _ScoredResponse(Struct):
+    meta_info: _ScoredMeta
 
 
 def cache_layout(arguments: Mapping[str, Any]) -> CacheLayout:
@@ -112,7 +112,7 @@ async def ask(client: EngineClient, identity: Identity, question: Question) -> S
 
 def read_scores(body: bytes) -> Scores:
     try:
-        meta = msgspec.json.decode(body, type=_Response).meta_info
+        meta = msgspec.json.decode(body, type=_ScoredResponse).meta_info
     except (msgspec.MsgspecError, ValueError, RecursionError):
         raise CannotProbe("The engine's answer to a probe is not in SGLang's format.") from None
     if (meta.finish_reason or {}).get("type") == "abort":

@@ -10,7 +10,7 @@ from ...engine.client import EngineClient, Identity
 from ...engine.loads import MAX_RANKS
 from .asking import CannotProbe, ask, cache_layout, why_not
 from .examiner import Examiner
-from .reads import TIERS, Read, Tally, tally
+from .reads import TIERS, Read, ReadCounts, tally
 
 _NO_AGEING = 3600.0
 
@@ -21,8 +21,8 @@ async def check(
     arguments: Mapping[str, Any],
     reads: int,
     stop_at: int = 3,
-    on_progress: Callable[[Tally], None] = lambda _: None,
-) -> Tally:
+    on_progress: Callable[[ReadCounts], None] = lambda _: None,
+) -> ReadCounts:
     """Read planted prompts again `reads` times, or until `stop_at` answers have been wrong.
 
     They are read under their own salt even if the engine has no cache, so that every launch gets

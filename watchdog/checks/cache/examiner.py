@@ -9,7 +9,7 @@ from .asking import CacheLayout, NoAnswer, Question
 from .plants import Plant, Plants
 from .puzzles import new_puzzle
 from .reads import Read, Source
-from .scores import Difference, Noise, Scores, compare
+from .scores import Noise, ScoreDistance, Scores, compare
 
 Ask = Callable[[Question], Awaitable[Scores]]
 
@@ -99,7 +99,7 @@ class Examiner:
         self.noise.learn(check.distance)
         return [judged, self._judge(control._replace(control=True), check)] if stands else []
 
-    async def _compare(self, plant: Plant, *, cached: bool) -> tuple[Read, Difference | None]:
+    async def _compare(self, plant: Plant, *, cached: bool) -> tuple[Read, ScoreDistance | None]:
         puzzle, salt = plant.puzzle, plant.salt if cached else new_salt()
         question = Question(puzzle.question, puzzle.cached_tokens, salt, plant.dp_rank, True)
         scores = await self._ask(question)
@@ -113,7 +113,7 @@ class Examiner:
         difference = compare(plant.reference, scores) if same_weights else None
         return Read(self._clock(), source, rank), difference
 
-    def _judge(self, read: Read, difference: Difference) -> Read:
+    def _judge(self, read: Read, difference: ScoreDistance) -> Read:
         misread, misanswered = self.noise.misread(difference), self.noise.misanswered(difference)
         # Prefill makes the first token, so only the later ones depend on decode.
         only_in_decode = misanswered and not misread and difference.other_token != 0

@@ -21,7 +21,7 @@ from .budget import Budget
 from .examiner import Examiner
 from .harm_guard import HarmGuard
 from .metrics import IntegrityMetrics
-from .reads import Corruption, Read, Tally, tally
+from .reads import Corruption, Read, ReadCounts, tally
 from .scores import Scores
 from .settings import IntegritySettings
 from .strike_file import StrikeFile, Strikes
@@ -78,7 +78,7 @@ class Prober:
         self._refusal: str | None = None
         self._harm = HarmGuard()
         self.strike_file: StrikeFile | None = None
-        self._burst: asyncio.Future[Tally] | None = None
+        self._burst: asyncio.Future[ReadCounts] | None = None
         self._burst_began = self._burst_ended = -math.inf
         self._in_burst, self._burst_tokens = False, 0
         metrics.add_engine(name)
@@ -92,13 +92,13 @@ class Prober:
     def unavailable(self) -> str | None:
         return self._ruled_out(self._target()) or self._refusal
 
-    def tally(self, since: float) -> Tally:
+    def tally(self, since: float) -> ReadCounts:
         return tally(read for read in self._reads if read.at >= since)
 
     def resume(self, corruption: Corruption) -> None:
         self.corruption = corruption
 
-    async def burst(self) -> Tally:
+    async def burst(self) -> ReadCounts:
         if self._burst is None:
             if monotonic() - self._burst_ended < _FRESH_BURST * self._interval:
                 return self.tally(self._burst_began)

@@ -38,7 +38,7 @@ class Read(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Tally:
+class ReadCounts:
     cached: int = 0
     cached_wrong: int = 0
     uncached: int = 0
@@ -59,13 +59,13 @@ class Tally:
         return f"{cached} and {self.uncached_wrong} of {self.uncached} uncached"
 
 
-def tally(reads: Iterable[Read]) -> Tally:
+def tally(reads: Iterable[Read]) -> ReadCounts:
     every = list(reads)
     cached = [read.wrong for read in every if read.source in TIERS]
     uncached = [read.wrong for read in every if read.source is Source.UNCACHED]
     inconclusive = len(every) - len(cached) - len(uncached)
     wrong = sum(read.wrong for read in every)
-    return Tally(len(cached), sum(cached), len(uncached), sum(uncached), inconclusive, wrong)
+    return ReadCounts(len(cached), sum(cached), len(uncached), sum(uncached), inconclusive, wrong)
 
 
 class Fault(StrEnum):
@@ -89,7 +89,7 @@ class Corruption:
     summary: str
     """Sentences for a page, which say how many reads were wrong, and where."""
     began_at: float
-    tally: Tally = Tally()
+    tally: ReadCounts = ReadCounts()
     tiers: tuple[Source, ...] = ()
     """The tiers that gave wrong reads."""
     dp_ranks: tuple[int, ...] = ()

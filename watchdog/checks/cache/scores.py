@@ -43,7 +43,7 @@ class Scores(NamedTuple):
         return sum(logprob > _RECALLED for _, logprob in self.scored) > len(self.scored) / 8
 
 
-class Difference(NamedTuple):
+class ScoreDistance(NamedTuple):
     distance: float
     """An estimate of the KL divergence for each token, in which one token counts for 2 at most."""
     forgotten: int
@@ -54,7 +54,7 @@ class Difference(NamedTuple):
     """The log-odds that the model had given to the answer's token in that place."""
 
 
-def compare(reference: Scores, scores: Scores) -> Difference | None:
+def compare(reference: Scores, scores: Scores) -> ScoreDistance | None:
     """The reference has scored the answer too. None if the two were tokenized differently."""
     pairs = list(zip(reference.scored, scores.scored, strict=False))
     if len(pairs) < len(scores.scored) or any(old[0] != new[0] for old, new in pairs):
@@ -66,8 +66,8 @@ def compare(reference: Scores, scores: Scores) -> Difference | None:
     for place, ((expected, logprob), token) in enumerate(answer):
         if token != expected:
             odds = logprob - math.log(-math.expm1(min(logprob, -1e-9)))
-            return Difference(distance, forgotten, place, odds)
-    return Difference(distance, forgotten)
+            return ScoreDistance(distance, forgotten, place, odds)
+    return ScoreDistance(distance, forgotten)
 
 
 class Noise:
@@ -89,7 +89,7 @@ class Noise:
         self._distances.append(distance)
         self.tolerance = max(_LEAST_TOLERANCE, _TIMES_NOISE * self.level)
 
-    def misread(self, difference: Difference) -> bool:
+    def misread(self, difference: ScoreDistance) -> bool:
         """Noise moves logprobs both ways. Wrong data also makes the model lose what it recalled.
 
         Heavy noise can cost one token by itself, so a single one needs twice the margin over it.
@@ -98,7 +98,7 @@ class Noise:
             return False
         return difference.forgotten > 1 or difference.distance > 2 * _TIMES_NOISE * self.level
 
-    def misanswered(self, difference: Difference) -> bool:
+    def misanswered(self, difference: ScoreDistance) -> bool:
         """Whether the engine has passed over a token of which the model was sure."""
         deviation = math.sqrt(2 * self.level)
         return difference.margin > max(_LEAST_MARGIN, _TIMES_DEVIATION * deviation)

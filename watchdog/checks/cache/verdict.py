@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ...common.statistics import exceeds, fisher_p_value, interval
-from .reads import TIERS, Corruption, Fault, Read, Source, Tally, tally
+from .reads import TIERS, Corruption, Fault, Read, ReadCounts, Source, tally
 
 WINDOW = 3 * 3600.0
 """How long a read counts towards a new fault. The lower tiers may give only a few an hour."""
@@ -156,7 +156,7 @@ def _locate(
     return Corruption(fault, " ".join(sentences), began_at, counts, tiers, ranks, share)
 
 
-def _fault(wrong: Sequence[Read], counts: Tally, paired: bool) -> Fault:
+def _fault(wrong: Sequence[Read], counts: ReadCounts, paired: bool) -> Fault:
     if paired and sum(read.only_in_decode for read in wrong) > len(wrong) / 2:
         return Fault.TRANSFER
     cached, uncached = (

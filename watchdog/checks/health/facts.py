@@ -28,7 +28,7 @@ class DecodeSteps(NamedTuple):
     """The tokens that its requests held."""
 
 
-class Failure(NamedTuple):
+class StalledRank(NamedTuple):
     """How a rank was when it was last found stalled."""
 
     at: float
@@ -129,9 +129,9 @@ class Facts:
     health_passed_at: float = NEVER
     health_failed_at: float = NEVER
     """When the engine's own check last passed and failed. It is asked if it has no counters."""
-    failures: dict[int, Failure] = field(default_factory=dict)
+    failures: dict[int, StalledRank] = field(default_factory=dict)
     """The ranks that have stalled, and have not been seen to work since."""
-    earlier_failures: dict[int, Failure] = field(default_factory=dict)
+    earlier_failures: dict[int, StalledRank] = field(default_factory=dict)
     """Those of them whose stall began under the watchdog process before this one."""
     ranks_known: bool = True
     on_cpu: bool = False

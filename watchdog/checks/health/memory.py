@@ -13,7 +13,7 @@ from ...engine.loads import Load
 from ...engine.logs import LogEvent
 from ...engine.processes import EngineProcess
 from .assessment import HealthReason
-from .facts import NEVER, Facts, Failure
+from .facts import NEVER, Facts, StalledRank
 from .rules.maintenance import standing_calls
 
 
@@ -50,9 +50,9 @@ class Memory(Struct, frozen=True):
             for each in self.calls
         ]
 
-    def failures_at(self, now: float) -> dict[int, Failure]:
+    def failures_at(self, now: float) -> dict[int, StalledRank]:
         return {
-            number: Failure(now, stall.reason, stall.stalled_for, stall.still_for)
+            number: StalledRank(now, stall.reason, stall.stalled_for, stall.still_for)
             for number, stall in self.stalls.items()
         }
 

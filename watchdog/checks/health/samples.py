@@ -12,7 +12,7 @@ SAMPLES_FOR_PROOF = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Sample:
+class UsageSample:
     """What each process did between two readings, by its name."""
 
     began: float
@@ -32,13 +32,13 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Samples:
-    latest: tuple[Sample, ...] = ()
+    latest: tuple[UsageSample, ...] = ()
     spans: Mapping[tuple[str, Activity], Span] = field(default_factory=dict)
     """When each process first and last showed each activity."""
     watched_since: float = math.inf
     """Since when no work can have gone unseen."""
 
-    def with_sample(self, sample: Sample, blind_spot: float) -> "Samples":
+    def with_sample(self, sample: UsageSample, blind_spot: float) -> "Samples":
         """`blind_spot` is how long work may go unseen before the watch has to begin again."""
         spans = {
             key: span._replace(until=sample.ended) if span.until == math.inf else span
@@ -53,7 +53,7 @@ class Samples:
         return Samples((*self.latest, sample)[-SAMPLES_FOR_PROOF:], spans, watched_since)
 
 
-def _shows_all(sample: Sample) -> bool:
+def _shows_all(sample: UsageSample) -> bool:
     return sample.complete and all(
         seen.gpu is not GpuState.UNKNOWN for seen in sample.seen.values()
     )

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...common.durations import describe_duration
 from ..rates.failures import Count, Failures
-from .pace import Pace, Sample, Slow, Workload
+from .pace import BatchLoad, Pace, PaceSample, Slow
 from .settings import DegradedSettings
 
 STREAMS = -1
@@ -56,7 +56,7 @@ class Detector:
     def add_requests(self, count: Count) -> None:
         self._failures.add(count, self.settings.failed_share)
 
-    def add_sample(self, series: int, sample: Sample) -> None:
+    def add_sample(self, series: int, sample: PaceSample) -> None:
         self._paces[series].add(sample, self.settings.slowdown)
 
     def note_outage(self) -> None:
@@ -84,7 +84,7 @@ class Detector:
         match figures:
             case {"series": int(series), "load": str(load), "usual_gap_seconds": float(usual)}:
                 step = float(figures.get("gap_seconds", usual * self.settings.slowdown))
-                slow = Slow(now, step, usual, Workload(*map(float, load.split(","))))
+                slow = Slow(now, step, usual, BatchLoad(*map(float, load.split(","))))
                 named = str(figures.get("slow_series", figures.get("slow_dp_ranks", series)))
                 for each in named.split(","):
                     self._paces[int(each)].resume(slow, now)

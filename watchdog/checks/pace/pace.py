@@ -19,7 +19,7 @@ _STILL_SLOW = 0.5
 """The least share of samples that are not nearly normal, while a slowdown goes on."""
 
 
-class Workload(NamedTuple):
+class BatchLoad(NamedTuple):
     """Each figure is at least 1. Its unit does not matter, since only ratios are used."""
 
     batch: float
@@ -32,7 +32,7 @@ class Workload(NamedTuple):
     def band(self) -> tuple[int, ...]:
         return tuple(round(math.log2(figure)) for figure in self)
 
-    def allowance(self, lighter: "Workload") -> float:
+    def allowance(self, lighter: "BatchLoad") -> float:
         """How many times longer a step may take under this load than under another.
 
         Decoding has a large fixed cost, so it grows far more slowly than its batch. Prefill that
@@ -42,9 +42,9 @@ class Workload(NamedTuple):
         return math.sqrt(decoding) * max(self.prefill / lighter.prefill, 1.0)
 
 
-class Sample(NamedTuple):
+class PaceSample(NamedTuple):
     at: float
-    load: Workload
+    load: BatchLoad
     step: float
     """The seconds between two tokens of one request."""
 
@@ -53,12 +53,12 @@ class Slow(NamedTuple):
     since: float
     step: float
     usual: float
-    load: Workload
+    load: BatchLoad
 
 
 @dataclass(slots=True)
 class _Band:
-    load: Workload
+    load: BatchLoad
     steps: deque[float] = field(default_factory=lambda: deque(maxlen=_BAND_SAMPLES))
     learned_at: float = -math.inf
 
@@ -68,7 +68,7 @@ class Pace:
 
     def __init__(self) -> None:
         self._bands: dict[tuple[int, ...], _Band] = {}
-        self._recent: deque[tuple[Sample, float]] = deque(maxlen=_MAX_RECENT)
+        self._recent: deque[tuple[PaceSample, float]] = deque(maxlen=_MAX_RECENT)
         """Each sample with the step that was usual for it."""
         self.found: Slow | None = None
         """The slowdown, until steps that could have shown it are seen to be normal."""
@@ -80,7 +80,7 @@ class Pace:
         self._remember(found)
         self._cure.begin(now, 0, 0)
 
-    def add(self, sample: Sample, slowdown: float) -> None:
+    def add(self, sample: PaceSample, slowdown: float) -> None:
         usual = self._usual(sample.load)
         is_slow = usual is not None and sample.step >= usual * _nearly_normal(slowdown)
         if usual is not None:
@@ -129,9 +129,9 @@ class Pace:
         steps = deque([found.usual] * _BAND_SAMPLES, _BAND_SAMPLES)
         self._bands[found.load.band] = _Band(found.load, steps)
 
-    def _spanning(self, seconds: float, now: float) -> list[tuple[Sample, float]]:
+    def _spanning(self, seconds: float, now: float) -> list[tuple[PaceSample, float]]:
         """The fewest last samples that span this time, or none if there are too few."""
-        last: list[tuple[Sample, float]] = []
+        last: list[tuple[PaceSample, float]] = []
         for pair in reversed(self._recent):
             if not _counts(pair[0], now):
                 break
@@ -141,14 +141,14 @@ class Pace:
                 return last
         return []
 
-    def _usual(self, load: Workload) -> float | None:
+    def _usual(self, load: BatchLoad) -> float | None:
         """The record at this load, or else the least that the records at other loads allow."""
         known = {key: b for key, b in self._bands.items() if len(b.steps) >= _FEWEST_SAMPLES}
         like = [known[load.band]] if load.band in known else known.values()
         allowed = (max(median(b.steps), _FASTEST) * load.allowance(b.load) for b in like)
         return min(allowed, default=None)
 
-    def _learn(self, sample: Sample, usual: float | None, slowdown: float) -> None:
+    def _learn(self, sample: PaceSample, usual: float | None, slowdown: float) -> None:
         band = self._bands.pop(sample.load.band, None) or _Band(sample.load)
         self._bands[sample.load.band] = band
         if len(self._bands) > _MAX_BANDS:
@@ -161,7 +161,7 @@ class Pace:
         band.learned_at = sample.at
 
 
-def _shows_cure(sample: Sample, slow: Slow, slowdown: float) -> bool:
+def _shows_cure(sample: PaceSample, slow: Slow, slowdown: float) -> bool:
     """A heavier load excuses no step here, and a lighter one is quicker even on a slow engine.
 
     A far lighter one shows nothing, but requests pile up by as much as the engine is slow.
@@ -176,5 +176,5 @@ def _nearly_normal(slowdown: float) -> float:
     return (1 + slowdown) / 2
 
 
-def _counts(sample: Sample, now: float) -> bool:
+def _counts(sample: PaceSample, now: float) -> bool:
     return now - sample.at < _FORGET_AFTER

@@ -22,19 +22,19 @@ Fault = tuple[str, str]
 _MOSTLY, _LATEST_BAD = 0.8, 20
 
 
-class Traffic(NamedTuple):
+class TrafficKind(NamedTuple):
     """What a response was to, or what nearly all of a spike's bad responses were to."""
 
     has_tools: bool = False
     dp_rank: int | None = None
 
     @classmethod
-    def shared_by(cls, bad: Sequence["Traffic"]) -> Self:
+    def shared_by(cls, bad: Sequence["TrafficKind"]) -> Self:
         [(rank, count)] = Counter(each.dp_rank for each in bad).most_common(1)
         most = _MOSTLY * len(bad)
         return cls(sum(each.has_tools for each in bad) >= most, rank if count >= most else None)
 
-    def could_show(self, fault: "Traffic") -> bool:
+    def could_show(self, fault: "TrafficKind") -> bool:
         elsewhere = None not in (self.dp_rank, fault.dp_rank) and self.dp_rank != fault.dp_rank
         return self.has_tools >= fault.has_tools and not elsewhere
 
@@ -165,7 +165,7 @@ class SpikeDetector:
         self.tools = _Window(settings, tools_only=True)
         self.firing = False
         """Whether the window shows a spike. Silence ends this, and with it the remedies."""
-        self.uncured: Traffic | None = None
+        self.uncured: TrafficKind | None = None
         """Where the last spike was, until responses from there have shown that it is gone."""
         self.cure = Cure()
         self.spike: Spike | None = None
@@ -173,12 +173,12 @@ class SpikeDetector:
         self.bad_so_far = 0
         self._settings = settings
         self._hold_until = 0.0
-        self._latest_bad: deque[Traffic] = deque(maxlen=_LATEST_BAD)
+        self._latest_bad: deque[TrafficKind] = deque(maxlen=_LATEST_BAD)
 
     def reconfigure(self, settings: SpikeSettings) -> None:
         self._settings = self.all.settings = self.tools.settings = settings
 
-    def resume(self, now: float, where: Traffic, bad: int, total: int) -> None:
+    def resume(self, now: float, where: TrafficKind, bad: int, total: int) -> None:
         """Take over a spike from before a restart. It takes a full window to show that it ended."""
         self.firing, self.uncured = True, where
         self.cure.begin(now, bad, total)
@@ -194,7 +194,7 @@ class SpikeDetector:
         excused: bool = False,
         dp_rank: int | None = None,
     ) -> None:
-        traffic = Traffic(has_tools, dp_rank)
+        traffic = TrafficKind(has_tools, dp_rank)
         if fault:
             self._latest_bad.append(traffic)
         if not excused and traffic.could_show(self.uncured or traffic):
@@ -228,7 +228,7 @@ class SpikeDetector:
             self.spike = spike = self.spike or max(spikes, key=lambda spike: spike.bad)
             if self.uncured is not None:
                 return None
-            self.uncured = Traffic.shared_by(list(self._latest_bad)[-spike.bad :])
+            self.uncured = TrafficKind.shared_by(list(self._latest_bad)[-spike.bad :])
             self.cure.begin(now, spike.bad, spike.total)
             return spike
         if self.uncured is None:

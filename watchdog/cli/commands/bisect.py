@@ -27,7 +27,7 @@ from ..output import print_json, say
 
 if TYPE_CHECKING:
     from ...forensics.bisect.launch import Process
-    from ...forensics.bisect.outcome import Outcome
+    from ...forensics.bisect.outcome import BisectOutcome
 
 _COMMAND = "engine_command"
 _USAGE = "bisect needs the engine's command: bisect [ID] -- python -m sglang.launch_server ..."
@@ -92,9 +92,9 @@ def bisect(
 ) -> None:
     """Find the engine flag that a failure depends on. It needs a host without traffic."""
     from ...forensics.bisect import report, wording
-    from ...forensics.bisect.job import Job
+    from ...forensics.bisect.job import Bisection
     from ...forensics.bisect.launch import require_free_port
-    from ...forensics.bisect.progress import Folder, Progress
+    from ...forensics.bisect.progress import Folder, SavedProgress
     from ...forensics.bisect.runner import Runner
     from ...forensics.bisect.search import Result
     from ...forensics.bisect.suspects import named_suspects
@@ -109,7 +109,7 @@ def bisect(
     kind, capture = _look_up(identifier, state_dir, config, needed) if identifier else (None, None)
     if needed and capture is None:
         raise UserError("--reproduce capture needs the id of a capture that holds its request")
-    job = Job(
+    job = Bisection(
         command=command,
         methods=tuple(dict.fromkeys(reproduce or methods_for(kind, has_request=bool(capture)))),
         named=tuple(named_suspects(command, suspect or (), without or ())),
@@ -125,7 +125,7 @@ def bisect(
         proofs=stored_proofs(settings, state_dir),
     )
     kept = Folder(folder or Path(f"bisect-{job.fingerprint}"))
-    progress = Progress(fingerprint=job.fingerprint) if fresh else kept.load(job.fingerprint)
+    progress = SavedProgress(fingerprint=job.fingerprint) if fresh else kept.load(job.fingerprint)
     for line in wording.plan(job, progress):
         (say if plan else _tell)(line)
     if plan:
@@ -147,7 +147,7 @@ def bisect(
     raise typer.Exit(0 if outcome.result is Result.FOUND else 1)
 
 
-def _show(outcome: "Outcome", report: Path) -> None:
+def _show(outcome: "BisectOutcome", report: Path) -> None:
     from ...forensics.bisect import wording
 
     launches, took = 1 + len(outcome.progress.launches), describe_duration(outcome.progress.seconds)
@@ -197,7 +197,9 @@ def _engine(command: Sequence[str], on_output: Callable[[bytes], None]) -> "Proc
     return Child(command, on_output, echo=False)
 
 
-async def _until_signal(search: Coroutine[Any, Any, "Outcome"]) -> "Outcome | signal.Signals":
+async def _until_signal(
+    search: Coroutine[Any, Any, "BisectOutcome"],
+) -> "BisectOutcome | signal.Signals":
     """Run the search. A signal cancels it once, and it then ends its engine before it returns."""
     from ...recovery.errors import RestartError
 

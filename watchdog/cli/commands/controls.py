@@ -9,7 +9,7 @@ import typer
 from ...common.errors import UserError
 from ..options import AsJson, ConfigFile, Engine, seconds
 from ..output import print_json, say
-from ..status_output import Answer, serves, show_fleet, show_status, urgency
+from ..status_output import StatusReply, serves, show_fleet, show_status, urgency
 
 FLEET_AT_ONCE = 64
 FLEET_TIME_LIMIT = 10.0
@@ -66,7 +66,7 @@ def status(admin: Admins = None, config: ConfigFile = None, as_json: AsJson = Fa
     raise typer.Exit(0 if serves(found) else 1)
 
 
-def _ask_fleet(admins: list[str], config: Path | None) -> list[Answer]:
+def _ask_fleet(admins: list[str], config: Path | None) -> list[StatusReply]:
     """The status needs no token, so none is sent around the fleet."""
     from ...common.http import HttpError, request
     from ...service.config.sources import load_admin
@@ -74,18 +74,20 @@ def _ask_fleet(admins: list[str], config: Path | None) -> list[Answer]:
     urls = dict.fromkeys(load_admin(config, admin)[0] for admin in admins)
     slots = asyncio.Semaphore(FLEET_AT_ONCE)
 
-    async def ask(url: str) -> Answer:
+    async def ask(url: str) -> StatusReply:
         admin = url.removeprefix("http://")
         try:
             async with slots:
                 reply = await request("GET", f"{url}/api/status", timeout=FLEET_TIME_LIMIT)
         except HttpError as error:
-            return Answer(admin, problem=f"No watchdog answers: {error}.")
+            return StatusReply(admin, problem=f"No watchdog answers: {error}.")
         if reply.status == 200 and {"engines", "receivers", "store"} <= reply.document.keys():
-            return Answer(admin, reply.document)
-        return Answer(admin, problem=f"It is no watchdog's admin listener (HTTP {reply.status}).")
+            return StatusReply(admin, reply.document)
+        return StatusReply(
+            admin, problem=f"It is no watchdog's admin listener (HTTP {reply.status})."
+        )
 
-    async def ask_all() -> list[Answer]:
+    async def ask_all() -> list[StatusReply]:
         return await asyncio.gather(*map(ask, urls))
 
     return asyncio.run(ask_all())

@@ -21,7 +21,7 @@ from ...forensics.replay.conditions import (
     every_combination,
     levels_of,
 )
-from ...forensics.replay.plan import MAX_REQUESTS, Plan, full_round
+from ...forensics.replay.plan import MAX_REQUESTS, ReplayPlan, full_round
 from ...forensics.replay.workload import Workload, agent_workload, captured_workload
 from ...forensics.report.document import find
 from ...store.reader import Store
@@ -154,7 +154,7 @@ def replay(
         left_out[Factor.RANK] = ranks.left_out
     conditions = every_combination(Condition(urls[0]), levels)
     bound = max_requests or max(MAX_REQUESTS, 2 * sum(full_round(conditions).values()))
-    plan = Plan(conditions, times, bound, added, left_out)
+    plan = ReplayPlan(conditions, times, bound, added, left_out)
     announce(plan, workload, mass_cancel=mass_cancel)
     if not yes and sys.stdin.isatty():
         typer.confirm("Go on?", abort=True, err=True)
@@ -175,8 +175,8 @@ def replay(
 
 
 async def _with_working_pins(
-    plan: Plan, make_sender: Callable[[], "Sender"], workload: Workload
-) -> Plan:
+    plan: ReplayPlan, make_sender: Callable[[], "Sender"], workload: Workload
+) -> ReplayPlan:
     """The plan, without its ranks if a pin does not reach every upstream."""
     from ...forensics.replay.scope import pin_problem
 

@@ -12,14 +12,14 @@ from ...wire.marks import Proofs
 from ..replay.workload import Workload
 from .command_line import secrets_in, shown
 from .methods import TRAITS, Method
-from .suspects import Features, Suspect, built_in_suspects
+from .suspects import Features, SuspectSetting, built_in_suspects
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Job:
+class Bisection:
     command: tuple[str, ...] = field(repr=False)
     methods: tuple[Method, ...]
-    named: tuple[Suspect, ...] = ()
+    named: tuple[SuspectSetting, ...] = ()
     capture: Workload | None = None
     router: str | None = None
     api_key: str | None = field(default=None, repr=False)
@@ -76,7 +76,9 @@ class Job:
         """Enough requests for most of them to start at full load."""
         return 3 * self.concurrency if TRAITS[method].judges_chat else 1
 
-    def suspects(self, features: Features, *methods: Method) -> tuple[list[Suspect], list[str]]:
+    def suspects(
+        self, features: Features, *methods: Method
+    ) -> tuple[list[SuspectSetting], list[str]]:
         """The suspects that apply, and the names of those that are out of reach."""
         judges_chat = any(TRAITS[method].judges_chat for method in methods)
         found, stuck = built_in_suspects(self.command, features, judges_chat=judges_chat)

@@ -17,7 +17,7 @@ from ...common.masking import mask, one_line
 from ...engine.client import Answer, CanaryForm, EngineClient, Identity
 from ...engine.roles import Role
 from ..identity import identify
-from .job import NEEDS_ROUTER, Job
+from .job import NEEDS_ROUTER, Bisection
 
 LOG_LINES = 200
 _LONGEST_LINE = 2000
@@ -77,7 +77,7 @@ def require_free_port(url: str) -> None:
 
 @contextlib.asynccontextmanager
 async def launched(
-    job: Job, command: Sequence[str], make_process: MakeProcess
+    job: Bisection, command: Sequence[str], make_process: MakeProcess
 ) -> AsyncIterator[Engine]:
     require_free_port(job.url)
     log: deque[str] = deque(maxlen=LOG_LINES)
@@ -119,7 +119,7 @@ async def _end(process: Process) -> None:
 
 
 async def _wait_for(
-    job: Job, process: Process, own: EngineClient, front: EngineClient
+    job: Bisection, process: Process, own: EngineClient, front: EngineClient
 ) -> Engine | str:
     """The engine once it serves, or else why it does not."""
     with contextlib.suppress(TimeoutError):

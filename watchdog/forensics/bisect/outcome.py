@@ -4,24 +4,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .command_line import shown
-from .job import Job
+from .job import Bisection
 from .methods import Method
-from .progress import Progress
-from .search import Conclusion, Result
-from .soundness import Standard, Verdict
-from .suspects import Suspect, changed_command
+from .progress import SavedProgress
+from .search import Result, SearchResult
+from .soundness import LaunchVerdict, Standard
+from .suspects import SuspectSetting, changed_command
 
 
-def standard_of(job: Job, progress: Progress, method: Method) -> Standard:
+def standard_of(job: Bisection, progress: SavedProgress, method: Method) -> Standard:
     return Standard(progress.attempts[method], job.least_trials(method), job.most_trials(method))
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
-    job: Job
-    progress: Progress
-    conclusion: Conclusion
-    suspects: Sequence[Suspect] = ()
+class BisectOutcome:
+    job: Bisection
+    progress: SavedProgress
+    conclusion: SearchResult
+    suspects: Sequence[SuspectSetting] = ()
     out_of_reach: Sequence[str] = ()
 
     @property
@@ -39,7 +39,7 @@ class Outcome:
     @property
     def tested(self) -> list[str]:
         """The suspects whose change took effect in a launch that got a verdict."""
-        judged = [each for each in self.progress.launches if each.verdict is not Verdict.NONE]
+        judged = [each for each in self.progress.launches if each.verdict is not LaunchVerdict.NONE]
         names = {name for each in judged for name in each.step.changes if name not in each.ignored}
         return [suspect.name for suspect in self.suspects if suspect.name in names]
 

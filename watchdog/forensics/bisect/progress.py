@@ -13,24 +13,24 @@ from ...common.errors import UserError
 from ...common.private_files import write_private
 from .methods import Method
 from .search import Step
-from .soundness import Count, Verdict
+from .soundness import Count, LaunchVerdict
 from .suspects import Features
 
 _PROGRESS = "progress.json"
 
 
-class Launch(Struct, frozen=True, kw_only=True):
+class TriedLaunch(Struct, frozen=True, kw_only=True):
     """A launch after the first."""
 
     step: Step
-    verdict: Verdict
+    verdict: LaunchVerdict
     count: Count
     seconds: float
     ignored: list[str] = []
     """The suspects that the engine still ran with, although their flags were changed."""
 
 
-class Progress(Struct, kw_only=True):
+class SavedProgress(Struct, kw_only=True):
     """It holds no command, key, prompt or answer."""
 
     fingerprint: str
@@ -39,7 +39,7 @@ class Progress(Struct, kw_only=True):
     attempts: dict[Method, Count] = {}
     """What each method has shown on the unchanged command."""
     first_seconds: float = 0.0
-    launches: list[Launch] = []
+    launches: list[TriedLaunch] = []
 
     @property
     def method(self) -> Method | None:
@@ -69,14 +69,14 @@ class Folder:
                 raise UserError(f"cannot use the folder {self.path}: {error.strerror}") from None
             yield
 
-    def load(self, fingerprint: str) -> Progress:
+    def load(self, fingerprint: str) -> SavedProgress:
         """The progress of an interrupted search, or else a new one."""
         file = self.path / _PROGRESS
         try:
             text = file.read_text("utf-8-sig")
-            progress = msgspec.json.decode(text, type=Progress)
+            progress = msgspec.json.decode(text, type=SavedProgress)
         except (FileNotFoundError, NotADirectoryError):
-            return Progress(fingerprint=fingerprint)
+            return SavedProgress(fingerprint=fingerprint)
         except (OSError, ValueError, msgspec.DecodeError) as error:
             raise UserError(f"cannot read {file}: {error}; --fresh starts again") from None
         if progress.fingerprint != fingerprint:
@@ -86,7 +86,7 @@ class Folder:
             )
         return progress
 
-    def save(self, progress: Progress) -> None:
+    def save(self, progress: SavedProgress) -> None:
         self.write(_PROGRESS, msgspec.json.encode(progress).decode())
 
     def finish(self, report: str) -> Path:

@@ -7,11 +7,11 @@ from ..report.markdown import code, fence, plain, section, table
 from . import wording
 from .command_line import shown
 from .methods import TRAITS
-from .outcome import Outcome, standard_of
-from .soundness import Verdict
+from .outcome import BisectOutcome, standard_of
+from .soundness import LaunchVerdict
 
 
-def to_markdown(outcome: Outcome) -> str:
+def to_markdown(outcome: BisectOutcome) -> str:
     job, progress = outcome.job, outcome.progress
     headline, *rest = wording.conclusion(outcome)
     blocks = [f"# {plain(headline)}", *map(plain, rest)]
@@ -35,7 +35,7 @@ def to_markdown(outcome: Outcome) -> str:
     return "\n\n".join([*blocks, "---", footer]) + "\n"
 
 
-def to_json(outcome: Outcome) -> dict[str, Any]:
+def to_json(outcome: BisectOutcome) -> dict[str, Any]:
     cures = zip(outcome.conclusion.cures, outcome.working_lines, strict=True)
     return {
         "result": outcome.result,
@@ -47,11 +47,11 @@ def to_json(outcome: Outcome) -> dict[str, Any]:
     }
 
 
-def _launches(outcome: Outcome) -> list[dict[str, Any]]:
+def _launches(outcome: BisectOutcome) -> list[dict[str, Any]]:
     progress = outcome.progress
     method = progress.method or outcome.job.methods[-1]
     first = progress.attempts[method]
-    verdict = Verdict.FAILS if first.reproduces else Verdict.NONE
+    verdict = LaunchVerdict.FAILS if first.reproduces else LaunchVerdict.NONE
     rows = [("none", verdict, wording.count(first, method), progress.first_seconds)]
     for launch in progress.launches:
         changes = wording.step(launch.step, outcome.suspects)

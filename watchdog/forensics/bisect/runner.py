@@ -9,14 +9,14 @@ from ...common.durations import describe_duration
 from ...common.errors import UserError
 from ..replay.sender import Sender
 from . import wording
-from .job import Job
+from .job import Bisection
 from .launch import DidNotStart, Engine, MakeProcess, launched
 from .methods import TRAITS, Method
-from .outcome import Outcome, standard_of
-from .progress import Folder, Launch, Progress
-from .search import Conclusion, Result, Step, next_step
-from .soundness import FAILS_AT, MEASURED_AT, Count, Verdict
-from .suspects import Suspect, changed_command, reported_features, unchanged
+from .outcome import BisectOutcome, standard_of
+from .progress import Folder, SavedProgress, TriedLaunch
+from .search import Result, SearchResult, Step, next_step
+from .soundness import FAILS_AT, MEASURED_AT, Count, LaunchVerdict
+from .suspects import SuspectSetting, changed_command, reported_features, unchanged
 from .trials import NEVER, Trials
 
 _NEWS_EVERY = 30.0
@@ -25,8 +25,8 @@ _NEWS_EVERY = 30.0
 class Runner:
     def __init__(
         self,
-        job: Job,
-        progress: Progress,
+        job: Bisection,
+        progress: SavedProgress,
         folder: Folder,
         make_process: MakeProcess,
         say: Callable[[str], None],
@@ -35,19 +35,19 @@ class Runner:
         self._make_process, self._say = make_process, say
         self._news: Callable[[], str] = str
 
-    async def run(self) -> Outcome:
+    async def run(self) -> BisectOutcome:
         job, progress = self._job, self._progress
         if progress.method is None and progress.attempts.keys() != set(job.methods):
             await self._reproduce()
         if (method := progress.method) is None:
-            return Outcome(job, progress, Conclusion(Result.NOT_REPRODUCED))
+            return BisectOutcome(job, progress, SearchResult(Result.NOT_REPRODUCED))
         suspects, stuck = job.suspects(progress.features, method)
         for line in wording.search_plan(job, progress, method, suspects, stuck):
             self._say(line)
         while True:
             step = next_step(suspects, {each.step: each.verdict for each in progress.launches})
-            if isinstance(step, Conclusion):
-                return Outcome(job, progress, step, suspects, stuck)
+            if isinstance(step, SearchResult):
+                return BisectOutcome(job, progress, step, suspects, stuck)
             await self._try(step, suspects, method)
 
     async def _reproduce(self) -> None:
@@ -75,7 +75,7 @@ class Runner:
             raise UserError(f"the engine did not start: {error}; see {log}") from None
         progress.first_seconds = time.monotonic() - began
 
-    async def _try(self, step: Step, suspects: Sequence[Suspect], method: Method) -> None:
+    async def _try(self, step: Step, suspects: Sequence[SuspectSetting], method: Method) -> None:
         job, progress, began = self._job, self._progress, time.monotonic()
         changed = [suspect for suspect in suspects if suspect.name in step.changes]
         number, standard = len(progress.launches) + 2, standard_of(job, progress, method)
@@ -91,9 +91,11 @@ class Runner:
                     count = await trials.run(total, NEVER if standard.seeks_stop else FAILS_AT)
         except DidNotStart as error:
             log = self._folder.write(f"launch-{number}.log", error.log)
-            verdict, count = Verdict.NONE, Count(problem=f"{error}; see {log.name}")
+            verdict, count = LaunchVerdict.NONE, Count(problem=f"{error}; see {log.name}")
         seconds = time.monotonic() - began
-        launch = Launch(step=step, verdict=verdict, count=count, seconds=seconds, ignored=ignored)
+        launch = TriedLaunch(
+            step=step, verdict=verdict, count=count, seconds=seconds, ignored=ignored
+        )
         progress.launches.append(launch)
         self._folder.save(progress)
         took = describe_duration(seconds)

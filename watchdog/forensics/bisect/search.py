@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-from .soundness import Verdict
-from .suspects import Suspect
+from .soundness import LaunchVerdict
+from .suspects import SuspectSetting
 
-Suspects = tuple[Suspect, ...]
+Suspects = tuple[SuspectSetting, ...]
 
 
 class Step(NamedTuple):
@@ -33,20 +33,22 @@ class Result(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Conclusion:
+class SearchResult:
     result: Result
     cures: tuple[Suspects, ...] = ()
     """The best comes first. Each cures by itself, and needs all of its changes."""
 
 
-def step_for(suspects: Sequence[Suspect]) -> Step:
+def step_for(suspects: Sequence[SuspectSetting]) -> Step:
     return Step(frozenset(name for each in suspects for name in (each.name, *each.includes)))
 
 
-def next_step(suspects: Sequence[Suspect], verdicts: Mapping[Step, Verdict]) -> Step | Conclusion:
+def next_step(
+    suspects: Sequence[SuspectSetting], verdicts: Mapping[Step, LaunchVerdict]
+) -> Step | SearchResult:
     """The unchanged command is known to fail. Narrower suspects must come before wider ones."""
     try:
-        return _Search({Step(): Verdict.FAILS, **verdicts}).conclude(tuple(suspects))
+        return _Search({Step(): LaunchVerdict.FAILS, **verdicts}).conclude(tuple(suspects))
     except _NotLaunched as needed:
         return needed.step
 
@@ -66,24 +68,24 @@ class _NotLaunched(Exception):
 
 
 class _Search:
-    def __init__(self, verdicts: Mapping[Step, Verdict]) -> None:
+    def __init__(self, verdicts: Mapping[Step, LaunchVerdict]) -> None:
         self._verdicts = verdicts
 
-    def conclude(self, suspects: Suspects) -> Conclusion:
+    def conclude(self, suspects: Suspects) -> SearchResult:
         cures: list[Suspects] = []
         group = next(filter(self._sound, self._groups(suspects)), ())
         while self._sound(group):
             cures.append(self._narrow(group))
-            if len(cures) == 1 and self._ask(Step(switches_back=True)) is not Verdict.FAILS:
-                return Conclusion(Result.UNCONFIRMED, tuple(cures))
+            if len(cures) == 1 and self._ask(Step(switches_back=True)) is not LaunchVerdict.FAILS:
+                return SearchResult(Result.UNCONFIRMED, tuple(cures))
             # If the fault needs two features at once, the other suspects hold a second cure.
             used = {suspect.name for suspect in cures[-1]}
             suspects = tuple(s for s in suspects if not used & {s.name, *s.includes})
             group = self._usable(suspects)
         if not cures:
-            return Conclusion(Result.NO_FLAG_HELPS)
+            return SearchResult(Result.NO_FLAG_HELPS)
         cures.sort(key=lambda cure: (any(suspect.last_resort for suspect in cure), len(cure)))
-        return Conclusion(Result.FOUND, tuple(cures))
+        return SearchResult(Result.FOUND, tuple(cures))
 
     def _groups(self, suspects: Suspects) -> Iterator[Suspects]:
         """The groups of changes that must all fail before it is said that none of them helps."""
@@ -99,14 +101,14 @@ class _Search:
 
     def _usable(self, group: Suspects) -> Suspects:
         """The group without the changes that keep its launch from getting a verdict."""
-        while self._verdict(group) is Verdict.NONE:
+        while self._verdict(group) is LaunchVerdict.NONE:
             culprit = self._first_without_verdict(group)
             group = tuple(suspect for suspect in group if suspect != culprit)
         return group
 
-    def _first_without_verdict(self, group: Suspects) -> Suspect:
+    def _first_without_verdict(self, group: Suspects) -> SuspectSetting:
         def breaks(size: int) -> bool:
-            return self._verdict(group[:size]) is Verdict.NONE
+            return self._verdict(group[:size]) is LaunchVerdict.NONE
 
         return group[bisect_left(range(len(group)), True, lo=1, key=breaks) - 1]
 
@@ -131,12 +133,12 @@ class _Search:
         )
 
     def _sound(self, group: Suspects) -> bool:
-        return self._verdict(group) is Verdict.SOUND
+        return self._verdict(group) is LaunchVerdict.SOUND
 
-    def _verdict(self, group: Suspects) -> Verdict:
+    def _verdict(self, group: Suspects) -> LaunchVerdict:
         return self._ask(step_for(group))
 
-    def _ask(self, step: Step) -> Verdict:
+    def _ask(self, step: Step) -> LaunchVerdict:
         if step not in self._verdicts:
             raise _NotLaunched(step)
         return self._verdicts[step]

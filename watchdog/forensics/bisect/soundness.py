@@ -18,7 +18,7 @@ MEASURED_AT = 10
 _TRIALS_FOR_EACH_SLIP = 100
 
 
-class Verdict(StrEnum):
+class LaunchVerdict(StrEnum):
     FAILS = "fails"
     SOUND = "sound"
     NONE = "no verdict"
@@ -63,17 +63,19 @@ class Standard:
         """How many trials to run in all, once `bad` of them have failed."""
         return min(self.most, max(self._enough(bad), self.least))
 
-    def verdict(self, count: Count) -> Verdict | None:
+    def verdict(self, count: Count) -> LaunchVerdict | None:
         """None if more trials are needed."""
         bad = self.counted(count)
         if count.stopped if self.seeks_stop else bad >= FAILS_AT:
-            return Verdict.FAILS
+            return LaunchVerdict.FAILS
         if count.stopped or count.problem:
-            return Verdict.NONE
+            return LaunchVerdict.NONE
         if count.total < self.trials(bad):
             return None
         # The limit may have cut the trials short. Bad answers then cannot be taken for slips.
-        return Verdict.FAILS if bad and count.total < self._enough(bad) else Verdict.SOUND
+        return (
+            LaunchVerdict.FAILS if bad and count.total < self._enough(bad) else LaunchVerdict.SOUND
+        )
 
     def counted(self, count: Count) -> int:
         return 0 if self.seeks_stop else count.bad

@@ -46,7 +46,7 @@ class Features(Struct, frozen=True, kw_only=True):
 
 
 @dataclass(frozen=True, slots=True)
-class Suspect:
+class SuspectSetting:
     name: str
     edit: Edit
     feature: str = ""
@@ -111,7 +111,7 @@ def expected_features(command: Sequence[str]) -> Features:
 
 def built_in_suspects(
     command: Sequence[str], features: Features, *, judges_chat: bool
-) -> tuple[list[Suspect], list[str]]:
+) -> tuple[list[SuspectSetting], list[str]]:
     """The suspects that apply, narrower ones first, and the names of those that are out of reach.
 
     A feature is out of reach if a script or a `--config` file turns it on, and no flag turns it
@@ -125,7 +125,7 @@ def built_in_suspects(
 
 def named_suspects(
     command: Sequence[str], changes: Iterable[str], removals: Iterable[str]
-) -> list[Suspect]:
+) -> list[SuspectSetting]:
     edits = [read_edit(text) for text in changes]
     for flag in removals:
         flag = flag if flag.startswith("-") else f"--{flag}"
@@ -137,57 +137,57 @@ def named_suspects(
     if any(present([*edit.add, *edit.remove], ["--port", "--host", "--api-key"]) for edit in edits):
         raise UserError("a suspect cannot change the engine's --host, --port or --api-key")
     by_name = {edit.describe(): edit for edit in edits}
-    return [Suspect(name, edit, may_harm=True) for name, edit in by_name.items()]
+    return [SuspectSetting(name, edit, may_harm=True) for name, edit in by_name.items()]
 
 
-def changed_command(command: Sequence[str], suspects: Iterable[Suspect]) -> list[str]:
+def changed_command(command: Sequence[str], suspects: Iterable[SuspectSetting]) -> list[str]:
     words = list(command)
     for suspect in suspects:
         words = suspect.edit.apply(words)
     return words
 
 
-def unchanged(suspects: Iterable[Suspect], before: Features, after: Features) -> list[str]:
+def unchanged(suspects: Iterable[SuspectSetting], before: Features, after: Features) -> list[str]:
     """The names of the suspects whose changes the engine has ignored."""
     checked = (suspect for suspect in suspects if suspect.feature)
     return [s.name for s in checked if getattr(before, s.feature) == getattr(after, s.feature)]
 
 
-def _switches(command: Sequence[str], features: Features) -> Iterator[Suspect]:
+def _switches(command: Sequence[str], features: Features) -> Iterator[SuspectSetting]:
     tiers = present(command, _OUTER_TIERS)
     if features.hierarchical_cache:
-        yield Suspect("the hierarchical cache", Edit(tiers), "hierarchical_cache")
+        yield SuspectSetting("the hierarchical cache", Edit(tiers), "hierarchical_cache")
     if features.overlap_schedule:
         edit = Edit(add=("--disable-overlap-schedule",))
-        yield Suspect("overlap scheduling", edit, "overlap_schedule")
+        yield SuspectSetting("overlap scheduling", edit, "overlap_schedule")
     if features.speculative_decoding:
         edit = Edit(("--speculative-*",) if present(command, ["--speculative-algo*"]) else ())
-        yield Suspect("speculative decoding", edit, "speculative_decoding")
+        yield SuspectSetting("speculative decoding", edit, "speculative_decoding")
     if features.kv_type not in _FULL_PRECISION:
         # If the command names no type, `auto` may be what chose this one.
         kv_type = "auto" if option(command, "--kv-cache-dtype") == features.kv_type else "bf16"
-        yield Suspect("the KV type", Edit(add=("--kv-cache-dtype", kv_type)), "kv_type")
+        yield SuspectSetting("the KV type", Edit(add=("--kv-cache-dtype", kv_type)), "kv_type")
     if features.cuda_graphs:
         # `--cuda-graph-config` would overrule the flags for each phase.
         flags = _NO_GRAPHS if features.graphs_by_phase else ("--disable-cuda-graph",)
         edit = Edit(present(command, ["--cuda-graph-config"]), flags)
-        yield Suspect("CUDA graphs", edit, "cuda_graphs")
+        yield SuspectSetting("CUDA graphs", edit, "cuda_graphs")
     if features.prefix_cache:
         edit = Edit(tiers + present(command, [_DECODE_CACHE]), ("--disable-radix-cache",))
         includes = ("the hierarchical cache",) if features.hierarchical_cache else ()
-        yield Suspect("the prefix cache", edit, "prefix_cache", includes, last_resort=True)
+        yield SuspectSetting("the prefix cache", edit, "prefix_cache", includes, last_resort=True)
 
 
-def _formats(command: Sequence[str], features: Features) -> Iterator[Suspect]:
+def _formats(command: Sequence[str], features: Features) -> Iterator[SuspectSetting]:
     if features.chat_template:
         edit = Edit(present(command, ["--chat-template"]))
-        yield Suspect("the chat template", edit, "chat_template", may_harm=True)
+        yield SuspectSetting("the chat template", edit, "chat_template", may_harm=True)
     family = family_of(features.architecture, features.model_path)
     fitting = family.tool_parsers if family else ("auto",)
     if features.tool_call_parser not in (None, "auto", *fitting):
         edit = Edit(add=("--tool-call-parser", fitting[0]))
-        yield Suspect("the tool-call parser", edit, "tool_call_parser", may_harm=True)
+        yield SuspectSetting("the tool-call parser", edit, "tool_call_parser", may_harm=True)
     fitting = family.reasoning_parsers if family else ()
     if fitting and features.reasoning_parser not in (None, "auto", *fitting):
         edit = Edit(add=("--reasoning-parser", fitting[0]))
-        yield Suspect("the reasoning parser", edit, "reasoning_parser", may_harm=True)
+        yield SuspectSetting("the reasoning parser", edit, "reasoning_parser", may_harm=True)

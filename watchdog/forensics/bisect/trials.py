@@ -5,12 +5,12 @@ import sys
 from collections.abc import Iterator
 
 from ...checks.cache.check import check
-from ...checks.cache.reads import Tally
+from ...checks.cache.reads import ReadCounts
 from ...common.errors import UserError
 from ..replay.mass_cancel import cancel_streams
 from ..replay.sender import Sender
 from ..replay.workload import CHAT_PATH, Request, agent_workload, chat_request
-from .job import Job
+from .job import Bisection
 from .launch import Engine
 from .methods import Method
 from .soundness import Count
@@ -25,7 +25,7 @@ _LEAST_PINGS = 8
 class Trials:
     """The trials of one method on one launch. `count` grows while they run."""
 
-    def __init__(self, job: Job, engine: Engine, sender: Sender, method: Method) -> None:
+    def __init__(self, job: Bisection, engine: Engine, sender: Sender, method: Method) -> None:
         self.count = Count()
         self._job, self._engine, self._sender, self._method = job, engine, sender, method
         self._model = engine.identity.model or "default"
@@ -80,7 +80,7 @@ class Trials:
     async def _probe(self, reads: int, wrong: int) -> str:
         engine, before = self._engine, self.count
 
-        def note(tally: Tally) -> None:
+        def note(tally: ReadCounts) -> None:
             self.count = before + Count(tally.wrong, tally.total)
 
         try:

@@ -4,16 +4,16 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ...common.durations import describe_duration
 from .command_line import HIDDEN, Edit, shown
-from .job import Job
+from .job import Bisection
 from .methods import TRAITS, Method
-from .outcome import Outcome, standard_of
-from .progress import Launch, Progress
+from .outcome import BisectOutcome, standard_of
+from .progress import SavedProgress, TriedLaunch
 from .search import Result, Step, Suspects, step_for, usual_launches
-from .soundness import FAILS_AT, Count, Verdict
-from .suspects import Suspect, expected_features
+from .soundness import FAILS_AT, Count, LaunchVerdict
+from .suspects import SuspectSetting, expected_features
 
 
-def plan(job: Job, progress: Progress) -> Iterator[str]:
+def plan(job: Bisection, progress: SavedProgress) -> Iterator[str]:
     """What can be said before the first launch."""
     suspects, _ = job.suspects(expected_features(job.command), *job.methods)
     yield f"Plan for: {shown(job.command)}"
@@ -35,7 +35,11 @@ def plan(job: Job, progress: Progress) -> Iterator[str]:
 
 
 def search_plan(
-    job: Job, progress: Progress, method: Method, suspects: Sequence[Suspect], stuck: Sequence[str]
+    job: Bisection,
+    progress: SavedProgress,
+    method: Method,
+    suspects: Sequence[SuspectSetting],
+    stuck: Sequence[str],
 ) -> Iterator[str]:
     """What can be said once the failure is reproduced."""
     title, unit, *_ = TRAITS[method]
@@ -49,7 +53,7 @@ def search_plan(
         yield f"If one change cures it, launches left: up to {left}. The first took {took}."
 
 
-def step(launch: Step, suspects: Sequence[Suspect]) -> str:
+def step(launch: Step, suspects: Sequence[SuspectSetting]) -> str:
     if launch.switches_back:
         return "the command as it was, to see the failure return"
     return _changes([suspect for suspect in suspects if suspect.name in launch.changes])
@@ -66,14 +70,14 @@ def count(seen: Count, method: Method) -> str:
     return "; ".join(filter(None, [*parts, seen.problem]))
 
 
-def evidence(launch: Launch, method: Method) -> str:
+def evidence(launch: TriedLaunch, method: Method) -> str:
     text = count(launch.count, method)
     if launch.ignored:
         text += f"; the engine ignored the change to {_listed(launch.ignored)}"
     return text
 
 
-def conclusion(outcome: Outcome) -> list[str]:
+def conclusion(outcome: BisectOutcome) -> list[str]:
     """The result in sentences. The first is the headline."""
     progress = outcome.progress
     if (method := progress.method) is None:
@@ -92,14 +96,14 @@ def conclusion(outcome: Outcome) -> list[str]:
     return lines + [f"Not tested: {name}, as {why}." for name, why in outcome.untested.items()]
 
 
-def line_heading(outcome: Outcome) -> str:
+def line_heading(outcome: BisectOutcome) -> str:
     found = outcome.result is Result.FOUND
     heading = "The launch line that works" if found else "The launch line that was sound"
     hidden = "***" in outcome.working_lines[0]
     return heading + (f" (put your keys in place of {HIDDEN}):" if hidden else ":")
 
 
-def _not_reproduced(outcome: Outcome) -> list[str]:
+def _not_reproduced(outcome: BisectOutcome) -> list[str]:
     attempts = outcome.progress.attempts
     ran = outcome.result is Result.NOT_REPRODUCED
     lines = [
@@ -113,7 +117,7 @@ def _not_reproduced(outcome: Outcome) -> list[str]:
     return lines
 
 
-def _cured(outcome: Outcome, method: Method, before: str) -> list[str]:
+def _cured(outcome: BisectOutcome, method: Method, before: str) -> list[str]:
     best, *others = cures = outcome.conclusion.cures
     launches = {launch.step: launch for launch in outcome.progress.launches}
     after = evidence(launches[step_for(best)], method)
@@ -137,7 +141,7 @@ def _cured(outcome: Outcome, method: Method, before: str) -> list[str]:
         lines = [f"The failure depends on {_names(best)}.", figures]
     if len(best) > 1:
         fewer = [launches[step_for([s for s in best if s != each])] for each in best]
-        needed = all(launch.verdict is Verdict.FAILS for launch in fewer)
+        needed = all(launch.verdict is LaunchVerdict.FAILS for launch in fewer)
         lines.append(
             "Each of these changes is needed: it fails when any one is switched back."
             if needed
@@ -146,7 +150,7 @@ def _cured(outcome: Outcome, method: Method, before: str) -> list[str]:
     return lines
 
 
-def _described(suspect: Suspect) -> str:
+def _described(suspect: SuspectSetting) -> str:
     return f"{suspect.name}: {suspect.edit.describe()}" if suspect.feature else suspect.name
 
 
@@ -154,7 +158,7 @@ def _names(cure: Suspects) -> str:
     return _listed(s.name if s.feature else f"what changes {s.name}" for s in cure)
 
 
-def _changes(suspects: Sequence[Suspect]) -> str:
+def _changes(suspects: Sequence[SuspectSetting]) -> str:
     edits = [suspect.edit for suspect in suspects]
     return Edit(
         tuple(dict.fromkeys(flag for edit in edits for flag in edit.remove)),

@@ -20,7 +20,7 @@ _CLEAN_FOR_CONDITION = 30
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class ReplayPlan:
     conditions: Sequence[Condition]
     times: int | None = None
     """If set, there is one round, with this many requests for each condition."""
@@ -46,7 +46,9 @@ class Plan:
         return sum(_fixed(self).values()) if self.times else self.max_requests
 
 
-def next_round(plan: Plan, rounds: Sequence[Round], so_far: Conclusion) -> dict[Condition, int]:
+def next_round(
+    plan: ReplayPlan, rounds: Sequence[Round], so_far: Conclusion
+) -> dict[Condition, int]:
     """The requests to send next. There are none once nothing is in doubt, or at the bound."""
     if plan.times:
         return {} if rounds else _fixed(plan)
@@ -58,12 +60,12 @@ def next_round(plan: Plan, rounds: Sequence[Round], so_far: Conclusion) -> dict[
     return _fit(full_round(wanted), room)
 
 
-def _fixed(plan: Plan) -> dict[Condition, int]:
+def _fixed(plan: ReplayPlan) -> dict[Condition, int]:
     """Fewer requests than the concurrency could never reach it."""
     return {c: max(plan.times or 0, c.concurrency) for c in plan.conditions}
 
 
-def _in_doubt(plan: Plan, rounds: Sequence[Round], so_far: Conclusion) -> list[Condition]:
+def _in_doubt(plan: ReplayPlan, rounds: Sequence[Round], so_far: Conclusion) -> list[Condition]:
     silent = {level for each in rounds for level, rate in by_level(each).items() if not rate.total}
     wanted = [c for c in plan.conditions if silent.isdisjoint(c.levels)]
     if so_far.outcome is ReplayOutcome.NOT_REPRODUCED:

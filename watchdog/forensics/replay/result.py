@@ -10,7 +10,7 @@ from .bypass import CacheCounts, doubts, overall
 from .conclusion import Conclusion, conclude
 from .conditions import Condition, Factor
 from .evidence import Round
-from .plan import Plan
+from .plan import ReplayPlan
 from .sender import Sent
 
 
@@ -32,7 +32,7 @@ class Tally:
 
 @dataclass(slots=True)
 class SweepResult:
-    plan: Plan
+    plan: ReplayPlan
     tallies: dict[Condition, Tally]
     after_mass_cancel: dict[str, str] = field(default_factory=dict)
     """For each upstream, how it failed after the mass cancel. Empty if it still answers."""

@@ -10,7 +10,7 @@ from typing import Any
 from ..rates import Rate
 from .conditions import Condition, Factor, levels_of
 from .mass_cancel import cancel_streams
-from .plan import Plan, next_round
+from .plan import ReplayPlan, next_round
 from .result import SweepResult, Tally
 from .sender import Sender
 from .workload import CHAT_PATH, Request, Workload, chat_request
@@ -27,7 +27,7 @@ _CONTROL_REQUESTS = 9
 async def run_sweep(
     make_sender: Callable[[], Sender],
     workload: Workload,
-    plan: Plan,
+    plan: ReplayPlan,
     advance: Advance,
     mass_cancel_model: str | None,
 ) -> SweepResult:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ...inspection.advice import Known, advice_for
 from ...inspection.verdicts import Cause
 from ...store import clients
-from ...store.records import Capture, Finding, Output, Shape
+from ...store.records import Capture, Shape, StoredFinding, StoredOutput
 from ...wire.cache_salt import own_salt
 from .markdown import bullets, code, collapsed, fence, plain, section, table
 
@@ -34,7 +34,7 @@ class OutputField(NamedTuple):
 
     label: str
     text: str
-    findings: list[Finding]
+    findings: list[StoredFinding]
 
     @property
     def mark(self) -> int | None:
@@ -163,7 +163,7 @@ def _actual(capture: Capture) -> str:
     return f"**Actual:** {' '.join(delivered)}\n\n{bullets(found)}"
 
 
-def _delivered(output: Output) -> str:
+def _delivered(output: StoredOutput) -> str:
     calls = f"{len(output.calls)} tool call{'' if len(output.calls) == 1 else 's'}"
     size = f"{'over ' if output.truncated else ''}{len(output.content):,}"
     finish = f"finish reason {code(output.finish_reason)}" if output.finish_reason else "no finish"

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from ...store.records import Epoch, Server
+from ...store.records import Epoch, ServerEpoch
 from ..doctor.flag_checks import Check, Setup
 from .bad_response import value
 from .markdown import code, collapsed, fence, plain, section, table
@@ -77,12 +77,12 @@ def arguments(epoch: Epoch | None) -> tuple[Mapping[str, Any], ...]:
     return tuple(server.arguments for server in _servers(epoch).values())
 
 
-def _servers(epoch: Epoch | None) -> Mapping[str, Server]:
+def _servers(epoch: Epoch | None) -> Mapping[str, ServerEpoch]:
     """The engines behind a router by name, or else the engine itself without a name."""
     return (epoch.behind or {"": epoch.server}) if epoch else {}
 
 
-def _all_flags(servers: Mapping[str, Server]) -> list[str]:
+def _all_flags(servers: Mapping[str, ServerEpoch]) -> list[str]:
     """The first engine's flags in full. Of each other engine, only those that differ."""
     reported = [(name, server.arguments) for name, server in servers.items() if server.arguments]
     if not reported:

@@ -74,7 +74,7 @@ def as_chat(message: dict[str, Any]) -> bytes:
     return json.dumps({"choices": [choice], "usage": usage}).encode()
 
 
-class _Item(NamedTuple):
+class _SavedItem(NamedTuple):
     line: int
     value: Any
     is_event: bool
@@ -85,19 +85,21 @@ def _skip_space(text: str, position: int) -> int:
     return space.end() if space else position
 
 
-def _events(text: str, start: int, name: str) -> Iterator[_Item | UserError]:
+def _events(text: str, start: int, name: str) -> Iterator[_SavedItem | UserError]:
     for number, line in enumerate(text[start:].split("\n"), text.count("\n", 0, start) + 1):
         field, _, value = line.strip().lstrip("\ufeff").partition(":")
         if field.lower() == "data" and value.strip():
             try:
-                yield _Item(number, None if value.strip() == "[DONE]" else json.loads(value), True)
+                yield _SavedItem(
+                    number, None if value.strip() == "[DONE]" else json.loads(value), True
+                )
             except (ValueError, RecursionError) as error:
                 yield UserError(f"{name}:{number}: the event is not JSON: {_why(error)}")
         elif field.lower() not in ("", "data", "event", "id", "retry"):
             yield UserError(f"{name}:{number}: this line is not part of an event stream")
 
 
-def _documents(text: str, position: int, name: str) -> Iterator[_Item | UserError]:
+def _documents(text: str, position: int, name: str) -> Iterator[_SavedItem | UserError]:
     decoder, line, counted = json.JSONDecoder(strict=False), 1, 0
     while (position := _skip_space(text, position)) < len(text):
         line, counted = line + text.count("\n", counted, position), position
@@ -112,7 +114,7 @@ def _documents(text: str, position: int, name: str) -> Iterator[_Item | UserErro
             position = len(text) if following < 0 else following
         else:
             for each in value if isinstance(value, list) else [value]:
-                yield _Item(line, each, isinstance(each, dict) and _is_event(each))
+                yield _SavedItem(line, each, isinstance(each, dict) and _is_event(each))
 
 
 def _why(error: Exception) -> str:
@@ -128,8 +130,8 @@ def _is_event(value: dict[str, Any]) -> bool:
     return False
 
 
-def _streams(items: Iterator[_Item | UserError], name: str) -> Iterator[Saved | UserError]:
-    events: list[_Item] = []
+def _streams(items: Iterator[_SavedItem | UserError], name: str) -> Iterator[Saved | UserError]:
+    events: list[_SavedItem] = []
     for item in items:
         if isinstance(item, UserError):
             yield item
@@ -145,7 +147,7 @@ def _streams(items: Iterator[_Item | UserError], name: str) -> Iterator[Saved | 
         yield _stream(events, name)
 
 
-def _begins_another(value: Any, events: list[_Item]) -> bool:
+def _begins_another(value: Any, events: list[_SavedItem]) -> bool:
     last = events[-1].value
     match value, last:
         case (None, _):
@@ -160,7 +162,7 @@ def _begins_another(value: Any, events: list[_Item]) -> bool:
     return False
 
 
-def _stream(events: list[_Item], name: str) -> Saved | UserError:
+def _stream(events: list[_SavedItem], name: str) -> Saved | UserError:
     api = next(filter(None, (_api_of(event.value) for event in events)), None)
     if api is None:
         return UserError(f"{name}:{events[0].line}: these events are in none of the five formats")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ...wire.decoding import TooLarge, UnknownEncoding, Unreadable
-from ...wire.deltas import CallDelta, Delta, Done, Failure, Opaque, Stop, Text, Usage
+from ...wire.deltas import CallDelta, ChoiceStop, Delta, Done, Opaque, ReportedError, Text, Usage
 from ...wire.reading import NO_USAGE, merge_usage
 from ...wire.request import ApiRequest
 from ...wire.routes import ApiFormat
@@ -93,7 +93,7 @@ class ChoiceTranscript:
         self.reason: str | None = None
         self.finish = _INTERRUPTED
 
-    def to_judged(self, index: int, report: Report, usage: output.Usage) -> JudgedChoice:
+    def to_judged(self, index: int, report: Report, usage: output.ChoiceUsage) -> JudgedChoice:
         content, reasoning = self.kept
         calls = tuple(self.inspector.calls.values())
         produced = Output(content.decode(), reasoning.decode(), calls, self.finish, usage)
@@ -134,7 +134,7 @@ class Transcript:
     def add(self, delta: Delta) -> None:
         if type(delta) is Text:
             self.keep(delta).inspector.text(place_of(delta)).feed(delta.text)
-        elif type(delta) is Stop:
+        elif type(delta) is ChoiceStop:
             choice = self.choice(delta.choice)
             choice.reason, choice.hit_stop = delta.reason, delta.by_stop_string
             choice.finish = _FINISHES.get(delta.reason, _INTERRUPTED)
@@ -149,7 +149,7 @@ class Transcript:
                 choice.ids.setdefault(delta.index, delta.id)
         elif type(delta) is Opaque:
             self.choice(delta.choice).inspector.other_output = True
-        elif type(delta) is Failure:
+        elif type(delta) is ReportedError:
             self.skipped = Skip.ENGINE_ERROR
 
     def give_up(self, error: Unreadable) -> None:
@@ -158,13 +158,13 @@ class Transcript:
         self.skipped = skips.get(type(error), Skip.UNREADABLE)
 
     @property
-    def own_usage(self) -> output.Usage:
+    def own_usage(self) -> output.ChoiceUsage:
         """The token counts, if they belong to a single choice and to text that the client sees."""
         parsed, usage = self.request.parsed, self.usage
         hidden = parsed and parsed.hides_reasoning and not usage.reasoning_tokens
         if len(self.choices) > 1 or hidden:
             return output.NO_USAGE
-        return output.Usage(usage.completion_tokens, usage.reasoning_tokens)
+        return output.ChoiceUsage(usage.completion_tokens, usage.reasoning_tokens)
 
     def judge(self, reports: dict[int, Report] | None = None) -> Judgement:
         """Finishes the inspectors, unless the caller has done so and passes their `reports`."""

@@ -7,7 +7,7 @@ from functools import cache
 
 from ..sentences import SENTENCE
 from . import tokens
-from .brackets import BracketCounter, Ending
+from .brackets import BracketCounter, BracketEnd
 from .dialects import DIALECTS
 from .syntax import MAX_MATCH, NEVER, Dialect, TagSyntax
 
@@ -224,6 +224,6 @@ class BlockReader:
         position, ending = self._brackets.read(text, start, limit)
         self._body.append(text[start:position])
         if ending:
-            self.tainted |= ending is Ending.BROKEN and not _CLOSER.match(text, position)
-            self._end_call("", complete=ending is Ending.CLOSED)
+            self.tainted |= ending is BracketEnd.BROKEN and not _CLOSER.match(text, position)
+            self._end_call("", complete=ending is BracketEnd.CLOSED)
         return position

@@ -18,7 +18,7 @@ _STRING_MARKS = {
 _LONGEST_MARK = 5
 
 
-class Ending(Enum):
+class BracketEnd(Enum):
     CLOSED = auto()
     BROKEN = auto()
     """A tag came before the last bracket."""
@@ -30,7 +30,7 @@ class BracketCounter:
         self._depth = 0
         self._quote = ""
 
-    def read(self, text: str, position: int, limit: int) -> tuple[int, Ending | None]:
+    def read(self, text: str, position: int, limit: int) -> tuple[int, BracketEnd | None]:
         """Reads the marks that begin before `limit`. Returns how far it came, and any ending."""
         while True:
             marks = _STRING_MARKS[self._quote] if self._quote else self._marks
@@ -43,8 +43,8 @@ class BracketCounter:
             if self._quote or mark.lastgroup:
                 self._quote = "" if self._quote else mark[0]
             elif mark[0] == "<":
-                return mark.start(), Ending.BROKEN
+                return mark.start(), BracketEnd.BROKEN
             else:
                 self._depth += 1 if mark[0] in "[{(" else -1
                 if self._depth <= 0:
-                    return position, Ending.CLOSED
+                    return position, BracketEnd.CLOSED

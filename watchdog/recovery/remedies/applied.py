@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from ...common.durations import describe_duration
 from ..settings import Remedy
-from .check import Finding, Outcome, Responses
+from .check import RemedyFinding, RemedyOutcome, ResponseCounts
 
 _NAMES = {
     Remedy.FLUSH_CACHE: "flush of the cache",
@@ -13,11 +13,11 @@ _NAMES = {
     Remedy.RESTART: "restart",
 }
 _VERDICTS = {
-    Outcome.CHECKING: "The {} is being checked",
-    Outcome.HELPED: "The {} helped",
-    Outcome.PARTLY: "The {} helped in part",
-    Outcome.NOT_HELPED: "The {} did not help",
-    Outcome.UNKNOWN: "Whether the {} helped is not known",
+    RemedyOutcome.CHECKING: "The {} is being checked",
+    RemedyOutcome.HELPED: "The {} helped",
+    RemedyOutcome.PARTLY: "The {} helped in part",
+    RemedyOutcome.NOT_HELPED: "The {} did not help",
+    RemedyOutcome.UNKNOWN: "Whether the {} helped is not known",
 }
 LASTING = (Remedy.BYPASS_CACHE, Remedy.CAP_CONCURRENCY)
 
@@ -31,8 +31,10 @@ class AppliedRemedy:
     """Set while it is in force."""
     limit: int | None = None
     """That of a cap."""
-    finding: Finding = field(default=Finding(Outcome.CHECKING, "nothing is known yet"))
-    seen: Responses = field(default_factory=Responses)
+    finding: RemedyFinding = field(
+        default=RemedyFinding(RemedyOutcome.CHECKING, "nothing is known yet")
+    )
+    seen: ResponseCounts = field(default_factory=ResponseCounts)
     unsalted_before: int = 0
     for_corruption: bool = False
     settled_at: float | None = None
@@ -42,7 +44,10 @@ class AppliedRemedy:
     def holds(self) -> bool:
         """Whether the next remedy should wait, because this one works or may yet be seen to."""
         lifted = self.remedy in LASTING and self.until is None
-        return not lifted and self.finding.outcome not in (Outcome.NOT_HELPED, Outcome.UNKNOWN)
+        return not lifted and self.finding.outcome not in (
+            RemedyOutcome.NOT_HELPED,
+            RemedyOutcome.UNKNOWN,
+        )
 
     @property
     def verdict(self) -> str:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-from ...checks.cache.reads import Tally
+from ...checks.cache.reads import ReadCounts
 from ...common.statistics import exceeds, fisher_p_value
 
 _WRONG_READS = 2
@@ -14,7 +14,7 @@ _SMALL_SHARE = 0.05
 _FEWEST_RESPONSES, _FEWEST_BAD, _CONFIDENCE = 30, 5, 0.99
 
 
-class Outcome(StrEnum):
+class RemedyOutcome(StrEnum):
     CHECKING = "checking"
     HELPED = "helped"
     PARTLY = "partly_helped"
@@ -23,8 +23,8 @@ class Outcome(StrEnum):
     UNKNOWN = "unknown"
 
 
-class Finding(NamedTuple):
-    outcome: Outcome
+class RemedyFinding(NamedTuple):
+    outcome: RemedyOutcome
     evidence: str
     """A clause without a full stop."""
 
@@ -41,7 +41,7 @@ class JudgedResponse(NamedTuple):
 
 
 @dataclass(slots=True)
-class Responses:
+class ResponseCounts:
     """Counts the responses to requests that were sent since a remedy was applied."""
 
     total: int = 0
@@ -69,34 +69,38 @@ class Responses:
         self.salt_dropped += response.salt_dropped and response.cached is not False
 
 
-def by_probes(reads: Tally, *, corrupt: bool, overdue: bool) -> Finding:
+def by_probes(reads: ReadCounts, *, corrupt: bool, overdue: bool) -> RemedyFinding:
     """For a remedy that should make every read sound. Only the probes know when a fault is gone."""
     evidence = f"since then, {reads.describe()}"
     if not reads.total:
         return _undecided("no probe has been answered since", overdue or not corrupt)
     if not corrupt:
-        return Finding(Outcome.HELPED, f"the probes no longer find the fault; {evidence}")
+        return RemedyFinding(
+            RemedyOutcome.HELPED, f"the probes no longer find the fault; {evidence}"
+        )
     wrong = reads.cached_wrong + reads.uncached_wrong
     if wrong >= _WRONG_READS:
-        return Finding(Outcome.NOT_HELPED, evidence)
+        return RemedyFinding(RemedyOutcome.NOT_HELPED, evidence)
     return _undecided(evidence, overdue and not reads.cached + reads.uncached)
 
 
-def by_uncached_probes(reads: Tally, *, overdue: bool) -> Finding:
+def by_uncached_probes(reads: ReadCounts, *, overdue: bool) -> RemedyFinding:
     """For a bypass, which leaves the cache as faulty as it was."""
     evidence = f"since then, {reads.uncached_wrong} of {reads.uncached} uncached reads were wrong"
     if reads.cached:
         evidence += f", against {reads.cached_wrong} of {reads.cached} that used the cache"
     if reads.uncached_wrong >= max(_WRONG_READS, _SMALL_SHARE * reads.uncached):
-        return Finding(Outcome.NOT_HELPED, evidence)
+        return RemedyFinding(RemedyOutcome.NOT_HELPED, evidence)
     chance = fisher_p_value(reads.cached_wrong, reads.cached, reads.uncached_wrong, reads.uncached)
     better = not reads.uncached_wrong or chance < 1 - _CONFIDENCE
     if better and reads.uncached >= _SOUND_UNCACHED_READS:
-        return Finding(Outcome.HELPED, evidence)
+        return RemedyFinding(RemedyOutcome.HELPED, evidence)
     return _undecided(evidence, overdue)
 
 
-def by_responses(seen: Responses, threshold: float, *, spiking: bool, overdue: bool) -> Finding:
+def by_responses(
+    seen: ResponseCounts, threshold: float, *, spiking: bool, overdue: bool
+) -> RemedyFinding:
     """For a leak spike, which stays open for as long as its window holds earlier responses."""
     if not seen.total:
         return _undecided("no response has been judged since", overdue or not spiking)
@@ -108,22 +112,22 @@ def by_responses(seen: Responses, threshold: float, *, spiking: bool, overdue: b
     groups = (seen.bad, seen.total, evidence), (seen.bad_with_tools, seen.with_tools, with_tools)
     for bad, total, figures in groups:
         if bad >= _FEWEST_BAD and exceeds(bad, total, threshold, _CONFIDENCE):
-            return Finding(Outcome.NOT_HELPED, figures)
+            return RemedyFinding(RemedyOutcome.NOT_HELPED, figures)
     if any(bad > threshold * total for bad, total, _ in groups):
         return _undecided(evidence, overdue or not spiking)
     if seen.total >= _FEWEST_RESPONSES:
-        return Finding(Outcome.HELPED, evidence)
+        return RemedyFinding(RemedyOutcome.HELPED, evidence)
     return _undecided(evidence, not spiking)
 
 
-def following(before: Outcome, finding: Finding) -> Finding:
+def following(before: RemedyOutcome, finding: RemedyFinding) -> RemedyFinding:
     """Once a remedy has helped, only evidence against it ends that, and not mere doubt."""
-    in_doubt = finding.outcome in (Outcome.CHECKING, Outcome.UNKNOWN)
-    helped = before in (Outcome.HELPED, Outcome.PARTLY)
-    return finding._replace(outcome=Outcome.HELPED) if helped and in_doubt else finding
+    in_doubt = finding.outcome in (RemedyOutcome.CHECKING, RemedyOutcome.UNKNOWN)
+    helped = before in (RemedyOutcome.HELPED, RemedyOutcome.PARTLY)
+    return finding._replace(outcome=RemedyOutcome.HELPED) if helped and in_doubt else finding
 
 
-def with_reach(finding: Finding, seen: Responses) -> Finding:
+def with_reach(finding: RemedyFinding, seen: ResponseCounts) -> RemedyFinding:
     """Correct the finding on a bypass by whether clients' requests really avoid the cache."""
     escapes = []
     if seen.cached:
@@ -140,13 +144,13 @@ def with_reach(finding: Finding, seen: Responses) -> Finding:
             reach = "no client's response has confirmed the bypass yet"
         elif not seen.uncached:
             reach = "no response confirms the bypass, which takes --enable-cache-report"
-        return Finding(finding.outcome, f"{finding.evidence}; {reach}")
+        return RemedyFinding(finding.outcome, f"{finding.evidence}; {reach}")
     evidence = " and ".join(escapes)
     if seen.escaped >= max(_FEWEST_BAD, _SMALL_SHARE * seen.total):
-        return Finding(Outcome.NOT_HELPED, evidence)
-    outcome = Outcome.PARTLY if finding.outcome is Outcome.HELPED else finding.outcome
-    return Finding(outcome, f"{finding.evidence}, but {evidence}")
+        return RemedyFinding(RemedyOutcome.NOT_HELPED, evidence)
+    outcome = RemedyOutcome.PARTLY if finding.outcome is RemedyOutcome.HELPED else finding.outcome
+    return RemedyFinding(outcome, f"{finding.evidence}, but {evidence}")
 
 
-def _undecided(evidence: str, out_of_time: bool) -> Finding:
-    return Finding(Outcome.UNKNOWN if out_of_time else Outcome.CHECKING, evidence)
+def _undecided(evidence: str, out_of_time: bool) -> RemedyFinding:
+    return RemedyFinding(RemedyOutcome.UNKNOWN if out_of_time else RemedyOutcome.CHECKING, evidence)

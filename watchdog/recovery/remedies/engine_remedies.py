@@ -11,9 +11,9 @@ from ..metrics import RecoveryMetrics
 from ..settings import RecoverySettings, Remedy
 from .applied import AppliedRemedy
 from .check import (
-    Finding,
     JudgedResponse,
-    Outcome,
+    RemedyFinding,
+    RemedyOutcome,
     by_probes,
     by_responses,
     by_uncached_probes,
@@ -49,7 +49,7 @@ class Remedies:
             engine.fault_behind(),
             in_force=frozenset(each.remedy for each in applied if each.until is not None),
             holding=next((each.verdict for each in reversed(applied) if each.holds), None),
-            refuted=bool(applied) and applied[-1].finding.outcome is Outcome.NOT_HELPED,
+            refuted=bool(applied) and applied[-1].finding.outcome is RemedyOutcome.NOT_HELPED,
         )
 
     def on_response(self, response: JudgedResponse) -> None:
@@ -158,25 +158,28 @@ class Remedies:
 
     def _fail(self, remedy: Remedy, why: str) -> None:
         applied = self.begin_check(remedy)
-        applied.finding, applied.settled_at = Finding(Outcome.NOT_HELPED, why), applied.at
+        applied.finding, applied.settled_at = (
+            RemedyFinding(RemedyOutcome.NOT_HELPED, why),
+            applied.at,
+        )
         self.emit(EventKind.REMEDY_FAILED, f"{why[0].upper()}{why[1:]}.")
 
     def _check(self, applied: AppliedRemedy, settings: RecoverySettings, now: float) -> None:
         if self._probes_see_a_fault and not applied.for_corruption:
             applied.for_corruption = True
-            applied.finding = applied.finding._replace(outcome=Outcome.CHECKING)
+            applied.finding = applied.finding._replace(outcome=RemedyOutcome.CHECKING)
         overdue = now - applied.at >= settings.remedy_interval
         before, applied.finding = applied.finding.outcome, self._judge(applied, overdue)
         outcome = applied.finding.outcome
-        if outcome is Outcome.NOT_HELPED or (self._since is None and applied.until is None):
+        if outcome is RemedyOutcome.NOT_HELPED or (self._since is None and applied.until is None):
             applied.settled_at = now
-        if outcome is Outcome.CHECKING:
+        if outcome is RemedyOutcome.CHECKING:
             if self._probes_see_a_fault and not overdue:
                 self._want_burst()
         elif outcome is not before:
             self.emit(EventKind.REMEDY_CHECKED, applied.verdict)
 
-    def _judge(self, applied: AppliedRemedy, overdue: bool) -> Finding:
+    def _judge(self, applied: AppliedRemedy, overdue: bool) -> RemedyFinding:
         engine, corrupt = self._target.engine, self._probes_see_a_fault
         spiking = engine.spiking()
         if not (corrupt or (applied.for_corruption and not spiking)):
@@ -207,8 +210,8 @@ class Remedies:
         if (why := self._why_lift(applied, settings, now)) is None:
             return
         applied.until, applied.settled_at = None, now
-        if applied.finding.outcome is Outcome.CHECKING:
-            applied.finding = applied.finding._replace(outcome=Outcome.UNKNOWN)
+        if applied.finding.outcome is RemedyOutcome.CHECKING:
+            applied.finding = applied.finding._replace(outcome=RemedyOutcome.UNKNOWN)
         if applied.remedy is _CAP:
             self._target.engine.relay.cap(None)
             self.emit(EventKind.CAP_LIFTED, f"Lifted the cap on concurrency: {why}.")
@@ -234,5 +237,5 @@ class Remedies:
         if (trouble := self.trouble) and trouble.fault and not trouble.fits(_BYPASS, settings):
             return f"a bypass does not fit a {trouble.fault} fault"
         # A bypass that some requests escape may still protect the others.
-        useless = applied.finding.outcome is Outcome.NOT_HELPED and not applied.seen.escaped
+        useless = applied.finding.outcome is RemedyOutcome.NOT_HELPED and not applied.seen.escaped
         return "the bypass did not help" if useless else None

@@ -15,7 +15,7 @@ class Supervision:
     """An identifier that differs for each launch of the engine."""
 
 
-class RestartBackend(ABC):
+class Restarter(ABC):
     name: ClassVar[str]
     is_hook: ClassVar[bool] = False
     """A hook only requests a restart, so its success does not show that the old engine is gone."""

@@ -6,10 +6,10 @@ from ..child.process import Child
 from ..errors import RestartError
 from ..policy import SupervisorStatus
 from ..replacement import Replacement
-from .base import RestartBackend, Supervision
+from .base import Restarter, Supervision
 
 
-class ChildBackend(RestartBackend):
+class ChildBackend(Restarter):
     name = "child"
 
     def __init__(self, child: Child) -> None:

@@ -16,13 +16,13 @@ from ...engine.processes import HOOK_VARIABLE
 from ..child.process import describe_exit, inherited_environment
 from ..errors import RestartError
 from ..replacement import POLL, Replacement
-from .base import RestartBackend, Supervision
+from .base import Restarter, Supervision
 
 MAX_LOG_BYTES = 16 * 1024 * 1024
 _TAIL_BYTES = 2000
 
 
-class CommandBackend(RestartBackend):
+class CommandBackend(Restarter):
     """The command may start the engine in the background, or even `exec` it.
 
     So it runs in a session of its own and writes to a file. With a pipe, the watchdog would wait

@@ -8,13 +8,13 @@ from ..errors import RestartError
 from ..policy import SupervisorStatus
 from ..replacement import Replacement
 from ..settings import DockerSettings
-from .base import RestartBackend, Supervision
+from .base import Restarter, Supervision
 from .http import call, error_message
 
 _QUERY_TIMEOUT = 10.0
 
 
-class DockerBackend(RestartBackend):
+class DockerBackend(Restarter):
     """Makes one `restart` call, which Docker completes even if the watchdog dies meanwhile.
 
     A `kill` and a `start` would lose a container that was run with `--rm`.

@@ -6,10 +6,10 @@ import time
 from ...common.durations import format_duration
 from ..errors import RestartError
 from ..replacement import POLL, Replacement
-from .base import RestartBackend
+from .base import Restarter
 
 
-class LivenessBackend(RestartBackend):
+class LivenessBackend(Restarter):
     """The probe fails only until the old engine has gone, or the new one would be killed too."""
 
     name = "kubernetes_liveness"

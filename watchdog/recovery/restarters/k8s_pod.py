@@ -11,14 +11,14 @@ from ..errors import RestartError
 from ..policy import SupervisorStatus
 from ..replacement import Replacement
 from ..settings import KubernetesSettings
-from .base import RestartBackend, Supervision
+from .base import Restarter, Supervision
 from .http import call, error_message
 
 _CALL_TIMEOUT = 10.0
 _GRANT = "Bind the service account to a Role with the verbs get and delete on this pod."
 
 
-class PodBackend(RestartBackend):
+class PodBackend(Restarter):
     name = "kubernetes_delete_pod"
     is_hook = True
 

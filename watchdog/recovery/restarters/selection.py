@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ..settings import RestartSettings
-from .base import RestartBackend
+from .base import Restarter
 from .command import CommandBackend
 from .docker import DockerBackend
 from .k8s_liveness import LivenessBackend
@@ -12,7 +12,7 @@ from .systemd import SystemdBackend
 from .webhook import WebhookBackend
 
 
-def build_backend(settings: RestartSettings, log_file: Path) -> RestartBackend | None:
+def build_backend(settings: RestartSettings, log_file: Path) -> Restarter | None:
     if settings.command is not None:
         return CommandBackend(settings.command, log_file)
     if settings.systemd is not None:

@@ -10,7 +10,7 @@ from ..errors import RestartError
 from ..policy import SupervisorStatus
 from ..replacement import Replacement
 from ..settings import SystemdSettings
-from .base import RestartBackend, Supervision
+from .base import Restarter, Supervision
 
 _CALL_TIMEOUT = 30.0
 _KILL_GRACE = 5.0
@@ -27,7 +27,7 @@ _STATUS = {
 }
 
 
-class SystemdBackend(RestartBackend):
+class SystemdBackend(Restarter):
     """Kills the unit with SIGKILL, and then starts it.
 
     `systemctl restart` would wait out SIGTERM, and after a kill it could hit the engine that

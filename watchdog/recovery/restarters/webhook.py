@@ -7,13 +7,13 @@ from ...common.http import describe_error
 from ..errors import RestartError
 from ..replacement import Replacement, address_of
 from ..settings import RestartWebhookSettings
-from .base import RestartBackend
+from .base import Restarter
 from .http import call, unreachable
 
 _SERVICE = "the restart webhook"
 
 
-class WebhookBackend(RestartBackend):
+class WebhookBackend(Restarter):
     name = "webhook"
     is_hook = True
 

@@ -11,8 +11,8 @@ from typing import Protocol
 from ...common.traffic import OpenRequest
 from ..http.messages import RelayError
 from ..settings import RelaySettings
-from .suspects import Failure, Suspect, Suspects
-from .trials import Progress, Trial, Trials, likeliest_first
+from .probation import Probation, RequestProgress, Trial, likeliest_first
+from .suspects import EngineFailure, Suspect, Suspects
 
 TICK = 0.05
 RAMP = 10.0
@@ -42,7 +42,7 @@ class Waiter(Protocol):
     def describe(self) -> OpenRequest | None:
         """The request as evidence for health, or None if it is not at the engine now."""
 
-    def progress(self) -> Progress | None: ...
+    def progress(self) -> RequestProgress | None: ...
     def admit(self) -> None: ...
     def refuse(self, error: RelayError) -> None: ...
 
@@ -71,7 +71,7 @@ def quarantined(fingerprint: str) -> RelayError:
 class Gate:
     def __init__(self, settings: RelaySettings) -> None:
         self.settings = settings
-        self.trials = Trials(Suspects())
+        self.trials = Probation(Suspects())
         self.cap: int | None = None
         self.elsewhere = 0
         """Requests in other processes that count against the cap, after an upgrade."""
@@ -120,7 +120,7 @@ class Gate:
             for waiter in (*self.held, *self.active):
                 waiter.hold_until = waiter.hold_until and now + self.hold_for
 
-    def note_failure(self, engine: str, failure: Failure) -> None:
+    def note_failure(self, engine: str, failure: EngineFailure) -> None:
         """The engine has crashed or wedged."""
         for waiter in self.active:
             self._follow_trial(waiter)

@@ -18,8 +18,8 @@ from ..turn.cache_bypass import CacheBypass
 from ..turn.failure_policy import Upstream
 from . import admission, cancel_pacing
 from .admin_calls import AdminCalls
-from .diversion import Stall
-from .suspects import Failure
+from .diversion import StalledPart
+from .suspects import EngineFailure
 
 log = structlog.get_logger()
 
@@ -56,7 +56,7 @@ class Backend:
         """What the engine serves, and its tool-call parser, as far as they are known."""
         self.stores_responses = False
         """The engine says that it keeps the turns of the Responses API, for later requests."""
-        self.stall = Stall()
+        self.stall = StalledPart()
         self.inherited: tuple[OpenRequest, ...] = ()
         """The requests that an older process still has at the engine, after an upgrade."""
         self.abandoned_before: float | None = None
@@ -121,10 +121,10 @@ class Backend:
         """The engine has crashed or wedged, and a request may be the cause."""
         self.gate.note_failure(self.url, self.failure(partly=partly))
 
-    def failure(self, *, partly: bool) -> Failure:
+    def failure(self, *, partly: bool) -> EngineFailure:
         self.traffic()  # It learns of the latest output.
         self.gate.trials.worked_at = self.worked_at
-        return Failure(monotonic(), self.worked_at, partly)
+        return EngineFailure(monotonic(), self.worked_at, partly)
 
     def hold(self, on: bool) -> None:
         """Keep new generation requests from the engine while it is restarted or flushed."""

@@ -10,7 +10,7 @@ QUIET = 2.0
 
 
 @dataclass(frozen=True, slots=True)
-class Stall:
+class StalledPart:
     """The part of an engine that has stood still for `relay.move_after`, with no known cause."""
 
     whole: bool = False
@@ -19,7 +19,7 @@ class Stall:
     """No other data-parallel rank is busy with something that keeps its streams silent."""
 
 
-def is_stuck(request: OpenRequest, stall: Stall, move_after: float, now: float) -> bool:
+def is_stuck(request: OpenRequest, stall: StalledPart, move_after: float, now: float) -> bool:
     if request.client_blocked:
         return False
     if stall.whole or request.dp_rank in stall.ranks:

@@ -7,7 +7,7 @@ from time import monotonic
 
 from ..context import RelayContext
 from ..turn.generation import Generation
-from .diversion import MovePacer, Stall, is_stuck
+from .diversion import MovePacer, StalledPart, is_stuck
 
 TICK = 0.1
 IDLE_TICK = 0.5
@@ -41,7 +41,7 @@ async def _divert_some(context: RelayContext, pacer: MovePacer, now: float) -> N
 def _stranded(context: RelayContext, now: float) -> Iterator[Generation]:
     """Streams that have begun come first, since their readers see the pause."""
     backend = context.backend
-    stall = Stall(whole=True) if backend.wholly_failed else backend.stall
+    stall = StalledPart(whole=True) if backend.wholly_failed else backend.stall
     stuck = {}
     for waiter in backend.gate.active:
         request = waiter.describe()

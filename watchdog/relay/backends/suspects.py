@@ -26,7 +26,7 @@ _LAST_OUTPUTS = 1.0
 """Output that was on its way may still arrive for this long after an engine has failed."""
 
 
-class Failure(NamedTuple):
+class EngineFailure(NamedTuple):
     """A crash or a wedge, as health has reported it."""
 
     known_at: float
@@ -82,7 +82,7 @@ class Suspects:
         self._culprits: dict[str, Culprit] = {}
         self._unexplained: deque[tuple[RequestLabel, Loss]] = deque(maxlen=MAX_SUSPECTS)
         """Losses for which no failure is known yet."""
-        self._failures: dict[str, Failure] = {}
+        self._failures: dict[str, EngineFailure] = {}
         self._troubled_at = -math.inf
         self._recently = False
 
@@ -112,7 +112,7 @@ class Suspects:
         else:
             self._unexplained.append((request, loss))
 
-    def note_failure(self, engine: str, failure: Failure) -> None:
+    def note_failure(self, engine: str, failure: EngineFailure) -> None:
         self._failures[engine], self._troubled_at = failure, failure.known_at
         self._recently = True
         for request, loss in self._unexplained:
@@ -147,7 +147,7 @@ class Suspects:
         self._recently = now < self._troubled_at + _RETRIED_WITHIN
         self._culprits = {key: c for key, c in self._culprits.items() if c.refused_until > now}
 
-    def _add(self, request: RequestLabel, loss: Loss, failure: Failure) -> None:
+    def _add(self, request: RequestLabel, loss: Loss, failure: EngineFailure) -> None:
         fingerprint = request.fingerprint
         if fingerprint in self._culprits or len(self._suspects) >= MAX_SUSPECTS:
             return

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ...wire import sse
 from ...wire.codecs import READERS, WRITERS
 from ...wire.decoding import Json, Unreadable
-from ...wire.deltas import CallDelta, Delta, Done, Stop, Text, Usage
+from ...wire.deltas import CallDelta, ChoiceStop, Delta, Done, Text, Usage
 from ...wire.generate import GenerateReader, tokens_of
 from ...wire.routes import ApiFormat
 from ...wire.writing import Writer
@@ -129,7 +129,7 @@ class _Reading:
             return
         if isinstance(delta, CallDelta):
             self._give_up(Obstacle.CALL_DELIVERED)
-        elif isinstance(delta, Stop | Done):
+        elif isinstance(delta, ChoiceStop | Done):
             self._give_up(Obstacle.FINISHED)
         elif not isinstance(delta, Text) or (delta.reasoning and self._answer.tell()):
             self._give_up(Obstacle.UNSUPPORTED)

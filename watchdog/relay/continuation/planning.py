@@ -47,12 +47,12 @@ _ANY: "Decoder[Any]" = Decoder()
 _ITEMS = Decoder(list[Raw])
 
 
-class Plan(NamedTuple):
+class ContinuationPlan(NamedTuple):
     body: bytes
     spent: Spent
 
 
-async def plan(cut: Cut, ask: Ask) -> Plan:
+async def plan(cut: Cut, ask: Ask) -> ContinuationPlan:
     """Raises `CannotContinue`, and whatever `ask` raises."""
     fields, turn = fields_of(cut.request), cut.turn
     request = {name: raw if len(raw) > _SHORT else _decoded(raw) for name, raw in fields.items()}
@@ -79,7 +79,7 @@ async def plan(cut: Cut, ask: Ask) -> Plan:
         limit = "max_new_tokens" if cut.api is ApiFormat.GENERATE else "max_tokens"
         sampling.setdefault(limit, DEFAULT_LIMITS[cut.api])
     exhausted = _deduct(sampling, spent.tokens)
-    return Plan(encode(request), spent._replace(exhausted=exhausted))
+    return ContinuationPlan(encode(request), spent._replace(exhausted=exhausted))
 
 
 def _decoded(value: object) -> Any:

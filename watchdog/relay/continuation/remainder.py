@@ -3,7 +3,7 @@
 from ...wire import sse
 from ...wire.chat import ChatReader
 from ...wire.decoding import MAX_DOCUMENT, TooLarge
-from ...wire.deltas import CallDelta, Done, Failure, FinishReason, Stop, Text, Usage
+from ...wire.deltas import CallDelta, ChoiceStop, Done, FinishReason, ReportedError, Text, Usage
 from ...wire.errors import error_event
 from ...wire.reading import NO_USAGE
 from ...wire.routes import ApiFormat
@@ -84,13 +84,13 @@ class TranslatedRemainder(ChatRemainder):
                     written.append(self._writer.text(delta))
                 case CallDelta():
                     written.append(self._keep(delta))
-                case Stop():
+                case ChoiceStop():
                     self._reason = delta.reason
                 case Usage():
                     self._usage = delta
-                case Done() | Failure():
+                case Done() | ReportedError():
                     self._ended = True
-                    written.append(self._ending(failed=isinstance(delta, Failure)))
+                    written.append(self._ending(failed=isinstance(delta, ReportedError)))
         return b"".join(written)
 
     def _keep(self, delta: CallDelta) -> bytes:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ...inspection.judge.transcript import ChoiceTranscript, place_of
 from ...inspection.markup.leaks import CheckedSegment, Leak
 from ...inspection.markup.scanner import SpecialToken, TokenKind
-from ...inspection.output import Finish, Usage
+from ...inspection.output import ChoiceUsage, Finish
 from ...inspection.verdicts import Cause, Place, Report, Verdict
 from ...wire.deltas import Text
 from ...wire.writing import Rewrite, WholeCall
@@ -84,7 +84,7 @@ class ChoiceRepairer:
         self._must_hold = bool(self._held) or not self._streaming
         return None if texts == [delta] else _joined(texts)
 
-    def finish(self, finish: Finish, usage: Usage) -> RepairedChoice:
+    def finish(self, finish: Finish, usage: ChoiceUsage) -> RepairedChoice:
         self._flush()
         report, ids = self._inspector.finish(finish, usage), self._choice.ids
         own, released = self._inspector.calls.items(), self._released_content()

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from ...wire.decoding import MAX_DOCUMENT
-from ...wire.deltas import CallDelta, Delta, Done, Failure, Stop, Text
+from ...wire.deltas import CallDelta, ChoiceStop, Delta, Done, ReportedError, Text
 
 MAX_HELD_FRAMES = 4 * MAX_DOCUMENT
 """The most bytes of frames that may be held. Past this, the rest of the stream is not repaired."""
@@ -19,7 +19,9 @@ class Frame(NamedTuple):
     @property
     def choices(self) -> set[int]:
         deltas = (*self.texts, *self.others)
-        return {delta.choice for delta in deltas if isinstance(delta, Text | CallDelta | Stop)}
+        return {
+            delta.choice for delta in deltas if isinstance(delta, Text | CallDelta | ChoiceStop)
+        }
 
     def has(self, *kinds: type[Delta]) -> bool:
         return any(isinstance(delta, kinds) for delta in self.others)
@@ -60,9 +62,9 @@ class HeldFrames:
             yield frames.popleft()
 
     def _may_go(self, frame: Frame, sound_choices: Collection[int]) -> bool:
-        if frame.has(Done, Failure):
+        if frame.has(Done, ReportedError):
             return False
-        if frame.has(CallDelta, Stop) and not frame.choices.issubset(sound_choices):
+        if frame.has(CallDelta, ChoiceStop) and not frame.choices.issubset(sound_choices):
             return False
         needed: dict[tuple[int, bool], int] = {}
         for text in frame.texts:

@@ -13,7 +13,7 @@ from ...inspection.output import NO_USAGE, Finish
 from ...wire import sse
 from ...wire.codecs import READERS, WRITERS
 from ...wire.decoding import TooLarge, Unreadable
-from ...wire.deltas import CallDelta, Delta, Failure, Stop, Text, Usage
+from ...wire.deltas import CallDelta, ChoiceStop, Delta, ReportedError, Text, Usage
 from ...wire.errors import error_event
 from ...wire.text_batching import TextBatcher
 from .actions import Action, Ending, RepairOutcome
@@ -220,7 +220,9 @@ class StreamRepairer(Repairer):
         for text, result in zip(frame.texts, results, strict=True):
             released += [text] if result is None else result
         edits = any(stream.edited or stream.choices[t.choice].removed_markup for t in frame.texts)
-        passes_now = in_step and all(r is None for r in results) and not frame.has(CallDelta, Stop)
+        passes_now = (
+            in_step and all(r is None for r in results) and not frame.has(CallDelta, ChoiceStop)
+        )
         if self._rewriting or (edits and not passes_now):
             self._begin_editing(stream)
             self._hold_without_text(stream, frame)
@@ -262,7 +264,7 @@ class StreamRepairer(Repairer):
     def _finish_early(self, stream: EngineStream, frame: Frame) -> None:
         """Judge one of several choices as soon as it ends, so that it holds up no other."""
         for stop in frame.others if not self._current.single_choice else ():
-            if isinstance(stop, Stop) and stop.choice not in stream.repaired:
+            if isinstance(stop, ChoiceStop) and stop.choice not in stream.repaired:
                 finish = stream.transcript.choice(stop.choice).finish
                 repaired = stream.choice_repairer(stop.choice).finish(finish, NO_USAGE)
                 stream.repaired[stop.choice] = repaired
@@ -302,7 +304,7 @@ class StreamRepairer(Repairer):
 
     def _hold_without_text(self, stream: EngineStream, frame: Frame) -> None:
         data = self._writer.without_text(frame.data) if frame.texts else frame.data
-        if not self._rewriting or frame.has(Failure) or data[:1] == b":":
+        if not self._rewriting or frame.has(ReportedError) or data[:1] == b":":
             if data:
                 stream.held.add(Frame(data, [], frame.others))
         elif not frame.has(CallDelta):

@@ -12,7 +12,7 @@ from ..backends.backend import Backend
 from ..continuation.cut import Cut
 from ..continuation.joining import Spent, joiner_for, replayed
 from ..continuation.obstacles import CannotContinue, Obstacle
-from ..continuation.planning import Plan, plan
+from ..continuation.planning import ContinuationPlan, plan
 from ..continuation.remainder import remainder_for
 from ..http.messages import HttpRequest, ResponseHead
 from ..http.upstream_connection import UpstreamFailure
@@ -25,7 +25,7 @@ from .query import QueryFailed, query
 
 async def plan_at(
     backend: Backend, own: Backend, cut: Cut, request: HttpRequest, timeout: float
-) -> Plan:
+) -> ContinuationPlan:
     """The questions carry the client's own headers. Raises `CannotContinue` or `QueryFailed`."""
 
     async def ask(api: ApiFormat, question: Json) -> Json:

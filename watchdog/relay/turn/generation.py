@@ -22,7 +22,7 @@ from ..client_response import ClientHas, ClientResponse
 from ..context import RelayContext
 from ..continuation.cut import Cut, examine
 from ..continuation.obstacles import CannotContinue, Obstacle
-from ..continuation.planning import Plan
+from ..continuation.planning import ContinuationPlan
 from ..http.messages import HttpRequest, stream_head
 from ..http.upstream_connection import UpstreamFailure
 from ..metrics import CONTINUED, Moved, RequestOutcome
@@ -384,7 +384,7 @@ class Generation(Remembered):
             joining.begin(plan.spent)
             self._start_attempt(self._backend, plan.body, fresh=True)
 
-    async def _plan(self, cut: Cut, timeout: float) -> Plan:
+    async def _plan(self, cut: Cut, timeout: float) -> ContinuationPlan:
         self._asking_since = monotonic()
         try:
             return await plan_at(self._backend, self._context.backend, cut, self._outgoing, timeout)

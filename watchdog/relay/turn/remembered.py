@@ -15,8 +15,8 @@ from ...inspection.judge.abridging import abridged
 from ...wire.fingerprint import fingerprint
 from ...wire.peek import peek
 from ..attempt import Attempt
+from ..backends.probation import RequestProgress, Trial
 from ..backends.suspects import Loss, label_of
-from ..backends.trials import Progress, Trial
 from ..metrics import RequestOutcome
 from .answering import Answering
 
@@ -95,12 +95,12 @@ class Remembered(Answering, ABC):
 
     # At the engine.
 
-    def progress(self) -> Progress | None:
+    def progress(self) -> RequestProgress | None:
         attempt = self.attempt
         if not (attempt and attempt.sent_at):
             return None
         heard_at, streamed = attempt.heard_at, self.response.is_stream or self._peek.stream
-        return Progress(
+        return RequestProgress(
             attempt.sent_at,
             heard_at - self._first_output_at if heard_at else None,
             streamed,

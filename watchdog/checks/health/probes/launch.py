@@ -13,7 +13,7 @@ from ....engine.layout import ranks_among
 from ....engine.logs import LogEvent
 from ....engine.processes import ProcessStatus, ProcessTree
 from ..assessment import Assessment, HealthReason, RankAssessment, State
-from ..facts import NEVER, Facts, Failure
+from ..facts import NEVER, Facts, StalledRank
 from ..memory import Memory, memory_of
 from ..rules.engine import assess, is_under_maintenance
 from ..rules.maintenance import lasting_maintenance, may_have_released
@@ -195,7 +195,7 @@ class Launch:
                 if due is not None and view.output_is_stuck(due) and not known.waiting:
                     known.output_stuck_at = now
                 if rank.stalled_for:
-                    failure = Failure(now, rank.reason, rank.stalled_for, rank.still_for)
+                    failure = StalledRank(now, rank.reason, rank.stalled_for, rank.still_for)
                     facts.failures[rank.dp_rank] = failure
             else:
                 known.stalled_since = known.suspect_since = None
@@ -204,7 +204,7 @@ class Launch:
         """A rank that is busy has no stall to carry on, and may still owe a sign of work."""
         failures = self.facts.failures
         if self.assessment.keeps_clients_waiting:
-            failures[rank.dp_rank] = Failure(now, rank.reason, 0.0, 0.0)
+            failures[rank.dp_rank] = StalledRank(now, rank.reason, 0.0, 0.0)
         elif known := failures.get(rank.dp_rank):
             failures[rank.dp_rank] = known._replace(stalled_for=0.0, still_for=0.0)
 

@@ -13,7 +13,7 @@ from ....engine.stacks import Stack
 from ..facts import NEVER, Facts
 from ..rules.activity import Observation, observe
 from ..rules.gpu_work import GpuState
-from ..samples import Sample, Samples
+from ..samples import Samples, UsageSample
 from .context import ProbeContext
 from .gpu_watch import LOCAL
 from .workers import STACKS_ROUTE, HostStacks, ask_worker
@@ -86,7 +86,7 @@ class StackSampler:
         complete = read >= max(len(ranks), context.layout.ranks) and not context.silent_workers
         complete &= facts.has_served or not context.layout.may_have_more_ranks
         has_all = len(ranks_among(seen)) >= context.layout.ranks and not context.silent_workers
-        sample = Sample(read_before, monotonic(), seen, complete, has_all)
+        sample = UsageSample(read_before, monotonic(), seen, complete, has_all)
         facts.samples = facts.samples.with_sample(sample, 2 * context.settings().suspect_time)
 
     def _observe(self, host: str, before: list[Stack], now: list[Stack]) -> dict[str, Observation]:

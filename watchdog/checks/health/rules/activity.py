@@ -5,7 +5,7 @@ from enum import StrEnum
 
 from ....engine.sites import CallSite, site_of
 from ....engine.stacks import Stack
-from ....engine.usage import Usage
+from ....engine.usage import ProcessUsage
 from .gpu_work import GpuState
 
 _BUSY_CPU_SHARE = 0.25
@@ -61,7 +61,7 @@ class _Change:
     reads: bool
 
 
-def _change(before: Usage, after: Usage) -> _Change:
+def _change(before: ProcessUsage, after: ProcessUsage) -> _Change:
     seconds = max(after.at - before.at, 1e-3)
     gets_cpu = after.cpu_seconds - before.cpu_seconds >= _BUSY_CPU_SHARE * seconds
     # On a crowded host a thread gets little CPU time, but it still never goes to sleep.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ....engine.layout import dp_rank_of, ranks_among
 from ....engine.sites import CallSite
 from ..facts import Facts
-from ..samples import SAMPLES_FOR_PROOF, Sample, Span
+from ..samples import SAMPLES_FOR_PROOF, Span, UsageSample
 from .activity import STILL, Activity, Observation
 from .gpu_work import GpuState
 
@@ -38,7 +38,7 @@ class Group:
             return True
         return (own := dp_rank_of(name)) == self._dp_rank or own not in self._facts.ranks
 
-    def _ranks_in(self, sample: Sample) -> dict[str, Observation]:
+    def _ranks_in(self, sample: UsageSample) -> dict[str, Observation]:
         return {name: sample.seen[name] for name in ranks_among(sample.seen) if self.holds(name)}
 
     @property

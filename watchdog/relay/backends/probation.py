@@ -8,7 +8,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .suspects import MAX_SUSPECTS, Failure, Suspect, Suspects
+from .suspects import MAX_SUSPECTS, EngineFailure, Suspect, Suspects
 
 BUDGET = 30.0
 """Seconds of trials after a failure. Most failures are no request's fault, so the suspects that are
@@ -29,7 +29,7 @@ _REST = 5.0
 _MARGIN, _LEEWAY = 1.25, 0.25
 
 
-class Progress(NamedTuple):
+class RequestProgress(NamedTuple):
     """How an open request is getting on."""
 
     sent_at: float
@@ -57,7 +57,7 @@ class Trial:
     """Of those that its stream had before."""
     ended_at: float = math.inf
 
-    def note(self, progress: Progress, worked_at: float) -> None:
+    def note(self, progress: RequestProgress, worked_at: float) -> None:
         self.sent, self.by_own_output = True, progress.streamed
         self.continued, before = progress.continued, self.suspect.events
         if progress.streamed and before and not progress.continued:
@@ -75,7 +75,7 @@ class Trial:
     def cleared(self) -> bool:
         return self.got_as_far_as >= _beyond(self.suspect) and self.share_of_events >= 1
 
-    def may_have_caused(self, failure: Failure) -> bool:
+    def may_have_caused(self, failure: EngineFailure) -> bool:
         """Whether it had not passed, or had come to where it was at the first failure."""
         if not self.sent:
             return False
@@ -88,7 +88,7 @@ class Trial:
         past = self.cleared and (self.by_own_output or self.got_as_far_as >= _SLOWER * before)
         return not past and self.got_as_far_as >= before / 2
 
-    def met_a_working_engine(self, failure: Failure) -> bool:
+    def met_a_working_engine(self, failure: EngineFailure) -> bool:
         """An engine that was wedged already takes a request too, and says nothing."""
         crashed = self.ended_at <= failure.known_at
         return crashed or failure.worked_at >= self.began_at - _WORKED_WITHIN
@@ -110,7 +110,7 @@ def likeliest_first(suspect: Suspect) -> tuple[bool, float]:
     return not suspect.doubted, suspect.distance
 
 
-class Trials:
+class Probation:
     def __init__(self, suspects: Suspects) -> None:
         self.suspects = suspects
         self.worked_at = -math.inf
@@ -143,7 +143,7 @@ class Trials:
             self._alone = trial
         return trial
 
-    def note(self, trial: Trial, progress: Progress | None) -> None:
+    def note(self, trial: Trial, progress: RequestProgress | None) -> None:
         if progress is None or trial not in self._open:
             return
         trial.note(progress, self.worked_at)
@@ -162,7 +162,7 @@ class Trials:
         """Call this when an outage ends. What was sent into it has caused nothing."""
         self._lost.clear()
 
-    def note_failure(self, failure: Failure) -> Suspect | None:
+    def note_failure(self, failure: EngineFailure) -> Suspect | None:
         """The suspect that has caused this failure too, if only one can have."""
         there = [t for t in (*self._open, *self._lost) if failure.overtook(t.began_at, t.ended_at)]
         # What was sent after the first loss met an engine that had already failed.

@@ -8,8 +8,8 @@ import pytest
 
 from sglang_watchdog.common.culprits import RequestLabel
 from sglang_watchdog.relay.backends.admission import TICK, Gate
-from sglang_watchdog.relay.backends.suspects import Failure, Loss
-from sglang_watchdog.relay.backends.trials import Progress
+from sglang_watchdog.relay.backends.probation import RequestProgress
+from sglang_watchdog.relay.backends.suspects import EngineFailure, Loss
 from sglang_watchdog.relay.settings import RelaySettings
 
 FIRST_TOKEN, TOKEN, LOADING, NOTICING_A_WEDGE = 0.2, 0.02, 100.0, 20.0
@@ -34,9 +34,9 @@ class Request:
     def progress(self):
         streamed_for = self.world.worked_until - self.sent_at - FIRST_TOKEN * self.world.slowdown
         if streamed_for < 0:
-            return Progress(self.sent_at, None, self.streamed)
+            return RequestProgress(self.sent_at, None, self.streamed)
         events = 1 + int(streamed_for / (TOKEN * self.world.slowdown))
-        return Progress(self.sent_at, streamed_for, self.streamed, events)
+        return RequestProgress(self.sent_at, streamed_for, self.streamed, events)
 
 
 class World:
@@ -87,7 +87,7 @@ class World:
             self.gate.trials.suspects.acquit(request.fingerprint)
 
     def _report(self):
-        self.gate.note_failure("engine", Failure(self.now, self.worked_until, partly=False))
+        self.gate.note_failure("engine", EngineFailure(self.now, self.worked_until, partly=False))
         self.gate.set_engine(unavailable=True, restart_coming=True, now=self.now)
         self.stopped_at, self.back_at = None, self.now + LOADING
 
