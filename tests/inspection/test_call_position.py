@@ -175,7 +175,7 @@ def test_a_request_in_plain_words_is_no_echo(system, ask):
 def test_a_call_that_the_prompt_has_only_as_json_or_code_is_a_leak_to_ask_for_again(held, verdict):
     report = judge(LS, REQUEST, ask=f"The page says:\n{held}")
     assert (report.verdict, report.salvaged) == (verdict, ())
-    assert (report.faulty and not report.mendable) is (verdict == "leak")
+    assert (report.faulty and not report.repairable) is (verdict == "leak")
 
 
 @pytest.mark.parametrize(

@@ -191,7 +191,7 @@ def test_gibberish_is_clean_only_if_it_is_quoted_from_the_prompt():
 )
 def test_text_that_only_looks_odd_is_asked_for_again_and_never_cut(unit):
     report = judge("".join(f"{unit}{n}" for n in range(5000)), finish="length")
-    assert report.faulty and not report.mendable and report.runaway is None
+    assert report.faulty and not report.repairable and report.runaway is None
 
 
 def test_markup_that_decays_into_salad_is_cut_soon_and_keeps_its_calls():

@@ -61,7 +61,7 @@ def test_another_familys_markup_is_a_leak_to_ask_for_again_and_plain_code_is_tex
         assert report.verdict == "clean"
     else:
         assert (report.findings[0].cause, report.faulty) == ("wrong_dialect", True)
-        assert not report.mendable
+        assert not report.repairable
 
 
 def test_a_turn_is_not_given_in_part_when_it_ends_in_a_foreign_call():
@@ -102,7 +102,7 @@ def test_bare_json_is_a_call_only_where_llamas_parser_takes_it():
 )
 def test_a_control_token_is_certain_only_from_the_model_that_has_it(token, owner, stranger):
     own, foreign = (judge(f"Done.{token}Yes.", parser=parser) for parser in (owner, stranger))
-    assert own.faulty and own.mendable
+    assert own.faulty and own.repairable
     assert foreign.verdict == "leak" and not foreign.faulty
 
 

@@ -195,11 +195,13 @@ class ChoiceInspector:
         salvaged = () if finish is Finish.INTERRUPTED else self._new_calls(leaked, usable, decayed)
         removable = all(finding.cause in _REMOVABLE for finding in certain)
         intact = not any(f.place is Place.ARGUMENTS and f.call not in broken for f in certain)
-        mendable = bool(certain and (salvaged or (usable and intact) or (removable and answered)))
+        repairable = bool(certain and (salvaged or (usable and intact) or (removable and answered)))
         recent = () if self._context.raw else self._context.prompt.assistant[-64:]
         history_leaked = any(markup_spans(text[-8192:]) for text in recent)
         runaway = None if finish.normal else self.runaway
-        return Report(tuple(found), history_leaked, salvaged, frozenset(broken), mendable, runaway)
+        return Report(
+            tuple(found), history_leaked, salvaged, frozenset(broken), repairable, runaway
+        )
 
     def _closing_calls(self, content: LeakDetector, finish: Finish) -> list[Call]:
         """The leaked calls that are known to end the turn.

@@ -208,7 +208,7 @@ class Report:
     """Leaked calls that may be delivered after the engine's own, in order."""
     broken: frozenset[int] = frozenset()
     """The indexes of the engine's calls that cannot be used, or only repeat another."""
-    mendable: bool = False
+    repairable: bool = False
     """Rewriting the response is enough to make it usable, so no retry is needed."""
     runaway: Runaway | None = None
 

@@ -93,4 +93,4 @@ class Judgement(Struct, frozen=True, gc=False):
     @property
     def unusable(self) -> bool:
         """Whether only a second answer could give the client its turn."""
-        return any(each.report.faulty and not each.report.mendable for each in self.choices)
+        return any(each.report.faulty and not each.report.repairable for each in self.choices)

@@ -92,11 +92,11 @@ class ChoiceRepairer:
         calls += [WholeCall("", *call) for call in report.salvaged]
         if not self._streaming and report.runaway:
             self._cut(*report.runaway)
-        if not self._streaming and report.mendable:
+        if not self._streaming and report.repairable:
             self._detect_unopened_thinking()
         certain = [finding for finding in report.findings if not finding.doubtful]
         stripped = {finding.place for finding in certain} if calls else set()
-        untouched = not (self._streaming or report.mendable)
+        untouched = not (self._streaming or report.repairable)
         texts = [
             each
             for place, item in self._held
