@@ -15,7 +15,14 @@ from sglang_watchdog import api
 from support.product import cli
 from support.releases import RELEASES, bisect, load, lost, observe
 
-WITHDRAWN = {"/sglang_watchdog_refused_requests_total/labels/reason: two_wedges is gone"}
+WITHDRAWN = {
+    "/sglang_watchdog_refused_requests_total/labels/reason: two_wedges is gone",
+    "/GET /api/status/keys: engines[].recovery.way is gone",
+    *(
+        f"/POST /api/{control}/keys: engines[].way is gone"
+        for control in ("pause", "resume", "drain", "undrain", "restart")
+    ),
+}
 """What no manual showed, and the changelog announces."""
 
 

@@ -114,8 +114,9 @@ def _show_engine(engine: dict[str, Any]) -> None:
         say(f"  Remedy: {remedy['summary']}")
     # A remedy that holds has just been shown.
     decision = "" if recovery["decision_code"] == "remedy_holds" else f" {recovery['decision']}"
-    backend = f"by {recovery['way'].replace('_', ' ')}" if recovery["way"] else "none configured"
-    say(f"  Restart: {backend}; {recovery['restarts_in_window']} lately.{decision}")
+    restarter = recovery["restarter"]
+    how = f"by {restarter.replace('_', ' ')}" if restarter else "none configured"
+    say(f"  Restart: {how}; {recovery['restarts_in_window']} lately.{decision}")
     if recovery["paused"]:
         say(
             f"  Recovery is paused for another {describe_duration(recovery['paused_for'])}. "

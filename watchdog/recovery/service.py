@@ -137,7 +137,7 @@ class Recovery:
         target, history, now = self.engines[name], self.history.records[name], time.monotonic()
         paused = history.is_paused(now)
         return {
-            "way": target.backend.name if target.backend else None,
+            "restarter": target.backend.name if target.backend else None,
             "decision": target.decision.summary,
             "decision_code": target.decision.reason,
             "restart_in": target.restart_in,

@@ -54,7 +54,7 @@ function engineCard(engine, status, refresh, history) {
       [`Bad in ${span(quality.window)}`]: quality.responses ? shareOf(quality.bad, quality.responses) : "–",
       [`Failed in ${span(relay.requests.window)}`]: relay.requests.total ? shareOf(relay.requests.failed, relay.requests.total) : "–",
       ...probeFacts(integrity),
-      "Restart by": `${words(recovery.way ?? "nothing")}${recovery.dry_run ? " (dry run)" : ""}`,
+      "Restart by": `${words(recovery.restarter ?? "nothing")}${recovery.dry_run ? " (dry run)" : ""}`,
       "Recent restarts": recovery.restarts_in_window,
     }),
     h("div", {}, integrityNote(integrity), recovery.remedies.map(remedyNote)),
