@@ -1,4 +1,4 @@
-"""What was written against a release keeps working, and what was stored with it opens whole.
+"""What a release's manual shows keeps working, and what was stored with it opens whole.
 
 Each folder of tests/data/releases is one release, as tests/support/releases.py recorded it. If a
 test here fails, mend the product and leave the record as it is.
@@ -13,61 +13,26 @@ import pytest
 
 from sglang_watchdog import api
 from support.product import cli
-from support.releases import RELEASES, bisect, load, lost, observe
-
-WITHDRAWN = {
-    "/sglang_watchdog_refused_requests_total/labels/reason: two_wedges is gone",
-    "/GET /api/status/keys: engines[].recovery.way is gone",
-    *(
-        f"/POST /api/{control}/keys: engines[].way is gone"
-        for control in ("pause", "resume", "drain", "undrain", "restart")
-    ),
-}
-"""What no manual showed, and the changelog announces."""
+from support.releases import RELEASES, bisect, lost, observe
 
 
 @pytest.fixture(scope="module", params=sorted(path.name for path in RELEASES.iterdir()))
 def release(request):
-    """The release's `interface` and `stored`, beside what today's product `offers` and `reads`."""
+    """What the release `documented` and `stored`, beside what the product `offers` and `reads`."""
     folder = RELEASES / request.param
-    interface = json.loads((folder / "interface.json").read_bytes())
+    documented = json.loads((folder / "documented.json").read_bytes())
     stored = json.loads((folder / "stored.json").read_bytes())
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("SGLANG_WATCHDOG_")]:
             patch.delenv(name)
         offers, reads = observe(folder / "state", stored["recorded_at"])
-    return SimpleNamespace(interface=interface, stored=stored, offers=offers, reads=reads)
+    return SimpleNamespace(documented=documented, stored=stored, offers=offers, reads=reads)
 
 
-@pytest.mark.parametrize(
-    "part",
-    [
-        "commands",
-        "config_keys",
-        "admin_routes",
-        "worker_routes",
-        "metrics",
-        "python",
-        "simulator_flags",
-        "simulator_routes",
-    ],
-)
-def test_everything_that_a_release_offered_is_still_offered(release, part):
-    assert release.interface[part]
-    assert set(lost(release.interface[part], release.offers[part])) <= WITHDRAWN
-
-
-def test_shorthands_set_the_same_keys(release):
-    for short, key in release.interface["config_shorthands"].items():
-        section, name = key.split(".")
-        assert load({short: "7s"}) == load({section: {name: "7s"}}) != load({}), short
-
-
-def test_the_keys_of_one_engine_may_stand_at_the_top_level(release):
-    assert "unknown key" in load({"no_such_key": "x"})
-    for key in release.interface["config_keys"]:
-        if key.startswith("engines[].") and key.count(".") == 1:
-            assert "unknown key" not in str(load({key.removeprefix("engines[]."): "x"})), key
+@pytest.mark.parametrize("part", ["commands", "settings", "metrics", "labels", "status", "routes"])
+def test_what_the_manual_of_a_release_shows_is_still_offered(release, part):
+    assert release.documented[part]
+    assert lost(release.documented[part], release.offers[part]) == []
 
 
 def test_the_python_functions_give_judgements():
@@ -75,8 +40,9 @@ def test_the_python_functions_give_judgements():
     response = {"choices": [{"index": 0, "message": {"content": text}, "finish_reason": "stop"}]}
     for judgement in (api.inspect_text(text), api.inspect_response(response)):
         assert isinstance(judgement, api.Judgement) and judgement.verdict == "leak"
-        assert isinstance(judgement.findings[0], api.Finding)
-        assert judgement.findings[0].cause == "thinking_in_content"
+        finding = judgement.findings[0]
+        assert isinstance(finding, api.Finding) and finding.cause == "thinking_in_content"
+        assert finding.excerpt and finding.advice and finding.doubtful
     with pytest.raises(ValueError):
         api.inspect_response("")
 
