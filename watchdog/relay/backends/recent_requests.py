@@ -1,38 +1,29 @@
 """How the generation requests of the last few minutes ended. The caller passes the time in."""
 
-from collections import Counter, deque
+from ...common.window import Window
 
 WINDOW = 300.0
-_BUCKET = 5.0
 
 
 class RecentRequests:
     def __init__(self, now: float) -> None:
         self._began_at = now
         self._failed_at: float | None = None
-        self._buckets: deque[tuple[float, Counter[str | None]]] = deque(
-            maxlen=int(WINDOW / _BUCKET) + 1
-        )
+        self._window = Window(WINDOW)
 
     def add(self, now: float, failure: str | None) -> None:
         """`failure` says how the request failed, if it did."""
-        if not self._buckets or now >= self._buckets[-1][0] + _BUCKET:
-            self._buckets.append((now, Counter()))
-        self._buckets[-1][1][failure] += 1
+        self._window.add(now, bool(failure), label=failure)
         if failure:
             self._failed_at = now
 
     def status(self, now: float) -> dict[str, object]:
         """The window is shorter while the watchdog is young, because these are not stored."""
-        ends: Counter[str | None] = Counter()
-        for began_at, counts in self._buckets:
-            if began_at > now - WINDOW:
-                ends += counts
-        failures = {how: count for how, count in ends.items() if how}
+        rate = self._window.rate(now)
         return {
             "window": round(min(WINDOW, now - self._began_at)),
-            "total": ends.total(),
-            "failed": sum(failures.values()),
-            "failures": failures,
+            "total": rate.total,
+            "failed": rate.bad,
+            "failures": dict(self._window.labels(now)),
             "last_failed_ago": None if self._failed_at is None else round(now - self._failed_at),
         }
