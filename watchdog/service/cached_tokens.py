@@ -1,24 +1,17 @@
-"""Reads from a response's counts whether it used the prefix cache. No I/O."""
+"""Tells the remedies whether a response used the prefix cache. No I/O."""
 
-from ..wire.cache_salt import Bypass, judge_bypass
+from ..wire.cache_use import CacheReporting, CacheUse
 from ..wire.deltas import Usage
-from ..wire.routes import ApiFormat
 
 
 class CachedTokens:
-    """Without `--enable-cache-report`, only `/generate` counts; the others give none, or zero."""
-
     def __init__(self) -> None:
-        self._counting: set[str] = {ApiFormat.GENERATE}
+        self._reporting = CacheReporting()
 
     def on_launch(self) -> None:
-        self._counting = {ApiFormat.GENERATE}
+        self._reporting = CacheReporting()
 
     def were_read(self, api: str, usage: Usage, *, reported: bool) -> bool | None:
-        """None if the response cannot tell. `reported` says that the engine has that flag."""
-        if usage.cached_tokens:
-            self._counting.add(api)
-            return True
-        counts = reported or api in self._counting
-        confirmed = counts and judge_bypass(usage, engine_counts=True) is Bypass.CONFIRMED
-        return False if confirmed else None
+        """None if the response cannot tell. `reported`: the engine has `--enable-cache-report`."""
+        use = self._reporting.read(api, usage, has_flag=reported)
+        return None if use is CacheUse.UNKNOWN else use is CacheUse.HIT
