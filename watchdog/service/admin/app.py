@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
+from importlib.metadata import version
 from typing import Any
 
 import msgspec
@@ -31,8 +32,13 @@ def build_app(
     describe: Callable[[], dict[str, Any]],
 ) -> FastAPI:
     """`ready` says of each engine whether it is ready, and `describe` gives the status."""
-    # FastAPI's documentation pages are off, because they would load scripts from other hosts.
-    app = FastAPI(title="sglang-watchdog", docs_url=None, redoc_url=None, openapi_url=None)
+    # Without `openapi_url`, FastAPI has no documentation pages, which load other hosts' scripts.
+    app = FastAPI(title="sglang-watchdog", version=version("sglang-watchdog"), openapi_url=None)
+
+    # FastAPI's own route would build the document on the event loop, and so delay tokens.
+    @app.get("/api/openapi.json")
+    def openapi() -> JSONResponse:
+        return JSONResponse(app.openapi())
 
     # These handlers are async so that they run on the event loop, which owns the state they read.
 
@@ -41,17 +47,20 @@ def build_app(
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(registry), headers={"Content-Type": content_type})
 
-    @app.api_route("/livez", methods=["GET", "HEAD"])
+    @app.get("/livez")
+    @app.head("/livez")
     async def livez() -> JSONResponse:
         return JSONResponse({"live": True})
 
-    @app.api_route("/readyz", methods=["GET", "HEAD"])
+    @app.get("/readyz")
+    @app.head("/readyz")
     async def readyz() -> JSONResponse:
         if all((engines := ready()).values()):
             return _readiness(engines)
         return _readiness(engines, [e["name"] for e in describe()["engines"] if e["covered"]])
 
-    @app.api_route("/readyz/{name}", methods=["GET", "HEAD"])
+    @app.get("/readyz/{name}")
+    @app.head("/readyz/{name}")
     async def readyz_of(name: str) -> JSONResponse:
         if name not in (engines := ready()):
             return JSONResponse({"detail": "no engine has that name"}, 404)
@@ -66,7 +75,7 @@ def build_app(
 
 def build_worker_app(guard: Guard) -> FastAPI:
     """A worker node serves the stacks of its own ranks and its GPUs' readings, behind a token."""
-    app = FastAPI(title="sglang-watchdog worker", docs_url=None, redoc_url=None, openapi_url=None)
+    app = FastAPI(title="sglang-watchdog worker", openapi_url=None)
     one_at_a_time, kernel_log = threading.Lock(), KernelLog()
 
     @app.get("/livez")

@@ -3,14 +3,21 @@
 import hmac
 import os
 from collections.abc import Callable
+from typing import Annotated
 from urllib.parse import urlsplit
 
-from fastapi import HTTPException, Request
+from fastapi import Depends, HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import SecretStr
 
 from ...common.address import is_loopback
 from . import peers
+
+Bearer = Annotated[
+    HTTPAuthorizationCredentials | None,
+    Depends(HTTPBearer(scheme_name="admin_token", auto_error=False)),
+]
 
 
 class Guard:
@@ -27,24 +34,24 @@ class Guard:
         self._on_refusal = on_refusal
         self.token = token
 
-    async def change(self, request: Request) -> None:
+    async def change(self, request: Request, given: Bearer) -> None:
         """For routes that change anything."""
-        await self._admit(request, "change anything")
+        await self._admit(request, given, "change anything")
 
-    async def private(self, request: Request) -> None:
+    async def private(self, request: Request, given: Bearer) -> None:
         """For routes that return prompts or model output."""
-        await self._admit(request, "read captured text")
+        await self._admit(request, given, "read captured text")
 
-    async def _admit(self, request: Request, purpose: str) -> None:
-        if refusal := await self._refusal(request, purpose):
+    async def _admit(self, request: Request, given: Bearer, purpose: str) -> None:
+        if refusal := await self._refusal(request, given, purpose):
             self._on_refusal()
             raise refusal
 
-    async def _refusal(self, request: Request, purpose: str) -> HTTPException | None:
+    async def _refusal(self, request: Request, given: Bearer, purpose: str) -> HTTPException | None:
         if _from_another_origin(request):
             return HTTPException(403, "requests from other web origins are refused")
         if self.token is not None:
-            if has_token(request, self.token):
+            if is_token(given, self.token.get_secret_value()):
                 return None
             problem = "wrong" if request.headers.get("authorization") else "missing"
             return HTTPException(
@@ -81,10 +88,9 @@ def _from_another_origin(request: Request) -> bool:
     return origin.lower() not in (f"http://{host}", f"https://{host}")
 
 
-def has_token(request: Request, token: SecretStr) -> bool:
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    return scheme.lower() == "bearer" and hmac.compare_digest(
-        given.strip().encode("latin-1"), token.get_secret_value().encode()
+def is_token(given: Bearer, token: str) -> bool:
+    return (
+        hmac.compare_digest(given.credentials.encode("latin-1"), token.encode()) if given else False
     )
 
 

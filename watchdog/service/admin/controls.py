@@ -66,13 +66,18 @@ def router(recovery: Recovery, guard: Guard) -> APIRouter:
             raise HTTPException(400 if action == "pause" else 409, str(error)) from None
         return {"engines": [{"name": name, **recovery.status(name)} for name in names]}
 
+    # The body is read by hand, to limit its size, so FastAPI cannot know its schema.
+    schema = ControlRequest.model_json_schema()
+    body = {"requestBody": {"content": {"application/json": {"schema": schema}}}}
     for action in ("pause", "resume", "restart", "drain", "undrain"):
-        routes.post(f"/api/{action}", dependencies=[Depends(guard.change)])(control)
+        routes.post(
+            f"/api/{action}", name=action, dependencies=[Depends(guard.change)], openapi_extra=body
+        )(control)
 
     @routes.get("/livez/engine")
     @routes.get("/livez/engine/{name}")
     async def liveness(name: str | None = None) -> JSONResponse:
-        # Every engine is asked, because its backend counts the probes that it fails.
+        # Every engine is asked, because its restarter counts the probes that it fails.
         answers = [recovery.answer_liveness_probe(each) for each in select_engines(name)]
         live = all(answers)
         return JSONResponse({"live": live}, 200 if live else 503)

@@ -1,19 +1,18 @@
 """The route by which `replay`, `bisect` and `report` get a request that is only in memory."""
 
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
-from pydantic import SecretStr
 
 from ...store.held_requests import HeldRequests
-from .auth import Guard, has_token
+from .auth import Bearer, Guard, is_token
 
 
 def router(held: HeldRequests, guard: Guard) -> APIRouter:
     routes = APIRouter()
 
-    async def admit(request: Request) -> None:
+    async def admit(request: Request, given: Bearer) -> None:
         """The key shows that the caller can read the state directory."""
-        if not has_token(request, SecretStr(held.key)):
-            await guard.private(request)
+        if not is_token(given, held.key):
+            await guard.private(request, given)
 
     @routes.get("/api/captures/{capture_id}/request", dependencies=[Depends(admit)])
     def held_request(capture_id: str) -> Response:

@@ -21,7 +21,7 @@ _HEADERS = {
 
 
 def router() -> APIRouter:
-    routes = APIRouter()
+    routes = APIRouter(include_in_schema=False)
     folder = Path(__file__).with_name("static")
     files = {path.name: path.read_bytes() for path in folder.iterdir() if path.suffix in _TYPES}
 
