@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 from itertools import product
-from pathlib import Path
 
 import pytest
 
@@ -16,8 +15,7 @@ from sglang_watchdog.inspection.markup.engine_parsers import (
 from support.clients import HELLO, tool
 from support.dialect_samples import WRITERS
 from support.judging import judge, salvaged
-from support.real_engine import ENGINE_TEST
-from support.shared import shared
+from support.real_engine import ENGINE_TEST, HOME, SCRIPTS
 
 pytestmark = ENGINE_TEST
 
@@ -90,19 +88,17 @@ def repairs():
 
 @pytest.fixture(scope="module")
 def installed():
-    launcher = shared("engine/run-sglang-cpu")
-    subprocess.run([launcher, "--install-only"], check=True, timeout=1800)
-    home = Path(os.environ.get("ENGINE_HOME") or Path.home() / ".cache/sglang-cpu")
-    paths = [launcher.parent / "shim"]
+    subprocess.run([SCRIPTS / "run-sglang-cpu", "--install-only"], check=True, timeout=1800)
+    paths = [SCRIPTS / "shim"]
     if release := os.environ.get("ENGINE_RELEASE"):
-        paths.append(home / f"release-{release}")
+        paths.append(HOME / f"release-{release}")
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(map(str, paths)),
-        "PYTHONPYCACHEPREFIX": str(home / "pycache"),
+        "PYTHONPYCACHEPREFIX": str(HOME / "pycache"),
         "SGLANG_USE_CPU_ENGINE": "1",
         "TORCHDYNAMO_DISABLE": "1",
     }
-    command, made = [home / "venv/bin/python", "-c", ASK_PARSERS], list(repairs())
+    command, made = [HOME / "venv/bin/python", "-c", ASK_PARSERS], list(repairs())
     given = json.dumps([TOOLS, [each[:2] for each in made]])
     output = subprocess.check_output(command, input=given, env=environment, text=True, timeout=600)
     return json.loads(output.splitlines()[-1]) | {"repairs": made}

@@ -17,10 +17,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from .shared import shared
+from .shared import ROOT
 from .waiting import free_port, free_ports, wait_for
 
 ENGINE_TEST = [pytest.mark.engine, pytest.mark.timeout(0)]
+SCRIPTS = ROOT / "tests/real_engine"
+HOME = Path(os.environ.get("ENGINE_HOME") or Path.home() / ".cache/sglang-cpu")
 MODEL = "smol"
 RELEASE = os.environ.get("ENGINE_RELEASE", "0.5.23")
 START_LIMIT = 900.0
@@ -106,7 +108,7 @@ def real_pair(logs, *arguments, router=True):
 
     The prefill server's bootstrap port is two above its own.
     """
-    script, base, parts = shared("engine/run-pair-cpu"), free_ports(5), {}
+    script, base, parts = SCRIPTS / "run-pair-cpu", free_ports(5), {}
     for name, port in ("prefill", base + 1), ("decode", base + 2), ("router", base):
         mark = uuid.uuid4().hex
         command = [*_marked(mark), str(script), name, str(base)]
@@ -135,7 +137,7 @@ def real_replicas(logs):
 
 
 def _single(*arguments, variables=()):
-    script, port, mark = shared("engine/run-sglang-cpu"), free_port(), uuid.uuid4().hex
+    script, port, mark = SCRIPTS / "run-sglang-cpu", free_port(), uuid.uuid4().hex
     command = [*_marked(mark, *variables), str(script), "--port", str(port), *arguments]
     return RealEngine(port, command, mark)
 

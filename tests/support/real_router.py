@@ -1,19 +1,18 @@
 """The real sglang-router as a process. It is light enough to stand before simulators."""
 
-import os
 import subprocess
-from pathlib import Path
 
 import httpx
 import pytest
 
 from .clients import http
+from .real_engine import HOME
 from .waiting import free_port, wait_for
 
-_VENV = Path(os.environ.get("ENGINE_HOME") or Path.home() / ".cache/sglang-cpu", "venv")
+_VENV = HOME / "venv"
 NEEDS_ROUTER = pytest.mark.skipif(
     not any(_VENV.glob("lib/*/site-packages/sglang_router")),
-    reason="sglang-router is missing; run ../shared/engine/run-sglang-cpu --install-only",
+    reason="sglang-router is missing; run tests/real_engine/run-sglang-cpu --install-only",
 )
 
 

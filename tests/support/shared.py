@@ -1,4 +1,4 @@
-"""The optional folder beside the checkout, with real SGLang's captured output and CPU build."""
+"""The checkout, and an optional folder beside it with outside data and engine captures."""
 
 from pathlib import Path
 
