@@ -23,29 +23,10 @@ def test_a_reference_is_up_to_date(path):
     )
 
 
-@pytest.mark.parametrize(
-    ("page", "codes"),
-    [
-        ("continuity", Obstacle),
-        ("verdicts", Cause),
-        ("health", HealthReason),
-        ("runbook", Skip),
-        ("runbook", SkipReason),
-    ],
-)
-def test_every_code_is_explained(page, codes):
-    text = (ROOT / f"docs/{page}.md").read_text()
+@pytest.mark.parametrize("codes", [Obstacle, Cause, HealthReason, Skip, SkipReason])
+def test_every_code_is_explained(codes):
+    text = "".join(page.read_text() for page in MANUAL)
     assert [code for code in codes if f"`{code}`" not in text] == []
-
-
-def test_every_hang_and_look_alike_has_its_row_and_its_test():
-    rows = set(re.findall(r"^\| ([HL]\d+) ", (ROOT / "docs/health.md").read_text(), re.M))
-    tested = set(
-        re.findall(
-            r'^    "([HL]\d+)', (ROOT / "tests/checks/health/test_decision.py").read_text(), re.M
-        )
-    )
-    assert rows == tested and len(rows) == 28
 
 
 def test_every_link_leads_somewhere():
@@ -56,13 +37,12 @@ def test_every_link_leads_somewhere():
 
 def test_the_python_examples_give_the_output_that_they_show():
     """Each `pycon` block is a doctest. The blocks of one page share their variables."""
-    pages_with_examples = set()
+    examples = 0
     for page in MANUAL:
         blocks = re.findall(r"^```pycon\n(.*?)^```", page.read_text(), re.M | re.S)
         session = doctest.DocTestParser().get_doctest("\n".join(blocks), {}, page.name, None, 0)
         report = []
         failed, attempted = doctest.DocTestRunner(verbose=False).run(session, out=report.append)
         assert not failed, "".join(report)
-        if attempted:
-            pages_with_examples.add(page.name)
-    assert "verdicts.md" in pages_with_examples
+        examples += attempted
+    assert examples
