@@ -18,7 +18,6 @@ _FIELDS = {
     "sglang:generation_tokens_total": "decoded",
     "sglang:num_running_reqs": "running",
     "sglang:num_queue_reqs": "waiting",
-    "sglang:spec_accept_rate": "accept_rate",
     "vllm:generation_tokens_total": "decoded",
     "vllm:prompt_tokens_total": "prefilled",
     "vllm:num_requests_running": "running",
@@ -38,7 +37,6 @@ class Load:
     running: int | None = None
     waiting: int | None = None
     transferring: int = 0
-    accept_rate: float | None = None
     steps: tuple[float, ...] = ()
     """The decode steps that followed another, the sum of their batches, and their microseconds."""
     used_tokens: int = 0
@@ -52,8 +50,8 @@ def parse_loads(document: object) -> dict[int, Load]:
             continue
         rank, moments, queues = map(entry.get, ("dp_rank", "decode_moments", "disaggregation"))
         queues = queues if isinstance(queues, dict) else {}
-        drafts = entry.get("speculative")
-        decoded = _number(moments[-1]) if isinstance(moments, list) and moments else None
+        moments = moments if isinstance(moments, list) else []
+        decoded = _number(moments[-1]) if moments else None
         loads[rank if type(rank) is int and 0 <= rank < MAX_RANKS else position] = Load(
             _number(entry.get("timestamp")),
             _number(entry.get("total_prefill_uncached_tokens")),
@@ -61,10 +59,7 @@ def parse_loads(document: object) -> dict[int, Load]:
             _count(entry.get("num_running_reqs")),
             _count(entry.get("num_waiting_reqs")),
             sum(_count(queues.get(name)) or 0 for name in _TRANSFER_QUEUES),
-            _number(drafts.get("accept_rate")) if isinstance(drafts, dict) else None,
-            tuple(_number(each) or 0.0 for each in moments[:3])
-            if isinstance(moments, list)
-            else (),
+            tuple(_number(each) or 0.0 for each in moments[:3]),
             max(_count(entry.get("num_used_tokens")) or 0, 0),
         )
     return loads

@@ -3,7 +3,6 @@ from random import Random
 
 import pytest
 
-from sglang_watchdog.checks.cache.acceptance import Acceptance
 from sglang_watchdog.checks.cache.asking import CannotProbe, NoAnswer, read_scores, why_not
 from sglang_watchdog.checks.cache.budget import Budget
 from sglang_watchdog.checks.cache.harm_guard import HarmGuard
@@ -14,7 +13,6 @@ from sglang_watchdog.checks.cache.settings import IntegritySettings
 from sglang_watchdog.checks.cache.verdict import Setting, judge
 from sglang_watchdog.checks.health.probe_window import ProbeWindow
 from sglang_watchdog.engine.client import Identity
-from sglang_watchdog.engine.loads import parse_loads, parse_metrics
 from sglang_watchdog.engine.roles import Role
 from sglang_watchdog.service.probe_target import ProbedServer, target_of
 
@@ -121,19 +119,6 @@ def test_an_unusable_response_says_why():
             assert read_scores(bytes(body)).scored
         except CannotProbe as error:
             assert str(error).startswith("The engine")
-
-
-@pytest.mark.parametrize(("rate", "remarked"), [(0.5, False), (0.1, True), (0.98, True)])
-def test_acceptance_is_remarked_on_when_it_collapses_or_loops(rate, remarked):
-    acceptance = Acceptance()
-    for n in range(50):
-        acceptance.note((0.6 if n < 44 else rate) + n / 1e4, 10 * n)
-    assert ("against its usual 60%" in acceptance.remark) is remarked
-
-
-def test_the_acceptance_rate_is_read_from_either_route():
-    assert parse_loads({"loads": [{"speculative": {"accept_rate": 0.4}}]})[0].accept_rate == 0.4
-    assert parse_metrics('sglang:spec_accept_rate{dp_rank="1"} 0.4')[1].accept_rate == 0.4
 
 
 @pytest.mark.parametrize(("answers", "stops"), [(0, True), (3, True), (20, False)])

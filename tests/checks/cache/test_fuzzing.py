@@ -29,7 +29,6 @@ LOAD = {
     "num_running_reqs": 2,
     "num_used_tokens": 100,
     "decode_moments": [10, 20, 5000, 0, 0, 20],
-    "speculative": {"accept_rate": 0.6},
 }
 
 
@@ -55,4 +54,4 @@ def test_broken_statistics_give_only_finite_figures():
     rng = Random(0)
     for _ in range(1000):
         for load in parse_loads(misshapen({"loads": [LOAD]}, rng)).values():
-            assert all(map(math.isfinite, (*load.steps, load.used_tokens, load.accept_rate or 0)))
+            assert all(map(math.isfinite, (*load.steps, load.used_tokens)))

@@ -15,7 +15,6 @@ import structlog
 from ...common.aio import sleep_or_wake
 from ...common.logs import describe_fault
 from ...engine.client import EngineClient, Identity
-from .acceptance import Acceptance
 from .asking import CannotProbe, NoAnswer, Question, ask, why_not
 from .budget import Budget
 from .examiner import Examiner
@@ -70,7 +69,6 @@ class Prober:
         """When the last fault ended. Earlier reads are no evidence for the next."""
         self._examiner: Examiner | None = None
         self._examined: object = None
-        self._acceptance = Acceptance()
         self._wake = asyncio.Event()
         self._open: asyncio.Task[Scores] | None = None
         self._not_before, self._hushed_until = monotonic() + settings.interval, -math.inf
@@ -196,11 +194,10 @@ class Prober:
                 self._not_before = now + self._interval  # Held requests go first.
             if self._open and (target.out or target.launch != self._examined):
                 self._open.cancel()
-            before, remark = self.corruption, self._acceptance.remark
-            self._acceptance.note(target.accept_rate, now)
+            before = self.corruption
             if before or now - target.violation_at < VIOLATION_LASTS:
                 self._publish(target)
-            if (self.corruption and not before) or (self._acceptance.remark and not remark):
+            if self.corruption and not before:
                 self._confirm()
             await asyncio.sleep(min(_TICK, self._interval))
 
@@ -347,18 +344,16 @@ class Prober:
             log.warning("the cache is not checked", engine=self._name, reason=self._refusal)
 
     def _judge(self, target: Target) -> Corruption | None:
-        remark, now = self._acceptance.remark, monotonic()
         setting = Setting(
             target.layout.tiers,
             target.paired,
             target.violation_at,
-            remark,
             target.dp_size,
             takes_probes=not (self._ruled_out(target) or self._refusal),
             serving_since=self._out_at,
         )
         reads = (read for read in self._reads if read.at > self._ended_at)
-        return judge(reads, self.corruption, setting, now)
+        return judge(reads, self.corruption, setting, monotonic())
 
     def _publish(self, target: Target) -> None:
         before, self._unpublished = self.corruption, None

@@ -34,4 +34,3 @@ class Target:
     violation_at: float = -math.inf
     """When its log last had a `kv_canary` violation."""
     accept_rate: float | None = None
-    """The share of drafted tokens that speculative decoding has lately accepted."""

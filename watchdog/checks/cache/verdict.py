@@ -30,8 +30,6 @@ class Setting(NamedTuple):
     """The probes go through a router to a prefill and a decode server."""
     violation_at: float = -math.inf
     """When the engine last logged a `kv_canary` violation."""
-    remark: str = ""
-    """A sentence on other signs, which add to a page and never open one."""
     dp_size: int | None = None
     """How many ranks it has now, if that is known."""
     takes_probes: bool = True
@@ -151,7 +149,8 @@ def _locate(
         sentences.append(f"On other ranks, 0 of {len(elsewhere)} reads were wrong.")
     if fault is Fault.TRANSFER:
         sentences.append("Prefill read the prompt rightly, and decode then gave a wrong answer.")
-    sentences += filter(None, (_VIOLATION * violated, setting.remark))
+    if violated:
+        sentences.append(_VIOLATION)
     share = max(_least_share(_where(reads, fault, tiers, ranks)), _NOISE_SHARE)
     return Corruption(fault, " ".join(sentences), began_at, counts, tiers, ranks, share)
 

@@ -53,8 +53,6 @@ class Rank:
     batch_grew_at: float = NEVER
     waiting: int | None = None
     waiting_since: float | None = None
-    accept_rate: float | None = None
-    """The share of drafted tokens that speculative decoding has lately accepted."""
     transferring: int = 0
     transferring_since: float | None = None
     """Since when its transfer queues have held requests and never shrunk."""

@@ -1,7 +1,6 @@
 """Whether an engine may be sent a request that is more than a canary. No I/O and no clock."""
 
 from collections.abc import Sequence
-from statistics import fmean
 from typing import NamedTuple
 
 from .assessment import Assessment, HealthReason, State
@@ -27,12 +26,10 @@ def probe_window(views: Sequence[RankView], assessment: Assessment) -> ProbeWind
     facts, state = views[0].facts, assessment.state
     works = state is State.HEALTHY or (state is State.BUSY and assessment.reason in _UNDER_LOAD)
     safe = not facts.says_paused and all(canary_is_safe(v, after_restart=False) for v in views)
-    rates = [rank.accept_rate for rank in facts.ranks.values() if rank.accept_rate]
     return ProbeWindow(
         is_open=works and safe and facts.has_served,
         out=state in (State.WEDGED, State.DOWN, State.STARTING),
         weights=(facts.launched_at, latest_weight_update(facts.traffic.admin_calls)),
         dp_ranks=tuple(facts.ranks),
-        accept_rate=fmean(rates) if rates else None,
         healthy=state is State.HEALTHY,
     )

@@ -131,7 +131,7 @@ def _note_queues(rank: Rank, load: Load, before: Load | None, now: float) -> Non
     rank.waiting_since = (rank.waiting_since or now) if load.waiting else None
     if before and (load.running or 0) > (before.running or 0):
         rank.batch_grew_at = now
-    rank.running, rank.waiting, rank.accept_rate = load.running, load.waiting, load.accept_rate
+    rank.running, rank.waiting = load.running, load.waiting
     if beat and load.waiting == 0 and sent is not None and now > sent + 0.25:
         rank.canary_admitted_at = rank.canary_admitted_at or now
     # A canary passes through the transfer queues too, and must not seem to be a transfer.
