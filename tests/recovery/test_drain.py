@@ -22,7 +22,9 @@ from support.waiting import eventually
 
 async def wait_for_drain(engine):
     """Return once the drain has polled a few times, or has been skipped."""
-    await eventually(lambda: engine.traffic_reads > 3 or engine.backend.restarts or engine.flushes)
+    await eventually(
+        lambda: engine.traffic_reads > 3 or engine.restarter.restarts or engine.flushes
+    )
 
 
 @pytest.mark.parametrize(
@@ -44,7 +46,7 @@ async def test_a_restart_waits_for_a_request_that_may_finish(tmp_path, assessmen
         engine.requests.append(open_one())
         rig.recovery.restart("a")
         await wait_for_drain(engine)
-        assert engine.held and not engine.backend.restarts
+        assert engine.held and not engine.restarter.restarts
         engine.requests.clear()
         await rig.wait_event("a", "restart_done")
 
@@ -70,7 +72,7 @@ async def test_a_restart_does_not_wait_for_a_request_that_is_stuck(tmp_path, ass
         rig["a"].requests.append(open_request(age))
         rig.recovery.restart("a")
         await wait_for_drain(rig["a"])
-        assert rig["a"].backend.restarts == 1
+        assert rig["a"].restarter.restarts == 1
 
 
 async def test_the_wait_ends_when_the_engine_wedges(tmp_path):
@@ -78,7 +80,7 @@ async def test_the_wait_ends_when_the_engine_wedges(tmp_path):
         rig["a"].requests.append(open_request())
         rig.recovery.restart("a")
         await wait_for_drain(rig["a"])
-        assert not rig["a"].backend.restarts
+        assert not rig["a"].restarter.restarts
         rig["a"].become(WEDGED)
         await rig.wait_event("a", "restart_done")
 
@@ -98,6 +100,6 @@ async def test_a_server_that_waits_for_its_peer_is_drained_only_until_the_peer_f
         rig["a"].requests.append(open_request(age=100))
         rig.recovery.restart("b")
         await wait_for_drain(rig["a"])
-        assert not rig["a"].backend.restarts
+        assert not rig["a"].restarter.restarts
         rig["b"].become(WEDGED)
         await rig.wait_event("a", "restart_done")

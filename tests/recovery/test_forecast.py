@@ -24,7 +24,7 @@ STALLED = {"state": State.WEDGED, "stalled_for": 20}
         (STALLED, (900,), {"max_restarts": 1}, None, "budget is spent"),
         (STALLED, (900,), {"max_restarts": 1, "window": 950}, 99, "if the stall reaches"),
         (STALLED | {"history_saved": False}, (), {"require_history": True}, None, "history"),
-        (STALLED | {"has_backend": False}, (), {}, None, "No way to restart"),
+        (STALLED | {"has_restarter": False}, (), {}, None, "No way to restart"),
         ({"state": State.HEALTHY}, (), {}, None, "nothing to do"),
     ],
 )

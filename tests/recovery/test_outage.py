@@ -43,7 +43,7 @@ def test_a_restart_is_split_from_the_last_token_to_the_next(timed):
     timed.traffic = Traffic((request(90),), last_output=100)
     timed.see(WEDGED, 108, stalled_for=7)
     timed.timer.restart_began(decided_at=110, now=113)
-    timed.see(STARTING, 114)  # The child backend reports the launch before it kills.
+    timed.see(STARTING, 114)  # The child restarter reports the launch before it kills.
     timed.timer.old_engine_ended(117)
     assert timed.timer.restart_succeeded(417) == (
         "The outage lasted 317.0s: 8.0s to find the fault, 2.0s waiting, "

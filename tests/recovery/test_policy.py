@@ -59,7 +59,7 @@ def after(*times):
         ),
         (PROVEN | {"supervisor": SupervisorStatus.STOPPED}, RestartHistory(), "stopped_on_purpose"),
         (PROVEN | {"restartable": False}, RestartHistory(), "fault_elsewhere"),
-        (PROVEN | {"has_backend": False}, RestartHistory(), "no_way"),
+        (PROVEN | {"has_restarter": False}, RestartHistory(), "no_restarter"),
         (PROVEN, RestartHistory().paused(10_001), "paused"),
         (PROVEN, RestartHistory().paused(10_000), "wedged"),
         (PROVEN, after(9941), "backing_off"),
@@ -134,7 +134,7 @@ FAILURES = st.builds(
     down_for=st.sampled_from([0, 500]),
     restartable=USUALLY,
     supervisor=st.sampled_from(SupervisorStatus),
-    has_backend=USUALLY,
+    has_restarter=USUALLY,
     partner_starting=RARELY,
     partner_paused=RARELY,
     history_saved=st.booleans(),
@@ -188,7 +188,7 @@ def test_an_engine_that_is_starting_again_is_awaited_unless_recovery_is_off(
     else:
         situation = replace(situation, supervisor=SupervisorStatus.RESTARTING)
     off = record.gave_up or record.is_paused(10_000) or limits.dry_run
-    expected = situation.has_backend and situation.restartable and not off
+    expected = situation.has_restarter and situation.restartable and not off
     assert restart_coming(situation, record, limits, 10_000) == expected
 
 

@@ -26,7 +26,7 @@ def faults():
 
 async def test_a_passing_error_while_looking_for_the_old_engine_does_not_fail_the_restart(tmp_path):
     async with running(tmp_path) as rig:
-        rig["a"].backend.is_hook = True
+        rig["a"].restarter.is_hook = True
         rig["a"].processes = (Process(*[NO_DESCRIPTORS] * 3, ProcessStatus.DEAD),)
         rig.recovery.restart("a")
         await eventually(lambda: not rig["a"].assessment.ready, 5)
@@ -37,7 +37,7 @@ async def test_a_passing_error_while_looking_for_the_old_engine_does_not_fail_th
 
 async def test_a_passing_error_while_killing_the_old_engine_does_not_fail_the_restart(tmp_path):
     async with running(tmp_path) as rig:
-        rig["a"].backend.action = lambda replacement: replacement.kill_old()
+        rig["a"].restarter.action = lambda replacement: replacement.kill_old()
         rig["a"].processes = (Process(*[NO_DESCRIPTORS] * 3, ProcessStatus.DEAD),)
         rig.recovery.restart("a")
         await rig.wait_event("a", "restart_done")
@@ -45,7 +45,7 @@ async def test_a_passing_error_while_killing_the_old_engine_does_not_fail_the_re
 
 async def test_a_bug_fails_the_restart_so_that_the_next_outage_is_paged(tmp_path, faults):
     async with running(tmp_path, dry_run=True) as rig:
-        rig["a"].backend.is_hook = True
+        rig["a"].restarter.is_hook = True
         rig["a"].processes = (Process(KeyError("a bug")),)
         rig.recovery.restart("a")
         await rig.wait_until_done("a")
@@ -56,7 +56,7 @@ async def test_a_bug_fails_the_restart_so_that_the_next_outage_is_paged(tmp_path
 
 async def test_a_bug_in_one_member_leaves_the_other_to_recover(tmp_path, faults):
     async with running(tmp_path, "ab") as rig:
-        rig["b"].backend.is_hook = True
+        rig["b"].restarter.is_hook = True
         rig["b"].processes = (Process(KeyError("a bug")),)
         rig.recovery.restart("a")
         await rig.wait_event("b", "restart_failed")
@@ -92,7 +92,7 @@ async def test_a_bug_before_the_action_is_logged_and_ends_the_hold(tmp_path, fau
 
 async def test_a_bug_in_asking_the_supervisor_does_not_block_restarts(tmp_path, faults):
     async with running(tmp_path) as rig:
-        rig["a"].backend.supervision = bug
+        rig["a"].restarter.supervision = bug
         rig["a"].become(WEDGED)
         await rig.wait_event("a", "restart_done")
         assert "KeyError" in faults()
@@ -118,7 +118,7 @@ async def test_only_connections_from_before_the_old_engine_was_gone_are_cut(tmp_
                 await eventually(lambda: not engine.assessment.ranks, 5)
             times["ending"] = time.monotonic()
 
-        engine.backend.is_hook, engine.backend.action = True, hook
+        engine.restarter.is_hook, engine.restarter.action = True, hook
         times["failed"] = time.monotonic()
         engine.become(DOWN if known_gone == "before" else WEDGED)
         await rig.wait_event("a", "restart_done")

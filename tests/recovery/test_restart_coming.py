@@ -34,11 +34,11 @@ async def test_a_restart_is_coming_while_the_policy_only_waits(tmp_path):
 
 async def test_none_is_coming_for_an_engine_stopped_on_purpose_until_it_starts(tmp_path):
     async with running(tmp_path) as rig:
-        rig["a"].backend.supervisor = SupervisorStatus.STOPPED
+        rig["a"].restarter.supervisor = SupervisorStatus.STOPPED
         rig["a"].become(DOWN)
         await rig.wait_decision("a", "stopped_on_purpose")
         assert not rig.recovery.restart_coming("a")
-        rig["a"].backend.supervisor = SupervisorStatus.RUNNING
+        rig["a"].restarter.supervisor = SupervisorStatus.RUNNING
         rig["a"].become(IDLE)
         await eventually(lambda: rig.recovery.restart_coming("a"), 5)
 
@@ -89,16 +89,16 @@ async def test_none_is_coming_when_the_policy_declines(tmp_path, assessment, set
 
 async def test_a_member_whose_last_restart_failed_is_not_held_while_its_partner_loads(tmp_path):
     async with running(tmp_path, "ab", max_restarts=1) as rig:
-        rig["b"].backend.action = refuse
+        rig["b"].restarter.action = refuse
         rig["b"].become(WEDGED)
         await rig.wait_event("b", "restart_failed")
         assert rig["a"].held and rig.recovery.restart_coming("a")
         assert not rig["b"].held and not rig.recovery.restart_coming("b")
 
 
-async def test_none_is_coming_for_a_member_without_a_backend(tmp_path):
+async def test_none_is_coming_for_a_member_without_a_restarter(tmp_path):
     async with running(tmp_path, "ab") as rig:
-        rig.recovery.engines["b"].backend = None
+        rig.recovery.engines["b"].restarter = None
         rig.recovery.restart("a")
         await rig.wait_event("a", "restart_done")
         assert not rig.recovery.restart_coming("b")

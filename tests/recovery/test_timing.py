@@ -29,7 +29,7 @@ async def test_a_restart_exports_its_phases_and_its_load_time_is_kept(tmp_path):
 
         await asyncio.sleep(0)
         assert rig.recovery.load_time("a") is None
-        rig["a"].backend.action, began = slow_stop, time.monotonic()
+        rig["a"].restarter.action, began = slow_stop, time.monotonic()
         rig["a"].become(WEDGED)
         await rig.wait_event("a", "restart_done")
         await asyncio.sleep(0.6)
@@ -50,7 +50,7 @@ async def test_a_restart_exports_its_phases_and_its_load_time_is_kept(tmp_path):
 @pytest.mark.slow
 async def test_a_groups_load_time_runs_from_the_first_end_until_the_last_serves(tmp_path):
     async with running(tmp_path, "ab") as rig:
-        rig["b"].backend.action = slow_stop
+        rig["b"].restarter.action = slow_stop
         rig.recovery.restart("a")
         await rig.wait_event("a", "restart_done")
         rig["a"].become(IDLE)
@@ -63,7 +63,7 @@ async def test_a_groups_load_time_runs_from_the_first_end_until_the_last_serves(
 
 async def test_a_hook_that_replaced_nothing_teaches_no_load_time(tmp_path):
     async with running(tmp_path) as rig:
-        rig["a"].backend.is_hook = True
+        rig["a"].restarter.is_hook = True
         rig["a"].become(WEDGED)
         await rig.wait_event("a", "restart_done")
         rig["a"].become(IDLE)

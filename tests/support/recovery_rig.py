@@ -40,7 +40,7 @@ def open_request(age=0.0):
     return OpenRequest(time.monotonic() - age, None, True, False, None, 100, False)
 
 
-class Backend(Restarter):
+class CountingRestarter(Restarter):
     """Counts restarts. `action` is what a restart does; by default it does nothing."""
 
     name = "stand_in"
@@ -68,7 +68,7 @@ class Engine:
 
     def __init__(self, name, on_change):
         self.name, self._on_change = name, on_change
-        self.backend = Backend()
+        self.restarter = self.backend = CountingRestarter()
         self.assessment = STARTING
         self.processes, self.requests, self.abandoned = (), [], []
         self.held = self.spiking = False
@@ -201,7 +201,7 @@ class Rig:
         metrics = RecoveryMetrics(self.registry)
         self.recovery = Recovery(handles, settings, state_dir, metrics, self._on_event)
         for name, engine in self.engines.items():
-            self.recovery.engines[name].backend = engine.backend
+            self.recovery.engines[name].restarter = engine.restarter
             engine.processes = (Process("running"),)
             engine.become(IDLE)
 

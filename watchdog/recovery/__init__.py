@@ -1,1 +1,1 @@
-"""Restarts failed engines: `policy` decides when, and a module of `backends` does it."""
+"""Restarts failed engines: `policy` decides when, and one of the `restarters` does it."""

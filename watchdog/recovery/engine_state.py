@@ -1,4 +1,4 @@
-"""One engine as recovery sees it: its backend, its supervisor and the limits on its traffic."""
+"""One engine as recovery sees it: its restarter, its supervisor and the limits on its traffic."""
 
 import asyncio
 import contextlib
@@ -21,8 +21,8 @@ from .outage_timer import OutageTimer
 from .policy import FAILED_STATES, Decision, DecisionReason, SupervisorStatus
 from .replacement import POLL
 from .restarters.base import Restarter, Supervision
-from .restarters.child import ChildBackend
-from .restarters.selection import build_backend
+from .restarters.child import ChildRestarter
+from .restarters.selection import build_restarter
 from .settings import RecoverySettings
 
 log = structlog.get_logger()
@@ -77,12 +77,18 @@ class EngineRecovery:
         self.reconfigure(engine)
 
     def reconfigure(self, engine: EngineHandles) -> None:
-        """Build the restart backend from these handles' settings."""
+        """Build the restarter from these handles' settings."""
         self.engine = engine
         log_file = self._state_dir / f"restart-{engine.name}.log"
-        self.backend: Restarter | None = (
-            ChildBackend(engine.child) if engine.child else build_backend(engine.restart, log_file)
+        self.restarter: Restarter | None = (
+            ChildRestarter(engine.child)
+            if engine.child
+            else build_restarter(engine.restart, log_file)
         )
+
+    @property
+    def backend(self) -> Restarter | None:
+        return self.restarter
 
     @property
     def assessment(self) -> Assessment:
@@ -150,21 +156,21 @@ class EngineRecovery:
         interval = _POLL_WHEN_READY if self.assessment.ready else _POLL_WHEN_NOT_READY
         outdated = self.failed_since is not None and self._polled_at < self.failed_since
         due = outdated or now - self._polled_at >= interval
-        if self.backend and due and (self._poll is None or self._poll.done()):
-            self._poll = self.spawn(self._poll_supervisor(self.backend))
-        return not (self.backend and outdated)
+        if self.restarter and due and (self._poll is None or self._poll.done()):
+            self._poll = self.spawn(self._poll_supervisor(self.restarter))
+        return not (self.restarter and outdated)
 
-    async def _poll_supervisor(self, backend: Restarter) -> None:
+    async def _poll_supervisor(self, restarter: Restarter) -> None:
         began = time.monotonic()
         found = Supervision()
         try:
             with contextlib.suppress(RestartError, OSError):
-                found = await asyncio.wait_for(backend.supervision(), _POLL_TIMEOUT)
+                found = await asyncio.wait_for(restarter.supervision(), _POLL_TIMEOUT)
         except Exception as error:  # The poll must end, because decisions wait for it.
             self.explain(error)
         monitor, known = self.engine.monitor, self.supervision.instance
         state = monitor.assessment.state
-        if backend.always_restarts_dead_engine and state is State.DOWN:
+        if restarter.always_restarts_dead_engine and state is State.DOWN:
             found = Supervision(SupervisorStatus.RESTARTING)
         if not self.acting:
             died_starting = found.status is SupervisorStatus.DEAD and state is State.STARTING

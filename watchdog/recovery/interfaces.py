@@ -83,7 +83,7 @@ class EngineHandles:
     fault_behind: Callable[[], Fault | None]
     """For a router, where an engine behind it corrupts data."""
     child: Child | None = None
-    """Set under the `run` command, where it replaces any backend that `restart` names."""
+    """Set under the `run` command, where it replaces any restarter that `restart` names."""
     culprits_found: Callable[[], int] = int
     """How many requests are refused now because they made this engine fail."""
 
@@ -94,7 +94,7 @@ class EventKind(StrEnum):
     RESTART_STARTED = "restart_started"
     """Sent for all members of a group at once. `RECOVERED` or `RESTART_FAILED` always follows."""
     RESTART_DONE = "restart_done"
-    """The backend's action has succeeded, but the engine has not yet been seen to serve."""
+    """The restarter's action has succeeded, but the engine has not yet been seen to serve."""
     RESTART_FAILED = "restart_failed"
     """The action failed, hung or was never run, or the engine did not recover after it."""
     RECOVERED = "recovered"

@@ -29,7 +29,7 @@ class DecisionReason(StrEnum):
     NOTHING_WRONG = "nothing_wrong"
     STARTING = "starting"
     UNDER_WAY = "under_way"
-    NO_BACKEND = "no_way"
+    NO_RESTARTER = "no_restarter"
     PAUSED = "paused"
     SUPERVISOR_RESTARTING = "supervisor_restarting"
     STOPPED_ON_PURPOSE = "stopped_on_purpose"
@@ -68,7 +68,7 @@ class Situation:
     down_for: float = 0.0
     restartable: bool = True
     supervisor: SupervisorStatus = SupervisorStatus.UNKNOWN
-    has_backend: bool = True
+    has_restarter: bool = True
     under_way: bool = False
     """An action on this engine or its group has not ended."""
     partner_starting: bool = False
@@ -173,9 +173,9 @@ def _vetoes(
 
 def _restart_vetoes(situation: Situation, history: RestartHistory) -> _Vetoes:
     """The vetoes that apply to a restart, but not to the milder remedies."""
-    if not situation.has_backend:
+    if not situation.has_restarter:
         summary = "No way to restart is configured, so nothing is done."
-        yield _Effect.DISABLES, DecisionReason.NO_BACKEND, summary
+        yield _Effect.DISABLES, DecisionReason.NO_RESTARTER, summary
     if history.gave_up and situation.state in FAILED_STATES:
         summary = "Restarts did not help, so no more are tried."
         yield _Effect.DISABLES, DecisionReason.GAVE_UP, summary

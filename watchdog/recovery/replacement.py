@@ -75,7 +75,7 @@ def _mib_of_unknown_owner(gpu: Gpu) -> float:
 
 
 class Replacement:
-    """Backends act through it. It tells the monitor of a launch once the old engine is gone.
+    """Restarters act through it. It tells the monitor of a launch once the old engine is gone.
 
     A hook that exits with 0 may have changed nothing. Calling that engine `starting` would hide
     its wedge for the whole start-up limit.
@@ -98,7 +98,7 @@ class Replacement:
         self.gone_at = self.began_at if self._before.state is State.DOWN else None
         """When the old engine was first known to be gone."""
         self.stopped_at: float | None = None
-        """When a backend that stops the old engine itself had done so, and begun the new one."""
+        """When a restarter that stops the old engine itself had done so, and begun the new one."""
 
     @property
     def ended_at(self) -> float | None:

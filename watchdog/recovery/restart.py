@@ -16,7 +16,7 @@ from .restarters.base import Supervision
 from .settings import RecoverySettings, Remedy
 
 _OVERRUN = 35.0
-"""Backends enforce `restart.timeout` themselves. One that takes this much longer is cancelled."""
+"""Restarters enforce `restart.timeout` themselves. One that takes this much longer is cancelled."""
 
 
 class Restart:
@@ -30,7 +30,7 @@ class Restart:
         metrics: RecoveryMetrics,
     ) -> None:
         self._cause = cause
-        self._group = [target for target in group if target.backend]
+        self._group = [target for target in group if target.restarter]
         self._names = [target.name for target in self._group]
         self._decision = decision
         self._settings = settings
@@ -118,13 +118,13 @@ class Restart:
         await self._history.update(self._names, lambda old: old.ended(time.monotonic()))
 
     async def _act(self, target: EngineRecovery, replacement: Replacement) -> bool:
-        backend, engine = target.backend, target.engine
-        assert backend is not None
+        restarter, engine = target.restarter, target.engine
+        assert restarter is not None
         self._metrics.last_restart.labels(engine.name).set_to_current_time()
-        watching = target.spawn(replacement.watch_old_engine()) if backend.is_hook else None
+        watching = target.spawn(replacement.watch_old_engine()) if restarter.is_hook else None
         try:
             async with asyncio.timeout(engine.restart.timeout + _OVERRUN):
-                done = await backend.restart(replacement)
+                done = await restarter.restart(replacement)
         except Exception as error:
             self._fail(target, error, RestartOutcome.FAILED)
             return False
@@ -132,14 +132,14 @@ class Restart:
             if watching:
                 watching.cancel()
         target.supervision = Supervision()
-        if not backend.is_hook:
+        if not restarter.is_hook:
             replacement.stopped_at = time.monotonic()
         if not replacement.launch_reported:
-            if replacement.old_engine_gone or not backend.is_hook:
+            if replacement.old_engine_gone or not restarter.is_hook:
                 replacement.launched()
             else:
                 engine.monitor.reprobe()
-        if not backend.is_hook:
+        if not restarter.is_hook:
             engine.relay.abandon(replacement.gone_at or time.monotonic())
         target.emit(EventKind.RESTART_DONE, f"Restarted {engine.name}: {done}.")
         return True
@@ -149,7 +149,7 @@ class Restart:
     ) -> None:
         try:
             await replacement.wait_until_recovered(
-                by_hook=bool(target.backend and target.backend.is_hook)
+                by_hook=bool(target.restarter and target.restarter.is_hook)
             )
         except Exception as error:
             target.outage.old_engine_ended(replacement.ended_at or time.monotonic())

@@ -27,7 +27,7 @@ from .policy import (
 )
 from .remedies.engine_remedies import Remedies
 from .restart import Restart
-from .restarters.k8s_liveness import LivenessBackend
+from .restarters.k8s_liveness import LivenessRestarter
 from .settings import RecoverySettings, Remedy
 
 MAX_PAUSE = 7 * 86400.0
@@ -98,7 +98,7 @@ class Recovery:
     def reconfigure(self, settings: RecoverySettings, engines: Sequence[EngineHandles]) -> None:
         self.settings = settings
         for engine in engines:
-            # A backend can hold state, such as a failing probe, so an unchanged one is kept.
+            # A restarter can hold state, such as a failing probe, so an unchanged one is kept.
             if engine.restart != self.engines[engine.name].engine.restart:
                 self.engines[engine.name].reconfigure(engine)
 
@@ -137,7 +137,7 @@ class Recovery:
         target, history, now = self.engines[name], self.history.records[name], time.monotonic()
         paused = history.is_paused(now)
         return {
-            "restarter": target.backend.name if target.backend else None,
+            "restarter": target.restarter.name if target.restarter else None,
             "decision": target.decision.summary,
             "decision_code": target.decision.reason,
             "restart_in": target.restart_in,
@@ -171,7 +171,7 @@ class Recovery:
 
     def restart(self, name: str) -> None:
         target = self.engines[name]
-        if target.backend is None:
+        if target.restarter is None:
             raise UserError(f"no way to restart {name} is configured")
         if any(member.acting for member in self._group(target)):
             raise UserError(f"{name} is already being restarted")
@@ -187,8 +187,8 @@ class Recovery:
         self._wake.set()
 
     def answer_liveness_probe(self, name: str) -> bool:
-        backend = self.engines[name].backend
-        return backend.probe() if isinstance(backend, LivenessBackend) else True
+        restarter = self.engines[name].restarter
+        return restarter.probe() if isinstance(restarter, LivenessRestarter) else True
 
     # The steps of the loop in `run`.
 
@@ -232,7 +232,7 @@ class Recovery:
             down_for=now - (target.failed_since or now),
             restartable=assessment.restartable,
             supervisor=target.supervision.status,
-            has_backend=target.backend is not None,
+            has_restarter=target.restarter is not None,
             under_way=any(member.acting for member in (target, *partners)),
             partner_starting=any(each.assessment.state is State.STARTING for each in partners),
             partner_paused=any(records[each.name].is_paused(now) for each in partners),

@@ -84,7 +84,7 @@ class RestartWebhookSettings(Section):
 
 
 class RestartSettings(Section):
-    """How to restart one engine. Give at most one backend; with none, the watchdog only reports."""
+    """How to restart one engine. Give at most one way; with none, the watchdog only reports."""
 
     command: Command | None = None
     """A command that replaces the engine; it runs without a shell."""
@@ -104,9 +104,9 @@ class RestartSettings(Section):
     """How long `run`, when it is told to stop, waits for the engine before it kills it."""
 
     @model_validator(mode="after")
-    def _one_backend(self) -> Self:
-        backends = ("command", "systemd", "docker", "kubernetes", "webhook")
-        given = [backend for backend in backends if getattr(self, backend) is not None]
+    def _one_restarter(self) -> Self:
+        restarters = ("command", "systemd", "docker", "kubernetes", "webhook")
+        given = [restarter for restarter in restarters if getattr(self, restarter) is not None]
         if len(given) > 1:
             raise ValueError(f"give one way to restart, not {' and '.join(given)}")
         return self

@@ -1,1 +1,1 @@
-"""The restart backends, one in each module."""
+"""The ways to restart an engine, one in each module."""

@@ -1,4 +1,4 @@
-"""The interface that every restart backend implements."""
+"""The interface that every restarter implements."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass

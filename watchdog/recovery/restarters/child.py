@@ -9,7 +9,7 @@ from ..replacement import Replacement
 from .base import Restarter, Supervision
 
 
-class ChildBackend(Restarter):
+class ChildRestarter(Restarter):
     name = "child"
 
     def __init__(self, child: Child) -> None:

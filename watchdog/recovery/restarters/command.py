@@ -22,7 +22,7 @@ MAX_LOG_BYTES = 16 * 1024 * 1024
 _TAIL_BYTES = 2000
 
 
-class CommandBackend(Restarter):
+class CommandRestarter(Restarter):
     """The command may start the engine in the background, or even `exec` it.
 
     So it runs in a session of its own and writes to a file. With a pipe, the watchdog would wait

@@ -14,7 +14,7 @@ from .http import call, error_message
 _QUERY_TIMEOUT = 10.0
 
 
-class DockerBackend(Restarter):
+class DockerRestarter(Restarter):
     """Makes one `restart` call, which Docker completes even if the watchdog dies meanwhile.
 
     A `kill` and a `start` would lose a container that was run with `--rm`.

@@ -9,7 +9,7 @@ from ..replacement import POLL, Replacement
 from .base import Restarter
 
 
-class LivenessBackend(Restarter):
+class LivenessRestarter(Restarter):
     """The probe fails only until the old engine has gone, or the new one would be killed too."""
 
     name = "kubernetes_liveness"

@@ -18,7 +18,7 @@ _CALL_TIMEOUT = 10.0
 _GRANT = "Bind the service account to a Role with the verbs get and delete on this pod."
 
 
-class PodBackend(Restarter):
+class PodRestarter(Restarter):
     name = "kubernetes_delete_pod"
     is_hook = True
 

@@ -1,26 +1,29 @@
-"""Builds the restart backend that the settings name."""
+"""Builds the restarter that the settings name."""
 
 from pathlib import Path
 
 from ..settings import RestartSettings
 from .base import Restarter
-from .command import CommandBackend
-from .docker import DockerBackend
-from .k8s_liveness import LivenessBackend
-from .k8s_pod import PodBackend
-from .systemd import SystemdBackend
-from .webhook import WebhookBackend
+from .command import CommandRestarter
+from .docker import DockerRestarter
+from .k8s_liveness import LivenessRestarter
+from .k8s_pod import PodRestarter
+from .systemd import SystemdRestarter
+from .webhook import WebhookRestarter
 
 
-def build_backend(settings: RestartSettings, log_file: Path) -> Restarter | None:
+def build_restarter(settings: RestartSettings, log_file: Path) -> Restarter | None:
     if settings.command is not None:
-        return CommandBackend(settings.command, log_file)
+        return CommandRestarter(settings.command, log_file)
     if settings.systemd is not None:
-        return SystemdBackend(settings.systemd)
+        return SystemdRestarter(settings.systemd)
     if settings.docker is not None:
-        return DockerBackend(settings.docker)
+        return DockerRestarter(settings.docker)
     if settings.webhook is not None:
-        return WebhookBackend(settings.webhook)
+        return WebhookRestarter(settings.webhook)
     if (kubernetes := settings.kubernetes) is not None:
-        return LivenessBackend() if kubernetes.method == "liveness" else PodBackend(kubernetes)
+        return LivenessRestarter() if kubernetes.method == "liveness" else PodRestarter(kubernetes)
     return None
+
+
+build_backend = build_restarter

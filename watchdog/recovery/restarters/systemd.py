@@ -27,7 +27,7 @@ _STATUS = {
 }
 
 
-class SystemdBackend(Restarter):
+class SystemdRestarter(Restarter):
     """Kills the unit with SIGKILL, and then starts it.
 
     `systemctl restart` would wait out SIGTERM, and after a kill it could hit the engine that

@@ -13,7 +13,7 @@ from .http import call, unreachable
 _SERVICE = "the restart webhook"
 
 
-class WebhookBackend(Restarter):
+class WebhookRestarter(Restarter):
     name = "webhook"
     is_hook = True
 

@@ -11,8 +11,8 @@ from unittest.mock import AsyncMock
 import pytest
 
 from sglang_watchdog.recovery.errors import RestartError
-from sglang_watchdog.recovery.restarters.docker import DockerBackend
-from sglang_watchdog.recovery.restarters.systemd import SystemdBackend
+from sglang_watchdog.recovery.restarters.docker import DockerRestarter
+from sglang_watchdog.recovery.restarters.systemd import SystemdRestarter
 from sglang_watchdog.recovery.settings import DockerSettings, RestartSettings, SystemdSettings
 from sglang_watchdog.service.doctor import check_restart
 from support.product import Product
@@ -80,7 +80,7 @@ def systemctl(monkeypatch):
 
 async def restart_unit():
     replacement = SimpleNamespace(deadline=time.monotonic() + 60, wait_until_released=AsyncMock())
-    await SystemdBackend(SystemdSettings(unit="sglang.service")).restart(replacement)
+    await SystemdRestarter(SystemdSettings(unit="sglang.service")).restart(replacement)
 
 
 @pytest.mark.parametrize(
@@ -141,15 +141,15 @@ def container(status, policy="no", error=""):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["docker", "webhook"])
-def test_a_service_is_asked_once(backend):
+@pytest.mark.parametrize("restarter", ["docker", "webhook"])
+def test_a_service_is_asked_once(restarter):
     with Receiver(default=container("running")) as service, Simulator() as engine:
         settings = {
             "docker": {"container": "sglang", "host": service.url},
             "webhook": {"url": f"{service.url}/hook", "token": "hook-token"},
         }
         with Product(
-            engine.url, *QUICK, config={"restart": {backend: settings[backend]}}
+            engine.url, *QUICK, config={"restart": {restarter: settings[restarter]}}
         ) as product:
             product.wait_state("healthy")
             engine.wedge()
@@ -157,7 +157,7 @@ def test_a_service_is_asked_once(backend):
             engine.restart()
             product.wait_metric("restarts_total", 1, outcome="recovered")
     (post,) = [request for request in service.requests if request.method == "POST"]
-    if backend == "docker":
+    if restarter == "docker":
         assert post.path == "/containers/sglang/restart?t=0&signal=SIGKILL"
     else:
         assert (post.json["engine"], post.headers["authorization"]) == (
@@ -180,7 +180,7 @@ def test_a_service_is_asked_once(backend):
 async def test_dockers_own_supervision_is_respected(reply, status):
     with Receiver(reply) as docker:
         assert (
-            await DockerBackend(DockerSettings(container="c", host=docker.url)).supervision()
+            await DockerRestarter(DockerSettings(container="c", host=docker.url)).supervision()
         ).status == status
 
 
@@ -193,11 +193,11 @@ async def test_permission_is_checked_without_touching_the_container(answer, allo
     assert (check.level == "ok") == allowed and "/sglang/" not in docker.requests[1].path
 
 
-@pytest.mark.parametrize("backend", ["docker", "webhook"])
-async def test_a_service_that_is_down_is_named_without_its_url(backend):
+@pytest.mark.parametrize("restarter", ["docker", "webhook"])
+async def test_a_service_that_is_down_is_named_without_its_url(restarter):
     with Receiver() as service:
         url = f"{service.url}/secret-path"
     settings = {"docker": {"container": "c", "host": url}, "webhook": {"url": url}}
-    check = await check_restart(RestartSettings(**{backend: settings[backend]}))
+    check = await check_restart(RestartSettings(**{restarter: settings[restarter]}))
     assert check.level == "error"
     assert ": connection refused" in str(check) and "secret-path" not in str(check)
