@@ -6,7 +6,7 @@ import pytest
 
 from sglang_watchdog.cli.status_output import StatusReply, show_fleet
 from support.product import Product, cli
-from support.receiver import Receiver
+from support.receiver import Receiver, Reply
 from support.simulator import Simulator
 from support.waiting import free_port
 
@@ -69,3 +69,11 @@ def test_a_degraded_engine_is_trouble_and_says_why(fleet, capsys):
     show_fleet([StatusReply("gpu-1:30081", found)])
     shown = capsys.readouterr().out
     assert "gpu-1:30081: troubled." in shown and "  Degraded: 20% of requests fail.\n" in shown
+
+
+def test_a_status_of_another_shape_is_an_error_without_a_traceback(fleet):
+    found = fleet[0].get("/api/status")
+    del found["engines"][0]["recovery"]["restarter"]
+    with Receiver(Reply(body=json.dumps(found).encode())) as other_release:
+        done = cli("status", "--admin", other_release.url)
+    assert done.returncode == 2 and "of another release" in done.stderr

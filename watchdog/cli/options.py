@@ -8,6 +8,7 @@ import typer
 from ..common.durations import parse_duration
 from ..common.errors import UserError
 from ..common.state_dir import find_state_dir
+from ..service.config.sources import load_config
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 StateDir = Annotated[
@@ -35,8 +36,6 @@ def option(metavar: str, text: str) -> Any:
 def state_dir_of(given: Path | None, config: Path | None) -> Path:
     """Take the flag, else the setting, else the only state directory in the default place."""
     if given is None and config is not None:
-        from ..service.config.sources import load_config
-
         given = load_config(config).state_dir
     return find_state_dir(given)
 

@@ -1,7 +1,4 @@
-"""Prints the status of one watchdog, or of a fleet with the trouble first.
-
-A fleet may mix releases, so a field that an earlier release lacks is read with `get`.
-"""
+"""Prints the status of one watchdog, or of a fleet with the trouble first."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,19 +22,11 @@ class Urgency(IntEnum):
     OUT = 0
     UNREACHABLE = 1
     TROUBLED = 2
-    FINE = 3
-
-
-_WORDS = {
-    Urgency.OUT: "out",
-    Urgency.UNREACHABLE: "unreachable",
-    Urgency.TROUBLED: "troubled",
-    Urgency.FINE: "ok",
-}
+    OK = 3
 
 
 def serves(status: dict[str, Any]) -> bool:
-    return all(engine["ready"] or engine.get("covered") for engine in status["engines"])
+    return all(engine["ready"] or engine["covered"] for engine in status["engines"])
 
 
 def urgency(answer: StatusReply) -> Urgency:
@@ -52,23 +41,23 @@ def urgency(answer: StatusReply) -> Urgency:
         or any(receiver["problem"] for receiver in status["receivers"])
         or not all(map(_is_well, status["engines"]))
     )
-    return Urgency.TROUBLED if is_troubled else Urgency.FINE
+    return Urgency.TROUBLED if is_troubled else Urgency.OK
 
 
 def _is_well(engine: dict[str, Any]) -> bool:
-    has_fault = engine.get("degradation") or engine["quality"]["spiking"]
+    has_fault = engine["degradation"] or engine["quality"]["spiking"]
     return bool(engine["ready"]) and engine["state"] != "suspect" and not has_fault
 
 
 def show_fleet(fleet: Sequence[StatusReply]) -> None:
     """A watchdog without trouble gets one line for each engine."""
     levels = [urgency(answer) for answer in fleet]
-    counts = (f"{levels.count(level)} {_WORDS[level]}" for level in Urgency if level in levels)
+    counts = (f"{levels.count(level)} {level.name.lower()}" for level in Urgency if level in levels)
     say(f"Watchdogs: {', '.join(counts)}.")
     for answer, level in zip(fleet, levels, strict=True):
         say()
-        say(f"{answer.admin}: ", word(_WORDS[level]), f". {answer.problem or ''}".rstrip())
-        if answer.status and level is Urgency.FINE:
+        say(f"{answer.admin}: ", word(level.name.lower()), f". {answer.problem or ''}".rstrip())
+        if answer.status and level is Urgency.OK:
             for engine in answer.status["engines"]:
                 _show_state(engine)
         elif answer.status:
@@ -96,7 +85,7 @@ def _show_state(engine: dict[str, Any]) -> None:
 def _show_engine(engine: dict[str, Any]) -> None:
     relay, quality, recovery = engine["relay"], engine["quality"], engine["recovery"]
     _show_state(engine)
-    if degradation := engine.get("degradation"):
+    if degradation := engine["degradation"]:
         say(f"  Degraded: {degradation['summary']}")
     for rank in engine["ranks"] if len(engine["ranks"]) > 1 else ():
         say(f"  DP rank {rank['dp_rank']}: ", word(rank["state"]), f". {rank['reason']}")
@@ -105,12 +94,12 @@ def _show_engine(engine: dict[str, Any]) -> None:
         f"  Traffic: {relay['in_flight']} open, {relay['held']} held; {quality['bad']} bad of "
         f"{quality['responses']} in {window}, in {relay['mode']} mode."
     )
-    if fallback := relay.get("fallback"):
+    if fallback := relay["fallback"]:
         usable = f"It is usable, and has {fallback['in_flight']} of this engine's requests."
         say(f"  Fallback: {fallback['url']}. {fallback['problem'] or usable}")
-    if integrity := engine.get("integrity"):
+    if integrity := engine["integrity"]:
         say(f"  Integrity: {_integrity(integrity)}")
-    for remedy in recovery.get("remedies", ()):
+    for remedy in recovery["remedies"]:
         say(f"  Remedy: {remedy['summary']}")
     # A remedy that holds has just been shown.
     decision = "" if recovery["decision_code"] == "remedy_holds" else f" {recovery['decision']}"
@@ -122,7 +111,7 @@ def _show_engine(engine: dict[str, Any]) -> None:
             f"  Recovery is paused for another {describe_duration(recovery['paused_for'])}. "
             f"{recovery['pause_reason']}"
         )
-    if engine.get("covered"):
+    if engine["covered"]:
         say("  Another engine behind its router serves meanwhile.")
     if recovery["drained"]:
         say("  It is drained; `sglang-watchdog drain --undo` ends that.")

@@ -10,6 +10,8 @@ import typer
 
 from ...common.errors import UserError
 from ...forensics.doctor.flag_checks import Check, Findings, findings_json
+from ...service.config.sources import check_variables, load_admin, load_config
+from ..admin_api import AdminApi
 from ..options import AsJson, ConfigFile, option, seconds
 from ..output import print_json, say, word
 
@@ -26,8 +28,6 @@ def check_config(
     as_json: AsJson = False,
 ) -> None:
     """Check a settings file, the secrets that it names and the environment; start nothing."""
-    from ...service.config.sources import check_variables, load_config
-
     try:
         check_variables(file)
         config = load_config(file)
@@ -62,7 +62,6 @@ def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Check a live engine and this set-up, with a fix for each finding. An error exits with 1."""
-    from ...service.config.sources import load_config
     from ...service.doctor import examine_setup
 
     limit = seconds(timeout, "--timeout")
@@ -76,7 +75,7 @@ def doctor(
     if settings and (any(flags.values()) or all(each.upstream for each in settings.engines)):
         found = asyncio.run(examine_setup(settings, limit))
     else:
-        found = _ask_watchdog(admin, config, limit)
+        found = asyncio.run(_ask_watchdog(AdminApi(*load_admin(config, admin)), limit))
     if as_json:
         print_json(findings_json(found))
     else:
@@ -84,33 +83,14 @@ def doctor(
     raise typer.Exit(int(any(check.level == "error" for _, check in found)))
 
 
-def _ask_watchdog(admin: str | None, config: Path | None, timeout: float) -> Findings:
-    from ...common.http import HttpError, request
-    from ...service.config.sources import load_admin
-
-    url, token = load_admin(config, admin)
-    body = {"timeout": timeout}
+async def _ask_watchdog(api: AdminApi, timeout: float) -> Findings:
+    advice = "; give its --admin, or else --upstream, or a --config that names the engine's URL"
+    body, limit = {"timeout": timeout}, _PATIENCE * timeout
+    answer = await api.call("/api/doctor", body, keys={"checks"}, timeout=limit, advice=advice)
     try:
-        asking = request(
-            "POST", f"{url}/api/doctor", body, timeout=_PATIENCE * timeout, token=token
-        )
-        reply = asyncio.run(asking)
-    except HttpError:
-        raise UserError(
-            f"no watchdog answers at {url}; give its --admin, or else --upstream, or a --config "
-            "that names the engine's URL"
-        ) from None
-    if reply.status in (401, 403, 409) and "detail" in reply.document:
-        hint = "; set SGLANG_WATCHDOG_ADMIN_TOKEN" if reply.status == 401 else ""
-        raise UserError(f"{reply.document['detail']}{hint}")
-    try:
-        checks = reply.document["checks"]
-        return [(each["engine"], msgspec.convert(each, Check)) for each in checks]
+        return [(each["engine"], msgspec.convert(each, Check)) for each in answer["checks"]]
     except (KeyError, TypeError, msgspec.ValidationError):
-        raise UserError(
-            f"{url} is no watchdog's admin listener, or that of an older release "
-            f"(HTTP {reply.status})"
-        ) from None
+        raise UserError(f"{api.url} is no watchdog's admin listener") from None
 
 
 def _print_findings(found: Findings) -> None:
@@ -133,7 +113,6 @@ def send_test_page(
 ) -> None:
     """Send every receiver a test page and its resolve. Exits with 1 if one fails."""
     from ...paging.test_page import try_receivers
-    from ...service.config.sources import load_config
 
     settings = load_config(config, {"webhook": webhook})
     paging = settings.all_paging

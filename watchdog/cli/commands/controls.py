@@ -2,17 +2,20 @@
 
 import asyncio
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from ...common.errors import UserError
+from ...service.config.sources import load_admin
+from ..admin_api import AdminApi, AdminError
 from ..options import AsJson, ConfigFile, Engine, seconds
 from ..output import print_json, say
 from ..status_output import StatusReply, serves, show_fleet, show_status, urgency
 
 FLEET_AT_ONCE = 64
 FLEET_TIME_LIMIT = 10.0
+_STATUS_KEYS = {"engines", "receivers", "store"}
 
 Admin = Annotated[
     str | None,
@@ -30,74 +33,58 @@ Admins = Annotated[
 ]
 
 
-def _call(
-    admin: str | None, config: Path | None, path: str, body: dict[str, Any] | None = None
-) -> dict[str, Any]:
-    from ...common.http import HttpError, request
-    from ...service.config.sources import load_admin
-
-    url, token = load_admin(config, admin)
-    method = "GET" if body is None else "POST"
-    try:
-        reply = asyncio.run(request(method, url + path, body, timeout=30, token=token))
-    except HttpError:
-        raise UserError(f"no watchdog answers at {url}; give --admin or --config") from None
-    if reply.status == 200 and "engines" in reply.document:
-        return reply.document
-    stranger = f"{url} is no watchdog's admin listener (HTTP {reply.status})"
-    hint = "; set SGLANG_WATCHDOG_ADMIN_TOKEN" if reply.status == 401 else ""
-    raise UserError(f"{reply.document.get('detail', stranger)}{hint}")
-
-
 def status(admin: Admins = None, config: ConfigFile = None, as_json: AsJson = False) -> None:
     """Show each engine's state and the reason. Exits with 1 if one that is needed is out."""
-    if admin and len(admin) > 1:
-        fleet = sorted(_ask_fleet(admin, config), key=urgency)
+    try:
+        all_serve = _show(admin or [], config, as_json)
+    except KeyError as missing:
+        problem = f"a watchdog's status has no {missing}, so it is of another release than this"
+        raise UserError(f"{problem} command; upgrade it, or give --json") from None
+    raise typer.Exit(0 if all_serve else 1)
+
+
+def _show(admins: list[str], config: Path | None, as_json: bool) -> bool:
+    if len(admins) > 1:
+        fleet = sorted(asyncio.run(_ask_fleet(admins, config)), key=urgency)
         if as_json:
             print_json({"watchdogs": fleet})
         else:
             show_fleet(fleet)
-        raise typer.Exit(0 if all(each.status and serves(each.status) for each in fleet) else 1)
-    found = _call(admin[0] if admin else None, config, "/api/status")
-    if as_json:
-        print_json(found)
-    else:
-        show_status(found)
-    raise typer.Exit(0 if serves(found) else 1)
+        return all(each.status and serves(each.status) for each in fleet)
+    api = AdminApi(*load_admin(config, admins[0] if admins else None))
+    found = asyncio.run(api.call("/api/status", keys=_STATUS_KEYS))
+    (print_json if as_json else show_status)(found)
+    return serves(found)
 
 
-def _ask_fleet(admins: list[str], config: Path | None) -> list[StatusReply]:
+async def _ask_fleet(admins: list[str], config: Path | None) -> list[StatusReply]:
     """The status needs no token, so none is sent around the fleet."""
-    from ...common.http import HttpError, request
-    from ...service.config.sources import load_admin
-
     urls = dict.fromkeys(load_admin(config, admin)[0] for admin in admins)
     slots = asyncio.Semaphore(FLEET_AT_ONCE)
 
     async def ask(url: str) -> StatusReply:
-        admin = url.removeprefix("http://")
+        admin, api = url.removeprefix("http://"), AdminApi(url)
         try:
             async with slots:
-                reply = await request("GET", f"{url}/api/status", timeout=FLEET_TIME_LIMIT)
-        except HttpError as error:
-            return StatusReply(admin, problem=f"No watchdog answers: {error}.")
-        if reply.status == 200 and {"engines", "receivers", "store"} <= reply.document.keys():
-            return StatusReply(admin, reply.document)
-        return StatusReply(
-            admin, problem=f"It is no watchdog's admin listener (HTTP {reply.status})."
-        )
+                found = await api.call(
+                    "/api/status", keys=_STATUS_KEYS, timeout=FLEET_TIME_LIMIT, advice=""
+                )
+        except AdminError as error:
+            return StatusReply(admin, problem=f"{error}.")
+        return StatusReply(admin, found)
 
-    async def ask_all() -> list[StatusReply]:
-        return await asyncio.gather(*map(ask, urls))
-
-    return asyncio.run(ask_all())
+    return await asyncio.gather(*map(ask, urls))
 
 
-def _confirm(answer: dict[str, Any], as_json: bool, sentence: str) -> None:
+def _steer(
+    action: str, body: object, admin: str | None, config: Path | None, as_json: bool, done: str
+) -> None:
+    """`done` is the sentence to print, with `{}` for the names of the engines."""
+    answer = asyncio.run(AdminApi(*load_admin(config, admin)).call(f"/api/{action}", body))
     if as_json:
         print_json(answer)
     else:
-        say(sentence.format(", ".join(engine["name"] for engine in answer["engines"])))
+        say(done.format(", ".join(engine["name"] for engine in answer["engines"])))
 
 
 def pause(
@@ -110,16 +97,14 @@ def pause(
 ) -> None:
     """Stop automatic restarts for a while. Watching and paging go on."""
     body = {"engine": engine, "for": seconds(duration, "--for"), "reason": reason}
-    answer = _call(admin, config, "/api/pause", body)
-    _confirm(answer, as_json, f"Recovery of {{}} is paused for {duration}.")
+    _steer("pause", body, admin, config, as_json, f"Recovery of {{}} is paused for {duration}.")
 
 
 def resume(
     engine: Engine = None, admin: Admin = None, config: ConfigFile = None, as_json: AsJson = False
 ) -> None:
     """End a pause."""
-    answer = _call(admin, config, "/api/resume", {"engine": engine})
-    _confirm(answer, as_json, "Recovery of {} is on again.")
+    _steer("resume", {"engine": engine}, admin, config, as_json, "Recovery of {} is on again.")
 
 
 def restart(
@@ -127,7 +112,7 @@ def restart(
 ) -> None:
     """Restart an engine now, even while paused. Open requests get time to finish."""
     sentence = "Restarting {}; `sglang-watchdog status` shows how it goes."
-    _confirm(_call(admin, config, "/api/restart", {"engine": engine}), as_json, sentence)
+    _steer("restart", {"engine": engine}, admin, config, as_json, sentence)
 
 
 def drain(
@@ -138,6 +123,7 @@ def drain(
     as_json: AsJson = False,
 ) -> None:
     """Refuse new requests and report not ready, while open requests finish."""
-    answer = _call(admin, config, "/api/undrain" if undo else "/api/drain", {"engine": engine})
     state = "accepts requests again" if undo else "refuses new requests until `drain --undo`"
-    _confirm(answer, as_json, f"{{}} {state}.")
+    _steer(
+        "undrain" if undo else "drain", {"engine": engine}, admin, config, as_json, f"{{}} {state}."
+    )

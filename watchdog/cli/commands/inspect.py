@@ -11,6 +11,7 @@ from ...common.errors import UserError
 from ...forensics.report.markdown import visible_line
 from ...inspection.judge.judgement import Judgement
 from ...inspection.judge.saved import MAX_SAVED, decoded, read_saved
+from ...service.config.sources import load_config
 from ...wire.decoding import Unreadable
 from ...wire.request import ApiRequest
 from ...wire.routes import ApiFormat
@@ -37,7 +38,6 @@ def inspect(
 ) -> None:
     """Judge saved responses. Exits with 1 on a finding, and with 2 if something cannot be read."""
     from ...api import judge_saved
-    from ...service.config.sources import load_config
 
     settings, asked = load_config(config), _read_request(request) if request else None
     results: list[dict[str, Any]] = []

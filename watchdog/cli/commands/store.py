@@ -10,7 +10,7 @@ from ...common.errors import UserError
 from ...common.moments import parse_past
 from ...forensics.compare import periods, queries
 from ...forensics.report.document import write_report
-from ...store import clients
+from ...store import clients, epochs, retention
 from ...store.reader import Selection, Store
 from ..options import AsJson, ConfigFile, Engine, StateDir, option, seconds, state_dir_of
 from ..output import RATE_HEAD, local_time, print_json, print_table, rate_cells, say, word
@@ -187,8 +187,6 @@ def mark(
     as_json: AsJson = False,
 ) -> None:
     """Begin an epoch, for a change that the engine cannot show."""
-    from ...store import epochs
-
     try:
         moment = None if at is None else parse_past(at, time.time())
     except ValueError as error:
@@ -204,8 +202,6 @@ def mark(
 
 def purge(state_dir: StateDir = None, config: ConfigFile = None, as_json: AsJson = False) -> None:
     """Delete every stored prompt, model output and log line. Incidents and rates stay."""
-    from ...store import retention
-
     purged = retention.purge(state_dir_of(state_dir, config))
     if as_json:
         print_json(purged._asdict())

@@ -5,6 +5,8 @@ from typing import Any
 
 from ...common.durations import describe_duration
 from ...common.errors import UserError
+from ...service.config.sources import load_admin
+from ..admin_api import AdminApi, AdminError
 from ..options import AsJson, ConfigFile
 from ..output import print_json, say
 from .controls import Admin
@@ -13,51 +15,27 @@ _TIME_LIMIT = 200.0
 """Longer than the watchdog's own limits for the new process, taken together."""
 
 
-async def _ask(url: str, token: str | None) -> dict[str, Any]:
-    from ...common.http import HttpError, request
-
+async def _ask(api: AdminApi) -> dict[str, Any]:
+    await api.call("/api/status")  # After this, silence may mean that it was upgraded.
     try:
-        status = await request("GET", f"{url}/api/status", timeout=30, token=token)
-    except HttpError:
-        raise UserError(f"no watchdog answers at {url}; give --admin or --config") from None
-    if "engines" not in status.document:
-        raise UserError(f"{url} is no watchdog's admin listener (HTTP {status.status})")
-    try:
-        reply = await request("POST", f"{url}/api/upgrade", {}, timeout=_TIME_LIMIT, token=token)
-    except HttpError:
-        raise UserError(
-            "the watchdog gave no answer; its log says whether it was upgraded"
-        ) from None
-    if reply.ok:
-        return reply.document
-    if reply.status in (404, 405):
-        raise UserError(
-            f"the watchdog at {url} is of a release that cannot hand over; restart it this once "
-            "(under `run`, that reloads the model), and later versions will need no restart"
-        )
-    hint = "; set SGLANG_WATCHDOG_ADMIN_TOKEN" if reply.status == 401 else ""
-    detail = reply.document.get("detail", f"HTTP {reply.status}")
-    raise UserError(f"not upgraded, and the running watchdog goes on: {detail}{hint}")
-
-
-def _describe_changes(keys: list[str] | None) -> str:
-    if keys is None:
-        return "and has read the settings anew"
-    return f"with new settings for {', '.join(keys)}" if keys else "with the same settings"
+        return await api.call("/api/upgrade", {}, keys={"old", "new"}, timeout=_TIME_LIMIT)
+    except AdminError as error:
+        problem = f"not upgraded, and the running watchdog goes on: {error}"
+        if error.status is None:
+            problem = "the watchdog gave no answer; its log says whether it was upgraded"
+        elif error.status in (404, 405):
+            problem = f"the watchdog at {api.url} is of a release that cannot hand over; restart it"
+        raise UserError(problem) from None
 
 
 def upgrade(admin: Admin = None, config: ConfigFile = None, as_json: AsJson = False) -> None:
     """Replace the running watchdog with the installed version. No request or engine is stopped."""
-    from ...service.config.sources import load_admin
-
-    done = asyncio.run(_ask(*load_admin(config, admin)))
+    done = asyncio.run(_ask(AdminApi(*load_admin(config, admin))))
     old, new, count = done["old"], done["new"], done["open_requests"]
-    # A running 0.1.0 does not say, and any later code has another version.
-    done.setdefault("upgraded", old["version"] != new["version"])
     if as_json:
         print_json(done)
         return
-    if done["upgraded"]:
+    if old["version"] != new["version"] or done["upgraded"]:
         build = " It is another build of that version." if old["version"] == new["version"] else ""
         say(
             f"Version {new['version']} (pid {new['pid']}) has taken over from {old['version']} "
@@ -68,8 +46,9 @@ def upgrade(admin: Admin = None, config: ConfigFile = None, as_json: AsJson = Fa
             f"Nothing was upgraded: the installed code is the running code ({old['version']}). "
             "To upgrade, install the new version where the watchdog was started from."
         )
-        settings = _describe_changes(done.get("changed_settings"))
-        say(f"A new process (pid {new['pid']}) has replaced pid {old['pid']}, {settings}.")
+        changed = ", ".join(done["changed_settings"])
+        settings = f"new settings for {changed}" if changed else "the same settings"
+        say(f"A new process (pid {new['pid']}) has replaced pid {old['pid']}, with {settings}.")
     if count:
         say(
             f"The old process exits once its open requests ({count}) have finished, or after "
