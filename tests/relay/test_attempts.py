@@ -145,7 +145,7 @@ async def test_abandon_cuts_only_the_connections_to_the_old_engine(path):
         replaced_at = time.monotonic()
         new = asyncio.create_task(relay.post(path=path))
         await eventually(lambda: len(relay.engine.seen) == 2)
-        relay.backend.abandon(replaced_at)
+        relay.tell(abandoned_before=replaced_at)
         abandoned.set()
         assert "was restarted" in (await old).text and (await new).status_code == 200
 
@@ -189,6 +189,6 @@ async def test_a_shutdown_during_the_drain_of_a_restart_lets_an_open_stream_fini
     async with Relay(slow()) as relay:
         answer = asyncio.create_task(relay.post())
         await eventually(lambda: relay.engine.seen)
-        relay.backend.hold(True)
+        relay.tell(held=True)
         await relay.listener.shut_down(asyncio.Event())
         assert (await answer).content == chat_stream("Hi")

@@ -3,7 +3,6 @@
 import json
 
 from sglang_watchdog.service.cached_tokens import CachedTokens
-from sglang_watchdog.service.recovery_relay import RecoveryRelay
 from sglang_watchdog.wire.cache_salt import SALT_HEADER
 from sglang_watchdog.wire.deltas import Usage
 from sglang_watchdog.wire.marks import REPLAY_HEADER, Proofs
@@ -15,7 +14,7 @@ from support.relay import Relay
 async def test_each_request_gets_its_own_salt_in_the_body_and_for_the_router():
     async with Relay([reply()]) as relay:
         for on in (True, True, False):
-            relay.backend.cache_bypass.on = on
+            relay.tell(bypass=on)
             await relay.post(HELLO | {"cache_salt": "mine"})
         first, second, after = (json.loads(seen.body)["cache_salt"] for seen in relay.engine.seen)
         assert len({first, second, "mine"}) == 3 and after == "mine"
@@ -24,7 +23,7 @@ async def test_each_request_gets_its_own_salt_in_the_body_and_for_the_router():
 
 async def test_probes_and_replays_still_read_the_cache_and_no_client_can_pose_as_one():
     async with Relay([reply()]) as relay:
-        relay.backend.cache_bypass.on = True
+        relay.tell(bypass=True)
         relay.context.proofs.use([b"a key"])
         salt = "watchdog-" + "0" * 32
         for proof in Proofs([b"a key"]).value, Proofs([b"a guess"]).value, b"":
@@ -37,26 +36,12 @@ async def test_probes_and_replays_still_read_the_cache_and_no_client_can_pose_as
 async def test_a_request_that_takes_no_salt_passes_and_is_counted():
     large = HELLO | {"user": "x" * 2_000_000}
     async with Relay([reply()], keep_body=1000) as relay:
-        relay.backend.cache_bypass.on = True
+        relay.tell(bypass=True)
         await relay.post(path="/v1/messages")
         await relay.post(large)
         await relay.post(path="/tokenize")
         assert [json.loads(seen.body) for seen in relay.engine.seen] == [HELLO, large, HELLO]
         assert relay.backend.cache_bypass.unsalted == 2
-
-
-async def test_a_router_obeys_each_engine_until_that_one_lifts_its_remedy():
-    backend = Relay([reply()]).backend
-    router = RecoveryRelay(backend, print, list, list)
-    one, two = (RecoveryRelay(None, print, list, lambda: [router]) for _ in range(2))
-    for engine, limit in (one, 4), (two, 8):
-        engine.cap(limit)
-        engine.bypass_cache(True)
-    assert backend.gate.cap == 4
-    for engine, left in (one, (8, True)), (two, (None, False)):
-        engine.cap(None)
-        engine.bypass_cache(False)
-        assert (backend.gate.cap, backend.cache_bypass.on) == left
 
 
 def test_a_count_of_zero_confirms_nothing_from_an_engine_that_does_not_count():

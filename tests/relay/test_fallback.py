@@ -5,6 +5,7 @@ import json
 import time
 
 import pytest
+from msgspec.structs import replace
 
 from sglang_watchdog.common.traffic import OpenRequest
 from sglang_watchdog.relay.backends.diversion import GradualReturn, MovePacer, StalledPart, is_stuck
@@ -39,7 +40,7 @@ ONE_RANK = StalledPart(ranks=frozenset({2}), others_flow=True)
 )
 def test_only_a_request_that_is_known_to_be_stuck_moves(stall, request_, stuck):
     silent_stream = OpenRequest(80.0, 90.0, True, False, None, 100, False)
-    assert is_stuck(silent_stream._replace(**request_), stall, 6.0, 100.0) is stuck
+    assert is_stuck(replace(silent_stream, **request_), stall, 6.0, 100.0) is stuck
 
 
 def test_moves_are_paced_also_after_a_quiet_time():
@@ -90,7 +91,7 @@ async def test_an_open_request_leaves_a_stalled_engine_and_is_cancelled_there(ho
     async with relay:
         answer = asyncio.create_task(relay.post(HELLO | {"stream": True}))
         await eventually(lambda: relay.engine.seen)
-        relay.backend.stall = StalledPart(whole=True)
+        relay.tell(stalled=True)
         assert (await answer).content == chat_stream("Hi")
         await eventually(lambda: relay.engine.seen[0].connection.fileno() == -1)
         assert relay.metric("moved_requests_total", request="open") == 1
@@ -105,7 +106,7 @@ async def test_a_stream_that_cannot_be_continued_stays(monkeypatch):
     async with relay, relay.client.stream("POST", CHAT, json=HELLO) as answer:
         pieces = answer.aiter_raw()
         body = await anext(pieces)
-        relay.backend.stall = StalledPart(whole=True)
+        relay.tell(stalled=True)
         await asyncio.sleep(0.1)
         rest = chunk(chat_stream("").removeprefix(ROLE)) + LAST_CHUNK
         relay.engine.seen[0].connection.sendall(rest)

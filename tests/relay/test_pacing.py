@@ -6,6 +6,7 @@ import pytest
 
 from sglang_watchdog.relay.backends.admission import Gate
 from sglang_watchdog.relay.backends.cancel_pacing import TICK, CancelPacer, CancelStormDetector
+from sglang_watchdog.relay.backends.orders import RelayOrders
 from sglang_watchdog.relay.repair.retry_budget import RetryBudget
 from sglang_watchdog.relay.settings import RelaySettings
 
@@ -58,7 +59,7 @@ class Request:
 
 def outage(*requests, **settings):
     gate = Gate(RelaySettings(**settings))
-    gate.set_engine(unavailable=True, restart_coming=True, now=0)
+    gate.apply(RelayOrders(failed=True, restart_coming=True), 0)
     for request in requests:
         gate.enter(request, 0)
     return gate
@@ -82,7 +83,7 @@ def test_holding_is_bounded_by_count_bytes_and_time():
 @pytest.mark.parametrize("restart_coming", [True, False])
 def test_with_holding_switched_off_a_failed_engine_gets_no_request(restart_coming):
     gate = Gate(RelaySettings(hold_requests=False))
-    gate.set_engine(unavailable=True, restart_coming=restart_coming, now=0)
+    gate.apply(RelayOrders(failed=True, restart_coming=restart_coming), 0)
     gate.enter(request := Request(), 0)
     assert request.fate == "engine_unavailable"
 
@@ -90,7 +91,7 @@ def test_with_holding_switched_off_a_failed_engine_gets_no_request(restart_comin
 def test_release_is_paced_and_in_order():
     requests = [Request() for _ in range(500)]
     gate = outage(*requests)
-    gate.set_engine(unavailable=False, restart_coming=True, now=50)
+    gate.apply(RelayOrders(failed=False, restart_coming=True), 50)
     for _ in range(50):
         gate.release(51)
     assert [r.fate for r in requests] == ["sent"] * 20 + ["held"] * 480
@@ -101,7 +102,7 @@ def test_release_is_paced_and_in_order():
 
 def test_a_cap_queues_the_rest():
     gate, requests = Gate(RelaySettings()), [Request() for _ in range(3)]
-    gate.cap = 1
+    gate.apply(RelayOrders(cap=1), 0)
     for request in requests:
         gate.enter(request, 0)
     gate.leave(requests[0])

@@ -8,6 +8,7 @@ import pytest
 
 from sglang_watchdog.common.culprits import RequestLabel
 from sglang_watchdog.relay.backends.admission import TICK, Gate
+from sglang_watchdog.relay.backends.orders import RelayOrders
 from sglang_watchdog.relay.backends.probation import RequestProgress
 from sglang_watchdog.relay.backends.suspects import EngineFailure, Loss
 from sglang_watchdog.relay.settings import RelaySettings
@@ -47,7 +48,7 @@ class World:
         self._accidents = list(fails_by_itself_at)
         self.slowdown, self._new_engine_slowdown = 1, new_engine_slowdown
         coming = sorted(requests, key=lambda request: request.arrives)
-        self.gate.set_engine(unavailable=False, restart_coming=True, now=0)
+        self.gate.apply(RelayOrders(failed=False, restart_coming=True), 0)
         while not all(request.fate for request in requests):
             self.now += TICK
             while coming and coming[0].arrives <= self.now:
@@ -63,7 +64,7 @@ class World:
                 self.back_at, self.served_again_at = None, self.now
                 self.slowdown = self._new_engine_slowdown
                 self.gate.trials.forget_lost()
-                self.gate.set_engine(unavailable=False, restart_coming=True, now=self.now)
+                self.gate.apply(RelayOrders(failed=False, restart_coming=True), self.now)
         elif self.stopped_at is None:
             self._work()
         elif self.now >= self.stopped_at + NOTICING_A_WEDGE:
@@ -76,7 +77,7 @@ class World:
         if accident or any(self.now >= at for at in deadly_at):
             self.stopped_at, self.failures = self.now, self.failures + 1
             if not self.wedges:
-                self.gate.set_engine(unavailable=True, restart_coming=True, now=self.now)
+                self.gate.apply(RelayOrders(failed=True, restart_coming=True), self.now)
                 self._lose_all()
                 self._report()
             return
@@ -88,7 +89,7 @@ class World:
 
     def _report(self):
         self.gate.note_failure("engine", EngineFailure(self.now, self.worked_until, partly=False))
-        self.gate.set_engine(unavailable=True, restart_coming=True, now=self.now)
+        self.gate.apply(RelayOrders(failed=True, restart_coming=True), self.now)
         self.stopped_at, self.back_at = None, self.now + LOADING
 
     def _lose_all(self):

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from sglang_watchdog.relay.turn.failure_policy import MAX_REFUSALS, Upstream
+from sglang_watchdog.relay.turn.failure_policy import MAX_REFUSALS
 from sglang_watchdog.relay.turn.filters import MAX_ERROR
 from sglang_watchdog.wire.endings import server_error_at
 from support.clients import HELLO
@@ -32,7 +32,7 @@ def error_frame(status):
 
 def before_router(*answers, hold_requests=True, **settings):
     relay = Relay(*answers, hold_requests=hold_requests, **settings)
-    relay.backend.kind = Upstream.ROUTER
+    relay.tell(is_router=True)
     return relay
 
 
@@ -123,7 +123,7 @@ async def test_a_request_that_was_open_during_two_wedges_is_not_sent_again():
         answer = asyncio.create_task(relay.post())
         for sent in 1, 2:
             await eventually(lambda sent=sent: len(relay.engine.seen) == sent)
-            relay.backend.canary_passed_at = time.monotonic()
+            relay.tell(canary_passed_at=time.monotonic())
             relay.fail()
             relay.recover()
         assert (await answer).status_code == 422

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from sglang_watchdog.relay.backends.admission import Gate
+from sglang_watchdog.relay.backends.orders import RelayOrders
 from sglang_watchdog.relay.settings import RelaySettings
 from sglang_watchdog.wire.sse import KEEP_ALIVE
 from support.clients import CHAT, HELLO
@@ -74,7 +75,7 @@ async def test_a_slow_stream_of_a_sound_engine_gets_no_comment():
 def test_holding_covers_the_load_time_unless_it_is_set():
     gate = Gate(RelaySettings())
     assert gate.hold_for == 300
-    gate.load_time = 1200
+    gate.apply(RelayOrders(load_time=1200), 0)
     assert gate.hold_for == 2100
     gate.settings = RelaySettings(hold_for=10)
     assert gate.hold_for == 10

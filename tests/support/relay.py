@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import time
 
 import httpx
+from msgspec.structs import replace
 from prometheus_client import CollectorRegistry
 
 from sglang_watchdog.common.address import Address, listen_on
@@ -72,12 +74,16 @@ class Relay:
         self.context.fallback.problem = None
         return engine
 
+    def tell(self, **changes):
+        """Change these fields of the relay's orders."""
+        self.backend.apply(replace(self.backend.orders, **changes))
+
     def fail(self, *, restart_coming=True):
-        self.backend.set_engine(failed=True, partly=False, restart_coming=restart_coming)
+        self.tell(failed=True, restart_coming=restart_coming)
 
     def recover(self):
-        self.backend.abandon()
-        self.backend.set_engine(failed=False, partly=False, restart_coming=True)
+        self.tell(abandoned_before=time.monotonic())
+        self.tell(failed=False, restart_coming=True)
 
     async def post(self, request=HELLO, path=CHAT, **options):
         return await self.client.post(path, json=request, **options)

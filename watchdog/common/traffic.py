@@ -1,6 +1,7 @@
 """What the relay knows about its traffic, as evidence for `health`.
 
-Every time is a reading of `time.monotonic`.
+Every time is a reading of `time.monotonic`. In an upgrade, the old process sends `OpenRequest` and
+`AdminCall` to the new one, so a field that is added to them needs a default.
 """
 
 import math
@@ -8,10 +9,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 
-class OpenRequest(NamedTuple):
+class OpenRequest(Struct, frozen=True, gc=False):
     """A generation request that is at the engine now. Requests held by the relay are not."""
 
     sent_at: float
@@ -27,7 +28,7 @@ class OpenRequest(NamedTuple):
     """The relay is waiting for the client, so silence is not the engine's fault."""
 
 
-class AdminCall(NamedTuple):
+class AdminCall(Struct, frozen=True):
     """A call that may pause the engine or change its weights, such as `/pause_generation`."""
 
     path: str
@@ -47,6 +48,9 @@ class AdminCall(NamedTuple):
     def known_at(self) -> float:
         """When the last was heard of it."""
         return self.ended_at or self.sent_at
+
+    def _replace(self, **changes: float | None) -> "AdminCall":
+        return structs.replace(self, **changes)
 
 
 class CancelStorm(NamedTuple):

@@ -7,63 +7,31 @@ requests, so that they count as evidence, against a cap, and in the wait before 
 from time import monotonic
 
 from msgspec import Struct
+from msgspec.structs import asdict, replace
 
 from ..common.traffic import AdminCall, OpenRequest
-from .backends.diversion import StalledPart
 from .backends.fallback import Fallback
+from .backends.orders import RelayOrders
 from .context import RelayContext
 
+_LEARNT_FROM_THE_ENGINE = ("half_of_a_pair", "model", "tool_parser", "stores_responses")
 
-class RelayOrders(Struct, frozen=True):
-    failed: bool = False
-    partly: bool = False
-    restart_coming: bool = False
-    held: bool = False
-    draining: bool = False
-    bypass: bool = False
-    cap: int | None = None
+
+class ForwardedOrders(RelayOrders, frozen=True, kw_only=True):
     active: int = 0
     """How many requests the newer processes have at the engine."""
-    stalled: bool = False
-    stalled_ranks: frozenset[int] = frozenset()
-    others_flow: bool = False
-    abandoned_before: float | None = None
     fallback_problem: str | None = None
     fallback_given_up_at: float | None = None
     checks_fallback: bool = True
     """False if the older relay's fallback is not the one that the newest process checks."""
-    model: str = ""
-    """What the engine serves now, which a restart may have changed."""
-
-
-class ReportedRequest(Struct, frozen=True):
-    """An `OpenRequest` whose fields go by name, so that a later release can add to them."""
-
-    sent_at: float
-    last_output: float | None
-    streamed: bool
-    has_tools: bool
-    dp_rank: int | None
-    size: int
-    client_blocked: bool
-
-
-class ReportedCall(Struct, frozen=True):
-    """The same for an `AdminCall`."""
-
-    path: str
-    sent_at: float
-    ended_at: float | None
-    status: int | None
-    tags: frozenset[str]
 
 
 class RelayReport(Struct, frozen=True):
-    requests: tuple[ReportedRequest, ...] = ()
+    requests: tuple[OpenRequest, ...] = ()
     active: int = 0
     held: int = 0
     last_output: float | None = None
-    admin_calls: tuple[ReportedCall, ...] = ()
+    admin_calls: tuple[AdminCall, ...] = ()
     fallback: str | None = None
     """Its address."""
 
@@ -76,7 +44,7 @@ class Overlap:
         self.outputs_count_from = 0.0
         """Output from before an outage must not be taken for a sign of life."""
         self._context = context
-        self._orders = RelayOrders()
+        self._orders = ForwardedOrders()
         self._checked_at = monotonic()
 
     @property
@@ -95,83 +63,50 @@ class Overlap:
         if self._orders.checks_fallback or not fallback:
             self._checked_at = now
         elif now - max(self._checked_at, fallback.backend.traffic().last_output or 0) > hung_after:
-            fallback.backend.give_up()
+            fallback.give_up(now)
 
-    def orders(self) -> RelayOrders:
+    def orders(self) -> ForwardedOrders:
         backend, fallback = self._context.backend, self.shared_fallback
-        return RelayOrders(
-            *backend.controls,
-            draining=backend.draining,
-            bypass=backend.cache_bypass.on,
-            cap=backend.gate.cap,
+        return ForwardedOrders(
+            **{name: getattr(backend.orders, name) for name in RelayOrders.__struct_fields__},
             active=len(backend.gate.active) + self._orders.active,
-            stalled=backend.stall.whole,
-            stalled_ranks=backend.stall.ranks,
-            others_flow=backend.stall.others_flow,
-            abandoned_before=backend.abandoned_before,
             fallback_problem=fallback.problem if fallback else "It is no longer configured.",
-            fallback_given_up_at=fallback.backend.given_up_at if fallback else None,
+            fallback_given_up_at=fallback.backend.orders.abandoned_before if fallback else None,
             checks_fallback=bool(fallback) and self._orders.checks_fallback,
-            model=backend.model,
         )
 
-    def obey(self, orders: RelayOrders) -> None:
+    def obey(self, orders: ForwardedOrders) -> None:
         backend, before, self._orders = self._context.backend, self._orders, orders
-        backend.model = orders.model or backend.model
-        backend.hold(orders.held)
-        backend.set_engine(
-            failed=orders.failed, partly=orders.partly, restart_coming=orders.restart_coming
-        )
-        backend.drain(orders.draining)
-        backend.cap(orders.cap)
-        backend.cache_bypass.on = orders.bypass
-        backend.stall = StalledPart(orders.stalled, orders.stalled_ranks, orders.others_flow)
+        # The engine may not have answered the new process yet.
+        known = asdict(backend.orders)
+        kept = {name: known[name] for name in _LEARNT_FROM_THE_ENGINE if not getattr(orders, name)}
+        backend.apply(replace(orders, **kept))
         self._share_cap()
-        if orders.abandoned_before and orders.abandoned_before != before.abandoned_before:
-            backend.abandon(orders.abandoned_before)
         if fallback := self._context.fallback:
             fallback.problem = orders.fallback_problem
             if orders.fallback_given_up_at != before.fallback_given_up_at:
-                fallback.backend.give_up()
+                fallback.give_up(monotonic())
 
     def report(self) -> RelayReport:
         backend, fallback = self._context.backend, self._context.fallback
         traffic = backend.traffic()
         return RelayReport(
-            tuple(
-                ReportedRequest(*(getattr(each, name) for name in ReportedRequest.__match_args__))
-                for each in traffic.requests
-            ),
+            traffic.requests,
             len(backend.gate.active) + self.older.active,
             len(backend.gate.held) + self.older.held,
             traffic.last_output,
-            tuple(
-                ReportedCall(each.path, each.sent_at, each.ended_at, each.status, each.tags)
-                for each in traffic.admin_calls
-            ),
+            traffic.admin_calls,
             fallback.backend.url if fallback else None,
         )
 
     def take_report(self, report: RelayReport) -> None:
         backend, self.older = self._context.backend, report
         backend.inherited = tuple(
-            OpenRequest(
-                each.sent_at,
-                self._counted(each.last_output),
-                each.streamed,
-                each.has_tools,
-                each.dp_rank,
-                each.size,
-                each.client_blocked,
-            )
-            for each in report.requests
+            replace(each, last_output=self._counted(each.last_output)) for each in report.requests
         )
         if output := self._counted(report.last_output):
             backend.last_output = max(backend.last_output or output, output)
-        backend.admin_calls.inherit(
-            AdminCall(each.path, each.sent_at, each.ended_at, each.status, each.tags)
-            for each in report.admin_calls
-        )
+        backend.admin_calls.inherit(report.admin_calls)
         self._share_cap()
 
     def _counted(self, output: float | None) -> float | None:

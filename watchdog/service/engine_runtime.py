@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any
 
@@ -14,7 +14,7 @@ from ..checks.health.metrics import HealthMetrics
 from ..checks.health.monitor import Hooks, Monitor
 from ..checks.health.state_log import StateLog
 from ..common.culprits import Culprit
-from ..common.traffic import OpenRequest, RequestMeta
+from ..common.traffic import OpenRequest, RequestMeta, Traffic
 from ..engine.client import EngineClient, Identity
 from ..engine.roles import Role
 from ..incidents.culprits import stored_culprits
@@ -30,13 +30,13 @@ from ..recovery.remedies.check import JudgedResponse
 from ..recovery.service import Recovery
 from ..relay.backends.backend import Backend
 from ..relay.backends.fallback import Fallback
+from ..relay.backends.orders import RelayOrders
 from ..relay.context import RelayContext
 from ..relay.inspection_queue import InspectionQueue
 from ..relay.listener import Listener
 from ..relay.metrics import EngineMetrics, RelayMetrics
 from ..relay.overlap import Overlap
 from ..relay.settings import Mode
-from ..relay.turn.failure_policy import Upstream
 from ..store.epochs import flags_differ
 from ..wire.cache_salt import LOST_IN_ROUTER
 from .cache_watch import CacheWatch, Surroundings
@@ -86,9 +86,7 @@ class EngineRuntime:
         self._saving: asyncio.Task[None] | None = None
         metrics = EngineMetrics(services.relay_metrics, own.name)
         self._backend = Backend(own.name, own.upstream, config.relay, metrics)
-        self._recovery_relay = RecoveryRelay(
-            self._backend, self._sync_all, self._routed_requests, self._entrances
-        )
+        self._recovery_relay = RecoveryRelay(self._sync_all, self._traffic, self._entrances)
         self._cached_tokens = CachedTokens()
         self._service = Service()
         """For a router, the state of the engines behind it as a whole."""
@@ -277,6 +275,8 @@ class EngineRuntime:
 
     def sync_relay(self) -> None:
         """Tell the relay whether the engine has failed, and whether to hold requests for it."""
+        if self._relay.handed_over:
+            return  # The new process gives the orders.
         assessment, service = self.monitor.assessment, self._judge_service()
         failed, coming = self._failed, self._services.recovery().restart_coming(self.name)
         if self.role is Role.ROUTER and assessment.follows_peer:
@@ -285,30 +285,35 @@ class EngineRuntime:
             coming = service.restart_coming or (coming and not service.failed)
         elif service.failed:
             coming = coming and service.restart_coming
-        self._backend.canary_passed_at = self.monitor.canary_passed_at
-        self._backend.hold(self._recovery_relay.held or service.held)
-        self._backend.set_engine(
-            failed=failed or service.failed, partly=assessment.partial, restart_coming=coming
-        )
-        self._describe_to_relay()
         self._abandon_stale()
-
-    def _describe_to_relay(self) -> None:
-        """A router has the model, the parser and the load time of the engines behind it."""
-        backend, engines = self._backend, self.engines_behind() or [self]
         self._identity = self.monitor.identity or self._identity
-        backend.kind = Upstream.ROUTER if self.role is Role.ROUTER else Upstream.ENGINE
-        backend.gate.half_of_a_pair = self.role.is_disaggregated
-        backend.stall = stall_of(self.monitor.assessment, backend.settings.move_after)
-        backend.model = " ".join(sorted({e._identity.model_path for e in engines if e._identity}))
-        backend.tool_parser = max(
-            str((engine._arguments or {}).get("tool_call_parser") or "") for engine in engines
+        # A router has the model, the parser and the load time of the engines behind it.
+        engines, wanted = self.engines_behind() or [self], self._recovery_relay
+        flags = [engine._arguments or {} for engine in engines]
+        entering = [e for e in (self, *self.engines_behind()) if self._backend in e._entrances()]
+        remedies = [engine._recovery_relay for engine in entering]
+        stall = stall_of(assessment, self._backend.settings.move_after)
+        orders = RelayOrders(
+            failed=failed or service.failed,
+            partly=assessment.partial,
+            stalled=stall.whole,
+            stalled_ranks=stall.ranks,
+            others_flow=stall.others_flow,
+            canary_passed_at=self.monitor.canary_passed_at,
+            restart_coming=coming,
+            held=wanted.held or service.held,
+            draining=wanted.draining,
+            cap=min((each.limit for each in remedies if each.limit is not None), default=None),
+            bypass=any(each.bypass for each in remedies),
+            abandoned_before=wanted.abandoned_before,
+            load_time=max(self._services.recovery().load_time(e.name) or 0.0 for e in engines),
+            is_router=self.role is Role.ROUTER,
+            half_of_a_pair=self.role.is_disaggregated,
+            model=" ".join(sorted({e._identity.model_path for e in engines if e._identity})),
+            tool_parser=max(str(each.get("tool_call_parser") or "") for each in flags),
+            stores_responses=any(each.get("enable_response_store") for each in flags),
         )
-        backend.stores_responses = any(
-            (engine._arguments or {}).get("enable_response_store") for engine in engines
-        )
-        load_times = (self._services.recovery().load_time(engine.name) for engine in engines)
-        backend.gate.load_time = max(seconds or 0.0 for seconds in load_times)
+        self._backend.apply(orders)
 
     def _sync_all(self) -> None:
         for engine in (self, *self.routers_before()):
@@ -347,12 +352,15 @@ class EngineRuntime:
         return self._service
 
     def _abandon_stale(self) -> None:
-        """Call this once the gate is closed, so that what is cut waits there."""
         if self._service.stale_before is not None:
             requests = self._backend.traffic().requests
             self._service, cut = take_stale(self._service, self._as_router(), requests, monotonic())
             if cut is not None:
-                self._backend.abandon(cut)
+                self._recovery_relay.abandoned_before = cut
+
+    def _traffic(self) -> Traffic:
+        own = self._backend.traffic()
+        return replace(own, requests=(*own.requests, *self._routed_requests()))
 
     def _routed_requests(self) -> list[OpenRequest]:
         """The requests at the routers that are held for this engine, if they can still finish."""
@@ -364,11 +372,11 @@ class EngineRuntime:
                 found += worth_waiting_for(self.role, ready, requests, monotonic())
         return found
 
-    def _entrances(self) -> list[RecoveryRelay]:
+    def _entrances(self) -> list[Backend]:
         """The relay that reads this engine's responses, since they show whether a remedy works."""
         routers = [router for router in self.routers_before() if router._own.listen]
         engines = routers if routers and not self._counts_tokens else [self]
-        return [engine._recovery_relay for engine in engines if engine._own.listen]
+        return [engine._backend for engine in engines if engine._own.listen]
 
     def _is_held(self) -> bool:
         paused = self._services.recovery().is_paused(self.name)

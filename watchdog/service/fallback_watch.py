@@ -76,7 +76,7 @@ class FallbackWatch:
                 if fallback.usable:
                     passed_at = monotonic()
                 elif fallback.problem == _NO_TOKEN or self._silent_for(passed_at) > HUNG_AFTER:
-                    fallback.backend.give_up()
+                    fallback.give_up(monotonic())
                 await self._until_next_check()
         finally:
             await self.client.close()

@@ -1,9 +1,9 @@
-"""An engine's relay as recovery sees it, which includes the relay of a router before it."""
+"""What recovery wants of the relays through which one engine's requests pass."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from time import monotonic
 
-from ..common.traffic import OpenRequest, Traffic
+from ..common.traffic import Traffic
 from ..relay.backends.backend import Backend
 
 
@@ -12,34 +12,34 @@ class RecoveryRelay:
 
     def __init__(
         self,
-        backend: Backend,
         on_change: Callable[[], None],
-        routed_requests: Callable[[], Sequence[OpenRequest]],
-        entrances: Callable[[], Sequence["RecoveryRelay"]],
+        traffic: Callable[[], Traffic],
+        entrances: Callable[[], Sequence[Backend]],
     ) -> None:
-        """`entrances` gives the relays at which a cap or a bypass for this engine applies."""
-        self._backend, self._on_change, self._routed_requests = backend, on_change, routed_requests
-        self._entrances = entrances
-        self.held = False
-        # A router's relay obeys several engines, so each one's wish is kept by itself.
-        self._caps: dict[RecoveryRelay, int] = {}
-        self._bypasses: set[RecoveryRelay] = set()
-        self._used: set[RecoveryRelay] = set()
-        """Every relay that has been an entrance, so that what was set there is lifted there."""
-
-    def traffic(self) -> Traffic:
-        own = self._backend.traffic()
-        return replace(own, requests=(*own.requests, *self._routed_requests()))
+        self._on_change, self.traffic, self._entrances = on_change, traffic, entrances
+        self.held = self.draining = self.bypass = False
+        self.limit: int | None = None
+        self.abandoned_before: float | None = None
 
     def hold(self, on: bool) -> None:
         self.held = on
         self._on_change()
 
     def abandon(self, opened_before: float) -> None:
-        self._backend.abandon(opened_before)
+        self.abandoned_before = min(opened_before, monotonic())
+        self._on_change()
 
     def drain(self, on: bool) -> None:
-        self._backend.drain(on)
+        self.draining = on
+        self._on_change()
+
+    def cap(self, limit: int | None) -> None:
+        self.limit = limit
+        self._on_change()
+
+    def bypass_cache(self, on: bool) -> None:
+        self.bypass = on
+        self._on_change()
 
     @property
     def carries_clients(self) -> bool:
@@ -47,19 +47,4 @@ class RecoveryRelay:
 
     @property
     def unsalted(self) -> int:
-        return sum(relay._backend.cache_bypass.unsalted for relay in self._used)
-
-    def cap(self, limit: int | None) -> None:
-        self._used.update(self._entrances())
-        for relay in self._used:
-            if limit is None:
-                relay._caps.pop(self, None)
-            else:
-                relay._caps[self] = limit
-            relay._backend.cap(min(relay._caps.values(), default=None))
-
-    def bypass_cache(self, on: bool) -> None:
-        self._used.update(self._entrances())
-        for relay in self._used:
-            relay._bypasses = relay._bypasses | {self} if on else relay._bypasses - {self}
-            relay._backend.cache_bypass.on = bool(relay._bypasses)
+        return sum(backend.cache_bypass.unsalted for backend in self._entrances())

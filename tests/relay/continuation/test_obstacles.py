@@ -75,10 +75,11 @@ async def test_too_often():
 async def test_other_model():
     model = Model(TURN, cuts=[after(" two")])
     async with relay_before(model) as relay:
-        relay.backend.model, enter = "first", relay.backend.enter
+        relay.tell(model="first")
+        enter = relay.backend.enter
 
         def enter_after_a_change(waiter):
-            relay.backend.model = "second" if model.lost else "first"
+            relay.tell(model="second" if model.lost else "first")
             enter(waiter)
 
         relay.backend.enter = enter_after_a_change

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from urllib.parse import parse_qs, unquote
 
 import msgspec
+from msgspec.structs import replace
 
 from ...common import maintenance_routes as routes
 from ...common.traffic import AdminCall
@@ -84,9 +85,9 @@ class AdminCalls:
                 self._ended[key] = call
 
     def inherit(self, reported: Iterable[AdminCall]) -> None:
-        """Take what an older process reports after an upgrade, in place of its last report."""
+        """Take what the old process reports after an upgrade, in place of its last report."""
         calls = [
-            call._replace(path=route, tags=call.tags & routes.MEMORY_TAGS)
+            replace(call, path=route, tags=call.tags & routes.MEMORY_TAGS)
             for call in reported
             if (route := routes.route_of(call.path))
         ]

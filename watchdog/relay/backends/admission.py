@@ -11,6 +11,7 @@ from typing import Protocol
 from ...common.traffic import OpenRequest
 from ..http.messages import RelayError
 from ..settings import RelaySettings
+from .orders import RelayOrders
 from .probation import Probation, RequestProgress, Trial, likeliest_first
 from .suspects import EngineFailure, Suspect, Suspects
 
@@ -72,35 +73,34 @@ class Gate:
     def __init__(self, settings: RelaySettings) -> None:
         self.settings = settings
         self.trials = Probation(Suspects())
-        self.cap: int | None = None
         self.elsewhere = 0
-        """Requests in other processes that count against the cap, after an upgrade."""
+        """Requests in the other process that count against the cap, after an upgrade."""
         self.engine_unavailable = False
         """The engine is wedged, down or restarting."""
-        self.restart_coming = False
-        """If the engine fails, it will be replaced."""
         self.has_fallback = False
-        self.half_of_a_pair = False
-        """Each request has its other half at another engine, so none can wait for a trial."""
-        self.load_time = 0.0
-        """Seconds that a new engine is known to need."""
         self.active: set[Waiter] = set()
         self.held: OrderedDict[Waiter, int] = OrderedDict()
+        self._orders = RelayOrders()
         self._held_bytes = 0
         self._on_trial: Waiter | None = None
         self._opened_at = -math.inf
         self._released = 0
 
     @property
+    def cap(self) -> int | None:
+        return self._orders.cap
+
+    @property
     def holds(self) -> bool:
         """Whether requests wait for an engine that has failed."""
-        wanted = self.settings.hold_requests
-        return (self.restart_coming or self.has_fallback) if wanted is None else wanted
+        wanted, orders = self.settings.hold_requests, self._orders
+        usual = orders.restart_coming or orders.held or self.has_fallback
+        return usual if wanted is None else wanted
 
     @property
     def hold_for(self) -> float:
         wanted = self.settings.hold_for
-        return HOLD_FOR + LOAD_MARGIN * self.load_time if wanted is None else wanted
+        return HOLD_FOR + LOAD_MARGIN * self._orders.load_time if wanted is None else wanted
 
     @property
     def closed(self) -> bool:
@@ -108,13 +108,15 @@ class Gate:
         decided = self.settings.hold_requests is not None
         return self.engine_unavailable and (decided or self.holds)
 
-    def set_engine(self, *, unavailable: bool, restart_coming: bool, now: float) -> None:
-        was_closed = self.closed
-        self.engine_unavailable, self.restart_coming = unavailable, restart_coming
+    def apply(self, orders: RelayOrders, now: float) -> None:
+        was_closed, before, self._orders = self.closed, self._orders, orders
+        self.engine_unavailable = orders.held or orders.wholly_failed
+        if orders.held and not before.held:
+            self._renew_holds(now)
         if was_closed and not self.closed:
             self._opened_at, self._released = now, 0
 
-    def renew_holds(self, now: float) -> None:
+    def _renew_holds(self, now: float) -> None:
         """The default limit is for one restart, however long the wait for that has been."""
         if self.settings.hold_for is None:
             for waiter in (*self.held, *self.active):
@@ -128,7 +130,7 @@ class Gate:
         if suspect := self.trials.note_failure(failure):
             suspects.convict(suspect.request, failure.known_at)
         suspects.note_failure(engine, failure)
-        self.renew_holds(failure.known_at)
+        self._renew_holds(failure.known_at)
 
     def enter(self, waiter: Waiter, now: float) -> None:
         if error := self._quarantine(waiter):
@@ -184,9 +186,8 @@ class Gate:
                 yield waiter
 
     def _must_queue(self, waiter: Waiter, now: float) -> bool:
-        if not self.trials.suspects.any:
-            return bool(self.held)
-        if self.half_of_a_pair:
+        # In a pair, each request has its other half at another engine, and so cannot wait its turn.
+        if not self.trials.suspects.any or self._orders.half_of_a_pair:
             return bool(self.held)
         if self._suspect(waiter) or self.trials.holds_others(now):
             return True
@@ -217,7 +218,8 @@ class Gate:
         return math.inf if elapsed >= RAMP else self.settings.release_rate * (2**elapsed - 1)
 
     def _full(self) -> bool:
-        return self.cap is not None and len(self.active) + self.elsewhere >= self.cap
+        cap = self._orders.cap
+        return cap is not None and len(self.active) + self.elsewhere >= cap
 
     def _cannot_hold(self, waiter: Waiter) -> RelayError | None:
         if self.closed and (not self.holds or waiter.belongs_to_sender):

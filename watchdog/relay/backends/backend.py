@@ -2,7 +2,9 @@
 
 import asyncio
 import math
+from collections import Counter
 from collections.abc import Awaitable, Callable
+from enum import Enum, auto
 from time import monotonic
 from typing import Protocol
 
@@ -19,6 +21,7 @@ from ..turn.failure_policy import Upstream
 from . import admission, cancel_pacing
 from .admin_calls import AdminCalls
 from .diversion import StalledPart
+from .orders import RelayOrders
 from .suspects import EngineFailure
 
 log = structlog.get_logger()
@@ -32,133 +35,129 @@ class OpenAttempt(Protocol):
     def interrupt(self, cause: str) -> None: ...
 
 
+class _Answered(Enum):
+    OK = auto()
+    FAILED = auto()
+    ABORTED = auto()
+
+
 class Backend:
     def __init__(
         self, name: str, url: str, settings: RelaySettings, metrics: EngineMetrics
     ) -> None:
-        self.settings = settings
+        self.url, self.settings = url, settings
+        self.orders = RelayOrders()
+        """Only `apply` changes them."""
+        self.is_fallback = False
         self.pool = Pool(url, settings, WriteBatch(metrics.gaps))
         self.gate = admission.Gate(settings)
         self.pacer = cancel_pacing.CancelPacer[UpstreamConnection](settings)
+        self.cache_bypass = CacheBypass()
+        self.finish_probes: Callable[[], Awaitable[None]] | None = None
+        """Ends the watchdog's own requests to the engine, before a call that needs it idle."""
         self.attempts: set[OpenAttempt] = set()
         """Those that have a connection to the engine now."""
+        self.inherited: tuple[OpenRequest, ...] = ()
+        """The requests that the old process still has at the engine, after an upgrade."""
         self.last_output: float | None = None
         self.last_failure: float | None = None
         self.served_sent_at = -math.inf
-        self.canary_passed_at: float | None = None
         self.admin_calls = AdminCalls()
-        self.finish_probes: Callable[[], Awaitable[None]] | None = None
-        """Ends the watchdog's own requests to the engine, before a call that needs it idle."""
-        self.draining = False
-        self.cache_bypass = CacheBypass()
-        self.kind = Upstream.ENGINE
-        self.model = self.tool_parser = ""
-        """What the engine serves, and its tool-call parser, as far as they are known."""
-        self.stores_responses = False
-        """The engine says that it keeps the turns of the Responses API, for later requests."""
-        self.stall = StalledPart()
-        self.inherited: tuple[OpenRequest, ...] = ()
-        """The requests that an older process still has at the engine, after an upgrade."""
-        self.abandoned_before: float | None = None
-        self.given_up_at: float | None = None
-        self.url = url
-        self._outcomes = [0, 0, 0]
+        self._outcomes: Counter[_Answered] = Counter()
         self._name = name
         self._metrics = metrics
         self._storms = cancel_pacing.CancelStormDetector()
         self._last_output_by_rank: dict[int, float] = {}
-        self._failed = self._partly_failed = self._restart_coming = self._held = False
         self._gate_timer: asyncio.TimerHandle | None = None
         self._releases_soon = False
         self._pacer_timer: asyncio.TimerHandle | None = None
 
-    @property
-    def in_service(self) -> bool:
-        return not (self._failed or self._held or self.draining)
-
-    @property
-    def has_failed(self) -> bool:
-        return self._failed
-
-    @property
-    def wholly_failed(self) -> bool:
-        return self._failed and not self._partly_failed
-
-    @property
-    def is_out(self) -> bool:
-        """Whether a request that was sent here now would make no progress."""
-        return self.gate.engine_unavailable or self.stall.whole
-
-    @property
-    def in_trouble(self) -> bool:
-        return self._failed or self._held or self.stall.whole or bool(self.stall.ranks)
-
-    @property
-    def controls(self) -> tuple[bool, bool, bool, bool]:
-        """What `set_engine` and `hold` were last told, in the order of their arguments."""
-        return self._failed, self._partly_failed, self._restart_coming, self._held
-
-    @property
-    def worked_at(self) -> float:
-        """When the engine last gave output, to a client or to the watchdog."""
-        return max(self.last_output or -math.inf, self.canary_passed_at or -math.inf)
-
     def reconfigure(self, settings: RelaySettings) -> None:
         self.settings = self.pool.settings = self.gate.settings = self.pacer.settings = settings
 
-    # Controls, for health and recovery.
+    # The engine's state.
 
-    def set_engine(self, *, failed: bool, partly: bool, restart_coming: bool) -> None:
-        """`partly`: some ranks still serve. `restart_coming`: a failed engine will be replaced."""
-        if failed and not (self._failed or self._held):  # A planned restart begins with a hold.
-            self.note_failure(partly=partly)
-        elif self._failed and not failed:
+    def apply(self, orders: RelayOrders) -> None:
+        """Act on what has changed since the last orders."""
+        before, self.orders = self.orders, orders
+        self.cache_bypass.on = orders.bypass
+        self.gate.apply(orders, monotonic())
+        if orders.failed and not (before.failed or orders.held):  # A planned restart is held.
+            self.note_failure(partly=orders.partly)
+        elif before.failed and not orders.failed:
             self.gate.trials.forget_lost()
-        self._failed, self._partly_failed, self._restart_coming = failed, partly, restart_coming
-        self._update_gate()
+        # This comes last, so that the requests which it cuts wait at a closed gate.
+        if orders.abandoned_before and orders.abandoned_before != before.abandoned_before:
+            self._abandon(orders.abandoned_before)
 
     def note_failure(self, *, partly: bool = False) -> None:
         """The engine has crashed or wedged, and a request may be the cause."""
         self.gate.note_failure(self.url, self.failure(partly=partly))
 
     def failure(self, *, partly: bool) -> EngineFailure:
-        self.traffic()  # It learns of the latest output.
+        self.traffic()  # This brings `last_output` up to date.
         self.gate.trials.worked_at = self.worked_at
         return EngineFailure(monotonic(), self.worked_at, partly)
 
-    def hold(self, on: bool) -> None:
-        """Keep new generation requests from the engine while it is restarted or flushed."""
-        if on and not self._held:
-            self.gate.renew_holds(monotonic())
-        self._held = on
-        self._update_gate()
-
-    def abandon(self, opened_before: float = math.inf) -> None:
-        """Cut the connections to an engine that was replaced, which will never answer."""
-        self.abandoned_before = min(opened_before, monotonic())
+    def _abandon(self, opened_before: float) -> None:
         self.pool.close_idle(monotonic())
         for attempt in list(self.attempts):
             if attempt.connection and attempt.connection.opened_at < opened_before:
-                attempt.interrupt("was restarted")
+                attempt.interrupt("stopped answering" if self.is_fallback else "was restarted")
 
-    def give_up(self) -> None:
-        """Cut the connections to an engine that hangs, and that is not ours to restart."""
-        self.given_up_at = monotonic()
-        for attempt in list(self.attempts):
-            attempt.interrupt("stopped answering")
+    @property
+    def kind(self) -> Upstream:
+        if self.is_fallback:
+            return Upstream.FALLBACK
+        return Upstream.ROUTER if self.orders.is_router else Upstream.ENGINE
 
-    def drain(self, on: bool) -> None:
-        self.draining = on
+    @property
+    def model(self) -> str:
+        return self.orders.model
 
-    def cap(self, limit: int | None) -> None:
-        self.gate.cap = limit
+    @property
+    def tool_parser(self) -> str:
+        return self.orders.tool_parser
 
-    def _update_gate(self) -> None:
-        self.gate.set_engine(
-            unavailable=self._held or self.wholly_failed,
-            restart_coming=self._held or self._restart_coming,
-            now=monotonic(),
-        )
+    @property
+    def stores_responses(self) -> bool:
+        return self.orders.stores_responses
+
+    @property
+    def draining(self) -> bool:
+        return self.orders.draining
+
+    @property
+    def stall(self) -> StalledPart:
+        return self.orders.stall
+
+    @property
+    def has_failed(self) -> bool:
+        return self.orders.failed
+
+    @property
+    def wholly_failed(self) -> bool:
+        return self.orders.wholly_failed
+
+    @property
+    def in_service(self) -> bool:
+        orders = self.orders
+        return not (orders.failed or orders.held or orders.draining)
+
+    @property
+    def is_out(self) -> bool:
+        """Whether a request that was sent here now would make no progress."""
+        return self.gate.engine_unavailable or self.orders.stalled
+
+    @property
+    def in_trouble(self) -> bool:
+        orders = self.orders
+        return orders.failed or orders.held or orders.stalled or bool(orders.stalled_ranks)
+
+    @property
+    def worked_at(self) -> float:
+        """When the engine last gave output, to a client or to the watchdog."""
+        return max(self.last_output or -math.inf, self.orders.canary_passed_at)
 
     # The traffic, as evidence for health.
 
@@ -185,12 +184,13 @@ class Backend:
             self._last_output_by_rank[rank] = max(at, self._last_output_by_rank.get(rank, at))
 
     def note_outcome(self, *, failed: bool, aborted: bool) -> None:
-        self._outcomes[0 if failed else 1 if aborted else 2] += 1
+        how = _Answered.FAILED if failed else _Answered.ABORTED if aborted else _Answered.OK
+        self._outcomes[how] += 1
 
-    def take_outcomes(self) -> list[int]:
+    def take_outcomes(self) -> tuple[int, int, int]:
         """How many requests have failed, been aborted and succeeded since the last call."""
-        counts, self._outcomes = self._outcomes, [0, 0, 0]
-        return counts
+        counts, self._outcomes = self._outcomes, Counter()
+        return counts[_Answered.FAILED], counts[_Answered.ABORTED], counts[_Answered.OK]
 
     def note_hang_up(self) -> None:
         self._metrics.cancellations.inc()

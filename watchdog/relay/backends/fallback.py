@@ -2,9 +2,9 @@
 
 from ...wire.decoding import Unreadable
 from ...wire.request import with_fields
-from ..turn.failure_policy import Upstream
 from .backend import Backend
 from .diversion import GradualReturn
+from .orders import RelayOrders
 
 
 def without_rank(body: bytes) -> bytes:
@@ -22,12 +22,16 @@ class Fallback:
         """Why no request is sent to it."""
         self._own = own
         self._return = GradualReturn()
-        backend.kind, own.gate.has_fallback = Upstream.FALLBACK, True
+        backend.is_fallback = own.gate.has_fallback = True
         backend.gate.trials.suspects = own.gate.trials.suspects
 
     @property
     def usable(self) -> bool:
         return self.problem is None
+
+    def give_up(self, now: float) -> None:
+        """Take back the requests that are there, since it hangs and is not ours to restart."""
+        self.backend.apply(RelayOrders(abandoned_before=now))
 
     def note_time(self, now: float) -> None:
         if self._own.is_out:

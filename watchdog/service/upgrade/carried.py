@@ -51,7 +51,6 @@ def restore(app: App, state: State) -> None:
         runtime, target = app.engines[name], app.recovery.engines[name]
         target.has_served, target.launch_has_served = carried.has_served, carried.launch_has_served
         target.drained = carried.drained
-        target.engine.relay.drain(carried.drained)
         runtime.overlap.outputs_count_from = 0.0 if carried.ready else now
         runtime.overlap.take_report(carried.relay)
         if carried.fallback_usable and runtime.overlap.shared_fallback:
@@ -59,7 +58,7 @@ def restore(app: App, state: State) -> None:
         pid = carried.child.pid if carried.child else None
         runtime.take_over(pid, ready=carried.ready, has_served=carried.launch_has_served)
     for name, carried in state.engines.items():
-        app.engines[name].sync_relay()
+        app.recovery.engines[name].engine.relay.drain(carried.drained)
         for each in carried.remedies:
             if each.remedy in LASTING:
                 remedies = app.recovery.remedies[name]

@@ -14,7 +14,7 @@ from msgspec import Struct
 from ...common.traffic import RequestMeta
 from ...inspection.judge.judgement import Judgement
 from ...recovery.child.process import ChildState
-from ...relay.overlap import RelayOrders, RelayReport
+from ...relay.overlap import ForwardedOrders, RelayReport
 
 VERSION = 1
 CHANNEL_VARIABLE = "SGLANG_WATCHDOG_HANDOVER_FD"
@@ -89,7 +89,7 @@ class Serving(Message, frozen=True):
 
 
 class Orders(Message, frozen=True):
-    engines: dict[str, RelayOrders]
+    engines: dict[str, ForwardedOrders]
 
 
 class Stop(Message, frozen=True):
