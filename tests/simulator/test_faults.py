@@ -124,10 +124,9 @@ def test_each_wedge_has_its_own_symptoms(
                 lambda: any(e["body"] and e["pieces"] == 2 * decoded for e in engine.requests())
             )
             before = loads(http)
-            time.sleep(0.1)
-            after = loads(http)
-            assert not answer.done()
             assert http.get("/health").status_code == 200
+            after = loads(http)
+            assert [entry["ended_at"] for entry in engine.requests()] == [None]
         finally:
             engine.heal()
         assert answer.result().status_code == 200

@@ -8,7 +8,7 @@ from aiohttp import web
 from .faults import Faults, Model, Script
 from .generation import json_response
 from .journal import Journal
-from .prompt import RequestError
+from .prompt import bad_request
 from .scheduler import Scheduler
 
 PREFIX = "/simulator/"
@@ -44,21 +44,17 @@ class Control:
         return json_response(msgspec.to_builtins(kept))
 
     async def _faults(self, request: web.Request) -> web.Response:
-        try:
+        with bad_request():
             changes = msgspec.json.decode(await request.read(), type=dict[str, object])
             faults = msgspec.convert(msgspec.to_builtins(self._scheduler.faults) | changes, Faults)
-        except msgspec.DecodeError as error:
-            raise RequestError(400, str(error)) from None
         if "seed" in changes:
             self._model.reseed(faults.seed)
         self._scheduler.set_faults(faults)
         return await self._state(request)
 
     async def _script(self, request: web.Request) -> web.Response:
-        try:
+        with bad_request():
             self._model.scripts.append(msgspec.convert(await request.json(), Script))
-        except (ValueError, msgspec.ValidationError) as error:
-            raise RequestError(400, str(error)) from None
         return await self._state(request)
 
     async def _reset(self, request: web.Request) -> web.Response:

@@ -158,7 +158,7 @@ def server_info(options: Options) -> Json:
         "enable_priority_scheduling": False,
         "stream_interval": 1,
         "incremental_streaming_output": False,
-        "enable_cache_report": not options.no_cache_report,
+        "enable_cache_report": True,
         "enable_metrics": not options.no_metrics,
         "watchdog_timeout": 300,
         "soft_watchdog_timeout": None,

@@ -11,6 +11,7 @@ from .options import Options
 from .prompt import APIS, ParsedPrompt, RequestError, read_prompt
 from .reply import Piece, ScriptedReply, limit, pieces, settle
 from .scheduler import Scheduler
+from .scoring import Scorer
 from .shapes import ABORTED, Chat, Completions, Generate, ResponseFormat, encode
 from .shapes_messages import Messages
 from .shapes_responses import ResponsesShape
@@ -67,19 +68,20 @@ class _Stream:
 class Decoding:
     def __init__(self, options: Options, scheduler: Scheduler, model: Model) -> None:
         self._options, self._scheduler, self._model = options, scheduler, model
+        self._scorer = Scorer(options.faults.seed, options.disaggregation_mode, scheduler)
 
     async def answer(self, request: web.Request, entry: Entry) -> web.StreamResponse:
         scheduler = self._scheduler
         prompt = await self._read(request)
+        entry.rank = rank = scheduler.route(prompt)
+        entry.body, entry.probe = prompt.body, prompt.is_probe or prompt.is_scored
         if prompt.is_scored:
-            return await self._score(prompt, entry)
-        rank, cached = scheduler.route(prompt), scheduler.match_prefix_cache(prompt)
-        entry.body, entry.probe = prompt.body, prompt.is_probe
-        entry.rank, entry.cached_tokens = rank, cached
+            return await self._score(prompt, entry, rank)
+        entry.cached_tokens = cached = scheduler.match_prefix_cache(prompt)
         writer = _FORMATS[prompt.api](
             prompt,
             self._options.served_model_name,
-            0 if self._options.no_cache_report else cached,
+            cached if self._options.server_info.get("enable_cache_report", True) else 0,
             rank if self._options.dp_size > 1 else None,
         )
         stream = _Stream(request, scheduler)
@@ -112,12 +114,10 @@ class Decoding:
             raise RequestError(503, ABORTED)
         return stream.response
 
-    async def _score(self, prompt: ParsedPrompt, entry: Entry) -> web.Response:
+    async def _score(self, prompt: ParsedPrompt, entry: Entry, rank: int) -> web.Response:
         scheduler = self._scheduler
-        entry.body, entry.probe = prompt.body, True
-        entry.rank = rank = scheduler.route(prompt)
         entry.concurrency = scheduler.open_requests + 1
-        answer = scheduler.scorer.answer(prompt, scheduler.faults, entry)
+        answer = self._scorer.answer(prompt, entry)
         meta = answer["meta_info"]
         meta["dp_rank"] = rank if self._options.dp_size > 1 else None
         async with scheduler.admitted(rank, meta["prompt_tokens"], meta["cached_tokens"]):

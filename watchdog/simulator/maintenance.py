@@ -1,13 +1,12 @@
 """The routes that pause the simulator, release its memory and update its weights."""
 
 import asyncio
-from collections.abc import Coroutine
 
 import msgspec
 from aiohttp import web
 
 from .generation import json_response
-from .prompt import RequestError
+from .prompt import bad_request
 from .scheduler import Scheduler
 
 _MEMORY = frozenset({"weights", "kv_cache"})
@@ -18,11 +17,10 @@ class _WithTags(msgspec.Struct):
 
 
 class MaintenanceRoutes:
-    """As in SGLang, a call is carried out even if its caller leaves."""
+    """As in SGLang, a call is carried out even if its caller leaves, so each is shielded."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._at_work: set[asyncio.Task[web.Response]] = set()
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -30,8 +28,8 @@ class MaintenanceRoutes:
             web.post("/continue_generation", self._pause),
             web.post("/release_memory_occupation", self._memory),
             web.post("/resume_memory_occupation", self._memory),
-            web.post("/begin_weight_update", self._session),
-            web.post("/end_weight_update", self._session),
+            web.post("/begin_weight_update", self._update),
+            web.post("/end_weight_update", self._update),
             web.post("/update_weights_from_disk", self._update),
         ]
 
@@ -43,12 +41,10 @@ class MaintenanceRoutes:
         return json_response({"message": message, "status": "ok"})
 
     async def _memory(self, request: web.Request) -> web.Response:
-        try:
+        with bad_request():
             tags = msgspec.json.decode(await request.read() or b"{}", type=_WithTags).tags
-        except msgspec.DecodeError as error:
-            raise RequestError(400, str(error)) from None
         releases = request.path == "/release_memory_occupation"
-        return await self._carry_out(self._move_memory(_MEMORY & set(tags or _MEMORY), releases))
+        return await asyncio.shield(self._move_memory(_MEMORY & set(tags or _MEMORY), releases))
 
     async def _move_memory(self, tags: frozenset[str], releases: bool) -> web.Response:
         scheduler = self._scheduler
@@ -59,17 +55,8 @@ class MaintenanceRoutes:
         scheduler.notify()
         return json_response(None)
 
-    async def _session(self, _: web.Request) -> web.Response:
-        return await self._carry_out(self._work_for(0.0))
-
-    async def _update(self, _: web.Request) -> web.Response:
-        return await self._carry_out(self._work_for(self._scheduler.faults.maintenance_delay))
-
-    async def _work_for(self, seconds: float) -> web.Response:
-        await self._scheduler.occupy(seconds)
+    async def _update(self, request: web.Request) -> web.Response:
+        scheduler, loads_weights = self._scheduler, request.path == "/update_weights_from_disk"
+        seconds = scheduler.faults.maintenance_delay if loads_weights else 0.0
+        await asyncio.shield(scheduler.occupy(seconds))
         return json_response({"success": True, "message": "Succeeded."})
-
-    async def _carry_out(self, work: Coroutine[None, None, web.Response]) -> web.Response:
-        self._at_work.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._at_work.discard)
-        return await asyncio.shield(task)

@@ -40,7 +40,6 @@ class Options:
     max_running_requests: int
     no_metrics: bool
     no_loads: bool
-    no_cache_report: bool
     load_delay: float
     startup_delay: float
     ignore_sigterm: bool
@@ -88,7 +87,6 @@ def parse_options(arguments: list[str]) -> Options:
     add("--max-running-requests", type=_positive, default=4096, help="a rank queues the rest")
     add("--no-metrics", action="store_true", help="answer /metrics with 404")
     add("--no-loads", action="store_true", help="answer /v1/loads with 404")
-    add("--no-cache-report", action="store_true", help="leave cached tokens out of the usage")
     add("--load-delay", type=float, default=0.0, help="seconds before the port opens")
     add("--startup-delay", type=float, default=0.0, help="then, seconds of warm-up with 503")
     add("--ignore-sigterm", action="store_true", help="as a wedged SGLang does")

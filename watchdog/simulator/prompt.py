@@ -1,6 +1,8 @@
 """The parts of a generation request that the simulator acts on, whatever its API."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -22,6 +24,7 @@ _INPUT_FIELDS = {
     "responses": ("input",),
     "messages": ("messages",),
 }
+_MALFORMED = ValueError, LookupError, TypeError, AttributeError, RecursionError, msgspec.DecodeError
 
 
 class RequestError(Exception):
@@ -30,6 +33,15 @@ class RequestError(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+@contextmanager
+def bad_request() -> Iterator[None]:
+    """Answer with status 400 if the block cannot read the request."""
+    try:
+        yield
+    except _MALFORMED as error:
+        raise RequestError(400, f"Invalid request: {error}") from None
 
 
 class Tool(NamedTuple):
@@ -136,14 +148,5 @@ def _callable_tools(fields: _Fields) -> list[Tool]:
 
 
 def read_prompt(api: str, raw: bytes, rank_header: str | None) -> ParsedPrompt:
-    try:
+    with bad_request():
         return ParsedPrompt(api, json.loads(raw), rank_header)
-    except (
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        RecursionError,
-        msgspec.ValidationError,
-    ) as error:
-        raise RequestError(400, f"Invalid request: {error}") from None

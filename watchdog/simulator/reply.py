@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import zlib
 from collections.abc import Iterator
 from typing import Annotated, Literal, NamedTuple
 
@@ -56,6 +57,10 @@ class Piece(NamedTuple):
 
 def count_tokens(characters: int) -> int:
     return -(-characters // _CHARS_PER_TOKEN)
+
+
+def token_id(text: str) -> int:
+    return zlib.crc32(text.encode(errors="replace")) % 128_000
 
 
 def split(text: str, size: int = 0) -> list[str]:

@@ -13,7 +13,6 @@ from .faults import Faults
 from .options import Options
 from .prompt import ParsedPrompt, RequestError
 from .reply import count_tokens
-from .scoring import Scorer
 
 _SHORTEST_STEP = 0.001
 _CACHED_PREFIXES = 100_000
@@ -43,16 +42,15 @@ class Scheduler:
         self.ready = False
         self.paused = False
         self.released: frozenset[str] = frozenset()
-        """The kinds of memory that it is without."""
+        """The kinds of memory that are released."""
         self._occupied = 0
         self._capacity = options.max_running_requests
         self._loads = [RankLoad() for _ in range(options.dp_size)]
         self._frozen: dict[int, RankLoad] = {}
         self._prefill_counted = self.started
         self._round_robin = itertools.cycle(range(options.dp_size))
-        self._prefixes: dict[int, None] = {}
+        self._prefix_used_at: dict[int, float] = {}
         self._caches = not options.server_info.get("disable_radix_cache")
-        self.scorer = Scorer(options.faults.seed, options.disaggregation_mode, self._caches)
         self._cancels = 0
         self._changed = asyncio.Event()
         self.set_faults(options.faults)
@@ -97,7 +95,7 @@ class Scheduler:
         return sum(load.running for load in self._loads)
 
     @property
-    def any_rank_turns(self) -> bool:
+    def any_rank_runs(self) -> bool:
         return len(self._frozen) < len(self._loads)
 
     @property
@@ -109,7 +107,7 @@ class Scheduler:
         await self.until(lambda: not any(map(self._blocked, range(len(self._loads)))))
 
     async def occupy(self, seconds: float) -> None:
-        """Keep every scheduler's loop from turning for this long, once it has got the message."""
+        """Block every scheduler's loop for this long, once it has got the message."""
         await self.ask_every_rank()
         self._occupied += 1
         self.notify()
@@ -130,16 +128,20 @@ class Scheduler:
         cached, key = 0, hash(prompt.fields.cache_salt or "")
         for part in prompt.parts:
             key = hash((key, part))
-            if key in self._prefixes:
+            if self.use_prefix(key) is not None:
                 cached += count_tokens(len(part))
-            self._prefixes[key] = None
-        if len(self._prefixes) > _CACHED_PREFIXES or not self._caches:
-            self._prefixes.clear()
         return cached
 
+    def use_prefix(self, key: int) -> float | None:
+        """Cache the prefix with this hash. Returns how long it lay unused; None if it is new."""
+        if len(self._prefix_used_at) > _CACHED_PREFIXES or not self._caches:
+            self.flush_cache()
+        now, before = time.monotonic(), self._prefix_used_at.get(key)
+        self._prefix_used_at[key] = now
+        return None if before is None else now - before
+
     def flush_cache(self) -> None:
-        self.scorer.flush_cache()
-        self._prefixes.clear()
+        self._prefix_used_at.clear()
 
     @asynccontextmanager
     async def admitted(self, rank: int, tokens: int, cached: int) -> AsyncIterator[None]:

@@ -4,29 +4,24 @@ Each word and each full stop is one token. The model expects a word that has fol
 words before, unless a fault keeps it from reading that place.
 """
 
-import time
-import zlib
 from random import Random
 from typing import Any
 
-from .faults import Faults, meets_conditions
+from .faults import meets_conditions
 from .journal import Entry
 from .prompt import ParsedPrompt
+from .reply import token_id
+from .scheduler import Scheduler
 
 _UNEXPECTED = -8.0
 _BY_MATCH = (_UNEXPECTED, -1.5, -0.1, -0.02)
 """The logprob of a copied word, by how many words before it match."""
-_CACHED_PREFIXES = 10_000
 _FAKE_TRANSFER = "2.2.2.2"
 """SGLang caches no request that names this host."""
 
 
 def words_of(text: str) -> list[str]:
     return text.replace(".", " .").split()
-
-
-def _token(word: str) -> int:
-    return zlib.crc32(word.encode(errors="replace")) % 128_000
 
 
 def _copy(words: list[str], end: int, seen: dict[str, int], lost: range) -> tuple[str, float]:
@@ -58,19 +53,17 @@ def score(
 
 
 class Scorer:
-    def __init__(self, seed: int, mode: str, caches: bool) -> None:
-        self._random, self._mode, self._caches = Random(f"scores {seed}"), mode, caches
-        self._used_at: dict[int, float] = {}
+    def __init__(self, seed: int, mode: str, scheduler: Scheduler) -> None:
+        self._random, self._mode, self._scheduler = Random(f"scores {seed}"), mode, scheduler
 
-    def flush_cache(self) -> None:
-        self._used_at.clear()
-
-    def answer(self, prompt: ParsedPrompt, faults: Faults, entry: Entry) -> dict[str, Any]:
-        """`entry` has the rank, and gets the count of cached tokens."""
+    def answer(self, prompt: ParsedPrompt, entry: Entry) -> dict[str, Any]:
+        """Reads the rank from `entry`, and writes the cached tokens and the kind of turn to it."""
+        faults = self._scheduler.faults
         words, fields, random = words_of(prompt.text), prompt.fields, self._random
         start = min(fields.logprob_start_len or 0, len(words) - 1)
-        prefix = fields.cache_salt, fields.extra_key, entry.rank, *words[:start]
-        idle = None if prompt.body.get("bootstrap_host") == _FAKE_TRANSFER else self._use(prefix)
+        prefix = hash((fields.cache_salt, fields.extra_key, entry.rank, *words[:start]))
+        is_cacheable = prompt.body.get("bootstrap_host") != _FAKE_TRANSFER
+        idle = self._scheduler.use_prefix(prefix) if is_cacheable else None
         entry.cached_tokens = cached = 0 if idle is None else start
         on_host = idle is not None and faults.host_after is not None and idle > faults.host_after
         eligible = meets_conditions(faults, prompt, entry)
@@ -86,9 +79,9 @@ class Scorer:
 
         def listed(pairs: list[tuple[float, str]]) -> list[tuple[float | None, int, None]]:
             noisy = ((p + random.gauss(0, faults.logprob_noise), word) for p, word in pairs)
-            return [(min(logprob, 0.0), _token(word), None) for logprob, word in noisy]
+            return [(min(logprob, 0.0), token_id(word), None) for logprob, word in noisy]
 
-        inputs = [(None, _token(words[start]), None), *listed(scored)]
+        inputs = [(None, token_id(words[start]), None), *listed(scored)]
         tiers = {"device": 0 if on_host else cached, "host": cached if on_host else 0}
         meta = {
             "finish_reason": {"type": "length", "length": most},
@@ -101,12 +94,4 @@ class Scorer:
             "cached_tokens_details": tiers if cached else None,
         }
         text = "".join(f" {word}" for _, word in generated)
-        return {"text": text, "output_ids": [_token(w) for _, w in generated], "meta_info": meta}
-
-    def _use(self, prefix: tuple[object, ...]) -> float | None:
-        """How long the prefix has lain in the cache unused. None if it is not there."""
-        if len(self._used_at) > _CACHED_PREFIXES or not self._caches:
-            self.flush_cache()
-        now, before = time.monotonic(), self._used_at.get(hash(prefix))
-        self._used_at[hash(prefix)] = now
-        return None if before is None else now - before
+        return {"text": text, "output_ids": [token_id(w) for _, w in generated], "meta_info": meta}

@@ -13,7 +13,7 @@ from .generation import Decoding, json_response
 from .journal import Entry, Journal
 from .maintenance import MaintenanceRoutes
 from .options import Options
-from .prompt import APIS, RequestError
+from .prompt import APIS, RequestError, bad_request
 from .scheduler import Scheduler
 from .shapes import error_body
 
@@ -53,7 +53,7 @@ class SimulatedServer:
             "/health": self._health,
             "/health_generate": self._health_generate,
             "/ready": self._ready,
-            "/ping": self._ready,
+            "/ping": self._health,
             "/server_info": self._server_info,
             "/get_server_info": self._server_info,
             "/model_info": self._model_info,
@@ -119,12 +119,12 @@ class SimulatedServer:
         return web.Response(status=scheduler.faults.health_status if scheduler.ready else 503)
 
     async def _health_generate(self, request: web.Request) -> web.Response:
-        """It passes as soon as any rank has something to say, and otherwise waits."""
-        await self._scheduler.until(lambda: self._scheduler.any_rank_turns)
+        """It passes while any rank's loop runs, and otherwise waits."""
+        await self._scheduler.until(lambda: self._scheduler.any_rank_runs)
         return await self._health(request)
 
     async def _ready(self, request: web.Request) -> web.Response:
-        if request.path == "/ready" and self._scheduler.paused:
+        if self._scheduler.paused:
             return web.Response(status=503)
         return await self._health(request)
 
@@ -149,10 +149,8 @@ class SimulatedServer:
     async def _flush_cache(self, request: web.Request) -> web.Response:
         """A flush needs an idle engine, and waits up to `timeout` seconds for one."""
         await self._scheduler.ask_every_rank()
-        try:
+        with bad_request():
             deadline = time.monotonic() + float(request.query.get("timeout", 0))
-        except ValueError:
-            raise RequestError(400, "timeout must be a number") from None
         while self._scheduler.open_requests:
             if time.monotonic() >= deadline:
                 return web.Response(status=400, text="Flush cache failed.\n")

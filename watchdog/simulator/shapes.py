@@ -3,13 +3,12 @@
 import json
 import time
 import uuid
-import zlib
 from abc import ABC, abstractmethod
 from http import HTTPStatus
 from typing import Any
 
 from .prompt import ParsedPrompt
-from .reply import Piece, ScriptedReply
+from .reply import Piece, ScriptedReply, token_id
 
 Json = dict[str, Any]
 
@@ -50,7 +49,7 @@ def error_body(api: str | None, status: int, message: str) -> Json:
 
 
 class ResponseFormat(ABC):
-    """Writes one response. `end` and `whole` take settled replies, one for each choice."""
+    """Writes one response. `end` and `whole` take one reply for each choice, from `settle`."""
 
     def __init__(
         self, prompt: ParsedPrompt, model: str, cached_tokens: int, dp_rank: int | None
@@ -199,7 +198,7 @@ class Generate(ResponseFormat):
 
     def piece(self, choice: int, piece: Piece, last_of: ScriptedReply | None) -> bytes:
         self._text += piece.text if piece.channel == "content" else ""
-        self._ids.append(zlib.crc32(encode(piece.text)) % 128000)
+        self._ids.append(token_id(piece.text))
         return frame(self._output(self._text, self._ids, last_of))
 
     def end(self, replies: list[ScriptedReply]) -> bytes:
