@@ -13,16 +13,16 @@ CAUSES = {STALE: "cache", WEDGE: "ranks_out_of_step"}
 @dataclass
 class Run:
     turns: list[Turn]
-    sound: dict[int, Turn]
-    """A sound engine's answer to each turn whose answer was not as asked, by the turn's `id`."""
+    healthy: dict[int, Turn]
+    """A healthy engine's answer to each turn whose answer was not as asked, by the turn's `id`."""
     stale_at: float
     desync_at: float
     served_at: float
 
     def blame(self, turn):
         """A turn that was open during the outage goes to the wedge, even if it read stale data."""
-        sound = self.sound.get(id(turn))
-        if sound and sound.is_lost and not sound.error:
+        healthy = self.healthy.get(id(turn))
+        if healthy and healthy.is_lost and not healthy.error:
             return MODEL
         if turn.ended >= self.desync_at and turn.began <= self.served_at:
             return WEDGE
@@ -31,9 +31,9 @@ class Run:
         return NEITHER
 
     def differing_calls(self):
-        """Valid calls that a sound engine does not make. If it gave an error, they all count."""
+        """Valid calls that a healthy engine does not make. If it gave an error, they all count."""
         return sum(
-            len(t.usable - self.sound[id(t)].usable) for t in self.turns if id(t) in self.sound
+            len(t.usable - self.healthy[id(t)].usable) for t in self.turns if id(t) in self.healthy
         )
 
 
@@ -44,9 +44,9 @@ def report(run, arm):
     for fault in WEDGE, STALE, MODEL, NEITHER:
         yield f"Turns lost to {fault}: {lost[fault]}"
     yield f"Wrong calls: {sum(turn.wrong_calls for turn in run.turns)}"
-    yield f"Valid calls that differ from a sound engine's: {run.differing_calls()}"
-    errors = sum(bool(turn.error) for turn in run.sound.values())
-    yield f"Turns asked again of the sound engine: {len(run.sound)}, with {errors} errors"
+    yield f"Valid calls that differ from a healthy engine's: {run.differing_calls()}"
+    errors = sum(bool(turn.error) for turn in run.healthy.values())
+    yield f"Turns asked again of the healthy engine: {len(run.healthy)}, with {errors} errors"
     yield f"Longest turn: {max(turn.ended - turn.began for turn in run.turns):.0f} s"
     moments = {"restarts": arm.restarts, "loads": arm.loads, "all served": [run.served_at]}
     for name, times in moments.items():

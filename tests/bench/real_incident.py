@@ -54,7 +54,7 @@ def cancel_storm(client):
 
 def play(pair, arm, fault, options):
     with Agents(arm.client, options.agents, tell_of) as agents:
-        time.sleep(options.sound_for)
+        time.sleep(options.healthy_for)
         fault.write_text(json.dumps(STALE))
         stale_at = time.monotonic()
         say("The cache is stale.")
@@ -68,14 +68,14 @@ def play(pair, arm, fault, options):
         wait_for(lambda: agents.all_served_since(arm.loads[-1]), START_LIMIT, "the agents")
         served_at = time.monotonic()
         say("Every agent has been served again.")
-        time.sleep(options.sound_for)
+        time.sleep(options.healthy_for)
     turns = [turn for own in agents.turns for turn in own]
-    # The restart has ended both faults, so the pair now gives a sound engine's answers.
+    # The restart has ended both faults, so the pair now gives a healthy engine's answers.
     odd = [turn for turn in turns if not turn.is_as_asked and not turn.error]
     with ThreadPoolExecutor(options.agents) as pool:
         again = pool.map(lambda turn: take_turn(arm.client, turn.steps, turn.stream), odd)
-        sound = {id(turn): answer for turn, answer in zip(odd, again, strict=True)}
-    return Run(turns, sound, stale_at, desync_at, served_at)
+        healthy = {id(turn): answer for turn, answer in zip(odd, again, strict=True)}
+    return Run(turns, healthy, stale_at, desync_at, served_at)
 
 
 def run_arm(name, pair, folder, options):
@@ -101,7 +101,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--arm", choices=ARMS, help="run only with or only without the watchdog")
     parser.add_argument("--agents", type=int, default=4)
-    parser.add_argument("--sound-for", type=float, default=30, help="seconds, before and after")
+    parser.add_argument("--healthy-for", type=float, default=30, help="seconds, before and after")
     parser.add_argument("--stale-for", type=float, default=330, help="seconds before the storm")
     parser.add_argument("--logs", type=Path, help="a folder in which to keep the logs")
     options = parser.parse_args()

@@ -52,7 +52,7 @@ def main():
     command.add_argument("vocabularies", nargs="+", type=Path, help="tokenizer.json or *.tiktoken")
     command.add_argument("--each", type=int, default=50, help="samples of each set of scripts")
     command.add_argument("--size", type=int, default=400, help="characters of salad")
-    command.add_argument("--after-prose", action="store_true", help="begin with sound text")
+    command.add_argument("--after-prose", action="store_true", help="begin with clean text")
     command.add_argument("--seed", type=int, default=1)
     command.set_defaults(run=recall)
     command = commands.add_parser("alarms", help="judge saved answers")

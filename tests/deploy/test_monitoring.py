@@ -156,14 +156,14 @@ def test_two_replicas_with_default_names_stay_apart_in_every_panel_and_rule(tmp_
 
     with (
         Simulator() as leaking,
-        Simulator() as sound,
+        Simulator() as healthy,
         Product(leaking.url) as bad,
-        Product(sound.url) as good,
+        Product(healthy.url) as good,
         prometheus_server(tmp_path, prometheus, [bad, good]),
     ):
         worse, better = (f"127.0.0.1:{product.admin_port}" for product in (bad, good))
         leaking.set(bad_share=0.25, mix={"leak": 1}, token_delay=0.001)
-        sound.set(token_delay=0.001)
+        healthy.set(token_delay=0.001)
         wait_for(lambda: len(seen('sglang_watchdog_engine_info{model!=""}')) == 2, 60)
         send_traffic(bad, 200)
         send_traffic(good, 200)

@@ -22,7 +22,7 @@ class Address(NamedTuple):
 
     @property
     def local_url(self) -> str:
-        """How this machine reaches a server that listens here."""
+        """The URL at which a process on the same host reaches this address."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
         return f"http://{self._replace(host=host)}"
 

@@ -1,7 +1,7 @@
 """Has the C library give large blocks back to the system as soon as they are freed.
 
-By default glibc moves ever larger blocks onto its heap. There the gaps that decoded prompts leave
-between kept ones stay in the process, and made it three times as large as what it held.
+By default glibc raises its mmap threshold as large blocks are freed, so prompts end up on the heap.
+The heap then fragments, and the process grows to three times the size of its data.
 """
 
 import ctypes

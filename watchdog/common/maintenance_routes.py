@@ -5,7 +5,7 @@ RELEASES = {
     "/checkpoint/prepare": "/checkpoint/restore",
     "/sleep": "/wake_up",
 }
-"""Each route with the one that undoes it. A request that comes between can crash the engine."""
+"""Each route with the one that undoes it. A request between the two can crash the engine."""
 PAUSES = {"/pause_generation": "/continue_generation", "/pause": "/resume", **RELEASES}
 UPDATE_SESSIONS = {
     "/begin_weight_update": "/end_weight_update",
@@ -19,7 +19,7 @@ UPDATES = (
     "/send_weights",
     "/plugin_weight_update",
 )
-"""Each begins the names of several routes, whose calls last as long as their work."""
+"""Prefixes of the routes that change weights. Such a call stays open until its work is done."""
 ABORT = "/abort_request"
 FLUSH = "/flush_cache"
 

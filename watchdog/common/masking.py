@@ -39,7 +39,7 @@ def mask(text: str, secrets: Collection[str] = ()) -> str:
 
 
 def mask_bytes(data: bytes, secrets: Collection[str] = ()) -> bytes:
-    """`mask` for UTF-8. Decoded, one emoji would make each copy of it four times as large."""
+    """`mask` for UTF-8, read as Latin-1: one emoji would make a `str` four times as large."""
     spelled = [secret.encode(errors="replace").decode("latin-1") for secret in secrets]
     return mask(data.decode("latin-1"), spelled).encode("latin-1")
 
@@ -64,7 +64,7 @@ def _edge(text: str, at: int) -> int:
 
 
 def _unescaped(escape: regex.Match[bytes]) -> bytes:
-    """What an escape stands for, as far as a pattern cares, and of the same length."""
+    """Replace an escape by characters that the patterns treat alike, keeping its length."""
     size = len(escape[0])
     if escape[1] and (code := int(escape[1], 16)) < 128:
         return bytes([code]).rjust(size, b"\0")
@@ -72,7 +72,7 @@ def _unescaped(escape: regex.Match[bytes]) -> bytes:
 
 
 def _blank(text: str, start: int, end: int) -> str:
-    """Quotes and line breaks stay, and so does what may stand between two strings of JSON."""
+    """Overwrite a span with stars. Quotes, line breaks and JSON between two strings are kept."""
     parts = _QUOTE.split(text[start:end])
     if len(parts) == 1 and not _IS_VALUE.match(text, start):
         return _stars(parts[0])

@@ -24,7 +24,7 @@ SECRET_NAME = (
     r"|(?:access|admin|api|auth|bearer|hf|refresh|session)[-_]?token)"
 )
 _SHORTEST = 6
-"""A shorter group is only some part of a vendor's pattern, whose whole match is the secret."""
+"""If the longest group of a vendor's pattern is shorter, the whole match is the secret."""
 _NAME_HINT = "key|authorization|password|secret|token"
 _KEY = r"(?P<key>[\w.~%+/=-]{8,}+)"
 _NO_WORD = r"(?![A-Za-z_.]++(?![\w~%+/=-]))"
@@ -79,13 +79,13 @@ def find_secrets(text: bytes) -> Iterator[Span]:
 
 @cache
 def _rules() -> tuple[Any, list[Finder]]:
-    """One pass over a text finds the rules whose hints it holds."""
+    """The set of every rule's hints, which one pass over a text matches, and the rules."""
     rules: list[tuple[str, Finder]] = [
         (hint, partial(_by_place, regex.compile(pattern.encode()))) for hint, pattern in _BY_PLACE
     ]
     file = distribution("secretscreen").locate_file("secretscreen/gitleaks.toml")
     for rule in tomllib.loads(Path(str(file)).read_text(encoding="utf-8"))["rules"]:
-        # Its private key runs from any mention of one to the next, whatever lies between.
+        # gitleaks's rule for private keys would mask all the text between two mentions of one.
         if "path" not in rule and rule["id"] != "private-key":
             rules.append(("|".join(map(re2.escape, rule["keywords"])), _VendorRule(rule).find))
     hints = re2.Set.SearchSet()
@@ -100,14 +100,14 @@ def _by_place(pattern: "regex.Pattern[bytes]", text: bytes) -> Iterator[Span]:
 
 
 class _VendorRule:
-    """It is compiled when a text first needs it, since few ever are."""
+    """One rule of gitleaks. Its pattern is compiled on first use, since few are ever needed."""
 
     def __init__(self, rule: dict[str, Any]) -> None:
         # gitleaks reads source files, and expects a quote or a space after a token. Here any mark
         # may follow. What precedes a name does not matter, and is slow to match.
         source = rule["regex"].replace(r"""(?:[\x60'"\s;]|\\[nr]|$)""", r"(?:\W|$)")
         self._source = source.replace(r"[\w.-]{0,50}?", "")
-        # Only a rule that fits ordinary code too has a list of words. Any other is believed.
+        # A rule that also matches ordinary code has stop words. Only its matches are checked.
         lists = rule.get("allowlists", ())
         self._words = [word.encode() for each in lists for word in each.get("stopwords", ())]
         self._least_entropy = rule.get("entropy", 0)

@@ -33,7 +33,7 @@ class _Worker(greenlet):
 
 
 def _serve() -> None:
-    """No variable here may keep the worker while it waits, or it could never be freed."""
+    """The greenlet's loop. It holds no reference to its worker, so that both can be freed."""
     while True:
         _do_work()
         _switch_back()
@@ -65,7 +65,7 @@ class Job(Generic[T]):
     result: T
 
     def __init__(self, work: Callable[[], T], *, has_room: bool = True) -> None:
-        """One of many that run side by side gets no room at first, and stops at `needs_room`."""
+        """Room is permission to use much memory. Without it the work waits at `needs_room`."""
         worker = self._worker = _spare.worker or _Worker(_serve)
         _spare.worker, worker.work, worker.has_room = None, work, has_room
 
@@ -110,7 +110,7 @@ def pause_point() -> None:
 
 
 def needs_room() -> None:
-    """Comes before work that takes megabytes. It waits for `give_room`, if the job may pause."""
+    """Call before work that takes megabytes. A job with a deadline waits for `give_room`."""
     worker = getcurrent()
     if isinstance(worker, _Worker):
         worker.wants_room = True
