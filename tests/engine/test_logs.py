@@ -186,7 +186,7 @@ def test_a_quoted_prompt_is_no_event_and_is_not_kept(prefix, quoting, words):
 
 
 def test_no_prompt_is_kept_and_none_can_pose_as_a_log_event():
-    log = LogFollower()
+    log = LogFollower(lambda: 0.0)
     log.feed(
         b"Receive: obj=GenerateReqInput(text='SECRET torch.compile')\nSECRET\nValueError: SECRET\n"
     )

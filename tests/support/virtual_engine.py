@@ -7,9 +7,6 @@ import asyncio
 import contextlib
 import dataclasses
 import json
-import selectors
-import sys
-import time
 from collections import Counter
 
 import pytest
@@ -32,33 +29,14 @@ from sglang_watchdog.recovery.history_record import RestartHistory
 from sglang_watchdog.recovery.policy import Situation, decide
 from sglang_watchdog.recovery.settings import RecoverySettings
 
+from .virtual_loop import VirtualLoop
+
 LATE, DROPPED = "late", "dropped"
 """What a route can do, besides giving its real answer (None) or a status."""
 CANARY = "canary"
 H100 = {"idle": (0, 0, 75), "spinning": (100, 0, 115), "working": (100, 55, 520)}
 """Use, memory traffic and power in each state."""
 LOOP = {"frames": [["broadcast", "torch/distributed/distributed_c10d.py"]], "host": "turning"}
-
-
-class _SkippingSelector(selectors.DefaultSelector):
-    now = 1000.0
-
-    def select(self, timeout=None):
-        self.now += max(timeout or 0, 1e-6)
-        return []
-
-
-class _VirtualLoop(asyncio.SelectorEventLoop):
-    def __init__(self):
-        self._clock = _SkippingSelector()
-        super().__init__(self._clock)
-
-    def time(self):
-        return self._clock.now
-
-    def run_in_executor(self, _, function, *arguments):
-        (done := self.create_future()).set_result(function(*arguments))
-        return done
 
 
 class VirtualEngine(EngineClient):
@@ -89,15 +67,9 @@ class VirtualEngine(EngineClient):
         """Run `scenario(self)`, and return its result."""
         with (
             pytest.MonkeyPatch.context() as patch,
-            asyncio.Runner(loop_factory=_VirtualLoop) as run,
+            asyncio.Runner(loop_factory=VirtualLoop) as run,
         ):
             self.now = run.get_loop().time
-            for name, module in list(sys.modules.items()):
-                if name.startswith("sglang_watchdog.checks.health") and hasattr(
-                    module, "monotonic"
-                ):
-                    assert module.monotonic is time.monotonic
-                    patch.setattr(module, "monotonic", self.now)
             patch.setattr(processes, "find_engine", lambda _: self._tree())
             patch.setattr(processes, "find_successor", self._successor)
             patch.setattr(processes, "process_tree", lambda *_, **__: self._tree())
@@ -110,7 +82,8 @@ class VirtualEngine(EngineClient):
     async def _play(self, scenario, own):
         hooks = Hooks(self._traffic, lambda: self.peers, self.changes.append, lambda *_: None)
         hooks = dataclasses.replace(hooks, routers=lambda: self.routers())
-        self.monitor = Monitor("e", self, self._health, own, HealthMetrics(self.registry), hooks)
+        metrics = HealthMetrics(self.registry)
+        self.monitor = Monitor("e", self, self._health, own, metrics, hooks, self.now)
         task = asyncio.create_task(self.monitor.run())
         try:
             return await scenario(self)

@@ -24,6 +24,7 @@ from .probes import gpus, http, processes, versions
 from .probes.context import ProbeContext
 from .probes.gpu_watch import GpuWatch
 from .probes.launch import EngineReplaced, Launch
+from .probes.log_follower import LogFollower
 from .settings import EngineHealthSettings, HealthSettings
 
 log = structlog.get_logger()
@@ -65,18 +66,27 @@ class Monitor:
         own: EngineHealthSettings,
         metrics: HealthMetrics,
         hooks: Hooks,
+        clock: Callable[[], float] = monotonic,
     ) -> None:
         self.name, self.client, self.settings = name, client, settings
-        self._metrics, self._hooks = metrics, hooks
+        self._metrics, self._hooks, self._now = metrics, hooks, clock
+        self.log, watch = LogFollower(clock), GpuWatch(own, clock)
         self._context = ProbeContext(
-            name, client, lambda: self.settings, own, metrics, self._on_start, GpuWatch(own)
+            name,
+            client,
+            lambda: self.settings,
+            own,
+            metrics,
+            self._on_start,
+            clock,
+            watch,
+            self.log,
         )
-        self.log = self._context.log
         self._logged_notes: set[str] = set()
         self._making_way: asyncio.Task[None] | None = None
         self._launch = Launch(self._context, found_running=True)
         metrics.add_engine(name)
-        metrics.show(name, self.assessment, self._launch.facts, monotonic())
+        metrics.show(name, self.assessment, self._launch.facts, self._now())
 
     @property
     def assessment(self) -> Assessment:
@@ -168,9 +178,9 @@ class Monitor:
 
     async def _make_way(self, launch: Launch) -> None:
         """A canary goes first, so that no call can hide a stall that began before it."""
-        launch.facts.call_waits_since = began = monotonic()
+        launch.facts.call_waits_since = began = self._now()
         interval = self.settings.poll_interval
-        while (waited := monotonic() - began) < _CANARY_WAIT and self._launch is launch:
+        while (waited := self._now() - began) < _CANARY_WAIT and self._launch is launch:
             if launch.holds_up_calls() and waited < interval:
                 self._context.wake.set()
             elif not launch.canaries.are_open:
@@ -180,7 +190,7 @@ class Monitor:
         launch.canaries.hush(interval / 4)  # By then the calls show in the traffic.
 
     def memory(self) -> Memory:
-        return self._launch.memory(self._hooks.traffic(), monotonic())
+        return self._launch.memory(self._hooks.traffic(), self._now())
 
     def recall(self, memory: Memory, now: float) -> bool:
         """Go on from what the last watchdog process knew. False if that was of another engine."""
@@ -193,7 +203,7 @@ class Monitor:
 
     def described(self) -> Assessment:
         """The assessment with its notes and evidence, which cost too much for every tick."""
-        evidence = evidence_of(self._launch, monotonic())
+        evidence = evidence_of(self._launch, self._now())
         return replace(self.assessment, notes=notes_on(self._launch), evidence=evidence)
 
     def load(self) -> dict[str, Any]:
@@ -209,9 +219,9 @@ class Monitor:
         before, launch = self.described(), self._launch
         if before.state in (State.SUSPECT, State.WEDGED) and not launch.sampler.stacks:
             await launch.sampler.take(launch.tree)
-        faults_are_old = monotonic() - launch.faults_read_at > _FAULTS_FRESH
+        faults_are_old = self._now() - launch.faults_read_at > _FAULTS_FRESH
         if faults_are_old and before.state is not State.HEALTHY:
-            launch.faults_read_at = monotonic()
+            launch.faults_read_at = self._now()
             await self._context.gpus.read(faults=True)
             launch.facts.gpu_faults = self._context.gpus.faults(launch.rank_pids())
         return self.described() if self.assessment.state is before.state else before
@@ -240,7 +250,7 @@ class Monitor:
                 await step()
             except Exception as error:
                 log.error("a probe failed", engine=self.name, fault=describe_fault(error))
-                self._launch.facts.exclude_interval(monotonic(), monotonic() + 1)
+                self._launch.facts.exclude_interval(self._now(), self._now() + 1)
                 await asyncio.sleep(1)
 
     async def _run_probe(self, probe: Probe, launch: Launch) -> None:
@@ -259,16 +269,16 @@ class Monitor:
         calm = self.assessment.state is State.HEALTHY and not self.assessment.stalled_for
         interval = self.settings.poll_interval
         pause = interval if calm and not self._launch.facts.connection_failure else interval / 4
-        began = monotonic()
+        began = self._now()
         await sleep_or_wake(self._context.wake, pause)
-        if monotonic() - began > pause + _OWN_STALL:
+        if self._now() - began > pause + _OWN_STALL:
             # One more interval is left out, to read what arrived during the stall.
-            self._launch.facts.exclude_interval(began, monotonic() + interval)
+            self._launch.facts.exclude_interval(began, self._now() + interval)
         self._reassess(self.assessment)
         self._launch.send_canaries()
 
     def _reassess(self, before: Assessment) -> None:
-        now = monotonic()
+        now = self._now()
         hooks = self._hooks
         self._launch.reassess(hooks.traffic(), hooks.peers(), hooks.routers(), now)
         self._metrics.show(self.name, self.assessment, self._launch.facts, now)

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from time import monotonic
 
 from ....engine.client import Answer, CanaryForm, ConnectionFailure, Identity
 from ....engine.roles import Role
@@ -53,7 +52,7 @@ class Canaries:
         return bool(self._open)
 
     def hush(self, seconds: float) -> None:
-        self._hushed_until = monotonic() + seconds
+        self._hushed_until = self._context.now() + seconds
 
     def note_server_answered(self, asked_at: float) -> None:
         """A canary that failed before this was refused, and was not lost with the engine."""
@@ -79,7 +78,7 @@ class Canaries:
             return
         answer = await self._ask(identity, number if len(facts.ranks) > 1 else None)
         del self._open[number]
-        self._ended[number] = now = monotonic()
+        self._ended[number] = now = context.now()
         outcome = _outcome_of(answer)
         self._count(outcome)
         facts.key_refused = answer.key_refused if answer.status else facts.key_refused

@@ -25,8 +25,10 @@ class ProbeContext:
     own: EngineHealthSettings
     metrics: HealthMetrics
     on_start: Callable[[Identity, str | None, dict[str, Any]], None]
+    now: Callable[[], float]
+    """The clock, on the scale of `time.monotonic`."""
     gpus: GpuWatch
-    log: LogFollower = field(default_factory=LogFollower)
+    log: LogFollower
     wake: asyncio.Event = field(default_factory=asyncio.Event)
     """A probe sets this to have the engine assessed at once."""
 

@@ -1,8 +1,7 @@
 """Keeps the readings and faults of every host's GPUs, and what each showed while it served."""
 
 import asyncio
-from collections.abc import Mapping
-from time import monotonic
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import msgspec
@@ -24,8 +23,8 @@ _FRESH = 15.0
 class GpuWatch:
     """It outlives a launch, because a GPU shows the same under the next engine."""
 
-    def __init__(self, own: EngineHealthSettings) -> None:
-        self._own = own
+    def __init__(self, own: EngineHealthSettings, clock: Callable[[], float]) -> None:
+        self._own, self._now = own, clock
         self.kernel_log = KernelLog()
         self._baselines: dict[str, Baseline] = {}
         self._readings: dict[str, tuple[float, list[Gpu]]] = {}
@@ -42,7 +41,7 @@ class GpuWatch:
         return [gpu for gpus in found for gpu in gpus]
 
     async def _read(self, host: str, faults: bool) -> list[Gpu]:
-        began = monotonic()
+        began = self._now()
         if host == LOCAL:
             found = await asyncio.to_thread(read_host_gpus, self.kernel_log, faults=faults)
         else:
@@ -57,7 +56,7 @@ class GpuWatch:
         """A crash is paged within a second, so its Xid line must already have been read."""
         logged = await asyncio.to_thread(self.kernel_log.read)
         others = [f for f in self._faults.get(LOCAL, (NEVER, []))[1] if f.kind != "xid"]
-        self._faults[LOCAL] = monotonic(), [*logged, *others]
+        self._faults[LOCAL] = self._now(), [*logged, *others]
 
     def learn(self, gpus: list[Gpu]) -> None:
         """Note what these GPUs show while the engine is healthy."""
@@ -72,7 +71,7 @@ class GpuWatch:
     ) -> dict[str, GpuState]:
         """The state of each rank's GPU on one host, by a reading that began after `since`."""
         at, gpus = self._readings.get(host, (NEVER, []))
-        gpus = gpus if at >= max(since, monotonic() - _FRESH) else []
+        gpus = gpus if at >= max(since, self._now() - _FRESH) else []
         states = {gpu.uuid: self._state(gpu, starting) for gpu in gpus}
         return states_by_rank(pids, gpus, states)
 
@@ -81,7 +80,7 @@ class GpuWatch:
 
     def faults(self, pids: Mapping[str, Mapping[str, int]]) -> tuple[GpuFault, ...]:
         """Those of each host, less the ones that are known to be of a GPU that others hold."""
-        found, now = [], monotonic()
+        found, now = [], self._now()
         for host, (at, faults) in self._faults.items():
             gpus, ours = self._readings.get(host, (NEVER, []))[1], pids.get(host, {}).values()
             held = {gpu.uuid: not gpu.pids.keys().isdisjoint(ours) for gpu in gpus if gpu.pids}

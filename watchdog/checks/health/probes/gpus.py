@@ -1,7 +1,5 @@
 """Reads the GPUs now and then while the engine is healthy, and closely during a stall."""
 
-from time import monotonic
-
 from ..assessment import State
 from .launch import Launch
 
@@ -13,7 +11,7 @@ _FIRST_READINGS = 10
 
 async def poll(launch: Launch) -> float:
     watch, sampler, facts = launch.context.gpus, launch.sampler, launch.facts
-    interval, began = launch.context.settings().poll_interval, monotonic()
+    interval, began = launch.context.settings().poll_interval, launch.context.now()
     await watch.follow_kernel_log()
     if sampler.since is not None:
         faults = began - launch.faults_read_at >= _FAULT_INTERVAL and facts.has_served

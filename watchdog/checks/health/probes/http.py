@@ -1,7 +1,6 @@
 """Polls the engine's HTTP server for its identity, its scheduler statistics and any pause."""
 
 from dataclasses import replace
-from time import monotonic
 
 from ....engine.client import Answer, ConnectionFailure
 from ....engine.roles import Role
@@ -13,7 +12,7 @@ from .launch import EngineReplaced, Launch
 async def poll(launch: Launch) -> float:
     facts = launch.facts
     if poll_is_due(launch.views(), launch.assessment, launch.polled_at):
-        launch.polled_at = monotonic()
+        launch.polled_at = launch.context.now()
         await (_read_stats(launch) if launch.identity else _identify(launch))
         if not facts.connection_failure:
             await _check_health(launch)
@@ -33,9 +32,9 @@ async def ask_own_check(launch: Launch) -> float:
     ):
         answer = await launch.context.client.call("/health_generate", timeout=settings.wedged_after)
         if answer.ok:
-            facts.health_passed_at = monotonic()
+            facts.health_passed_at = launch.context.now()
         elif answer.status == 503 or answer.failure is ConnectionFailure.SILENT:
-            facts.health_failed_at = monotonic()
+            facts.health_failed_at = launch.context.now()
     return settings.poll_interval / 2
 
 
@@ -51,7 +50,7 @@ def _note_connection(launch: Launch, answer: Answer, began: float) -> None:
     failure = ConnectionFailure.DROPPED if by_proxy else answer.failure
     if failure is ConnectionFailure.OWN:
         interval = context.settings().poll_interval
-        facts.exclude_interval(began - interval, monotonic() + interval)
+        facts.exclude_interval(began - interval, context.now() + interval)
     elif not failure and launch.assessment.state is State.DOWN:
         # It answers again. If only the network or a proxy was down, the engine may have run on.
         ran_on = launch.assessment.reason in (HealthReason.UNREACHABLE, HealthReason.PROXY_ANSWERS)
@@ -66,7 +65,7 @@ def _note_connection(launch: Launch, answer: Answer, began: float) -> None:
 
 
 async def _identify(launch: Launch) -> None:
-    began, facts, context = monotonic(), launch.facts, launch.context
+    began, facts, context = launch.context.now(), launch.facts, launch.context
     found = await context.client.identify(context.own.role)
     _note_connection(launch, found if isinstance(found, Answer) else Answer(200), began)
     if not isinstance(found, Answer):
@@ -82,7 +81,7 @@ async def _identify(launch: Launch) -> None:
 
 
 async def _read_stats(launch: Launch) -> None:
-    began, facts, stats = monotonic(), launch.facts, launch.stats
+    began, facts, stats = launch.context.now(), launch.facts, launch.stats
     if facts.role is Role.ROUTER:
         # Its other routes wait for its workers, so a hung worker would seem to be the router.
         return _note_connection(launch, await _call(launch, "/health"), began)
@@ -124,7 +123,7 @@ async def _check_health(launch: Launch) -> None:
     all_refused = 400 <= answer.status < 500 and all(status < 500 for status in refusals)
     facts.has_served = answer.ok or all_refused
     if answer.ok and not launch.found_running:
-        facts.health_passed_at = monotonic()
+        facts.health_passed_at = launch.context.now()
 
 
 async def _check_pause(launch: Launch) -> None:

@@ -5,7 +5,6 @@ import contextlib
 from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
-from time import monotonic
 
 from ....common.traffic import Traffic
 from ....engine.client import ConnectionFailure, Identity
@@ -40,11 +39,12 @@ class Launch:
     ) -> None:
         self.context, self.pid, self.found_running = context, pid, found_running
         role = context.last_role or context.own.role
-        self.facts = Facts(monotonic(), role, log_events=context.log.log_events)
-        self.facts.calls_count_from = context.calls_count_from if found_running else monotonic()
+        now = context.now()
+        self.facts = Facts(now, role, log_events=context.log.log_events)
+        self.facts.calls_count_from = context.calls_count_from if found_running else now
         self.recalled: Memory | None = None
         """What the last watchdog process knew, while it may be of another engine."""
-        self.assessment = assess(self.facts, context.settings(), self.facts.launched_at)
+        self.assessment = assess(self.facts, context.settings(), now)
         self.identity: Identity | None = None
         self.tree = ProcessTree()
         self.searched = False
@@ -54,10 +54,10 @@ class Launch:
         self.arguments_read = False
         self.polled_at = self.searched_at = self.gpus_read_at = self.faults_read_at = NEVER
         self.gpu_readings = 0
-        self.stats = SchedulerStats(self.facts)
+        self.stats = SchedulerStats(self.facts, context.now)
         self.sampler = StackSampler(context, self.facts)
         self.canaries = Canaries(context, self.facts, self._on_good_canary)
-        self._probed_since = self.facts.launched_at
+        self._probed_since = now
         self._owes_identity = False
         self._recalled_at = NEVER
         self._tasks: list[asyncio.Task[None]] = []
@@ -88,7 +88,7 @@ class Launch:
         return facts.has_served and (all(answered) or by_tokens or not facts.canary_usable)
 
     def reprobe(self) -> None:
-        self._probed_since = monotonic()
+        self._probed_since = self.context.now()
         self.canaries.cancel_all()
 
     def recall(self, memory: Memory, now: float) -> bool:
@@ -135,7 +135,7 @@ class Launch:
         )
 
     def views(self) -> list[RankView]:
-        settings, now = self.context.settings(), monotonic()
+        settings, now = self.context.settings(), self.context.now()
         return [RankView(self.facts, number, settings, now) for number in self.facts.ranks]
 
     def rank_pids(self) -> dict[str, dict[str, int]]:
@@ -239,7 +239,7 @@ class Launch:
         if owed != self._owes_identity:
             self._owes_identity = owed
             for rank in facts.ranks.values():
-                rank.canary_due_since = monotonic() if owed else None
+                rank.canary_due_since = self.context.now() if owed else None
         if self.identity is None:
             return
         facts.canary_usable = self.context.settings().canary and self.identity.generates

@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import os
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from subprocess import DEVNULL, PIPE
-from time import monotonic
 from typing import BinaryIO
 
 from ....engine.logs import MAX_LINE, LogEvent, recognise
@@ -19,7 +19,8 @@ _REPEATING = (LogEvent.STEP, LogEvent.LOST_ABORT, LogEvent.COMPILING)
 
 
 class LogFollower:
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._now = clock
         self.lines: deque[str] = deque(maxlen=MAX_LINES)
         self.log_events: dict[LogEvent, float] = {}
         self.problem: str | None = None
@@ -32,7 +33,7 @@ class LogFollower:
         for line in lines[-_MAX_LINES_AT_ONCE:]:
             if found := recognise(line[:MAX_LINE].decode(errors="replace")):
                 event, text = found
-                self.log_events[event] = monotonic()
+                self.log_events[event] = self._now()
                 # Keep only the last of a run, or it would push out the line that explains it.
                 if event is self._last_event and event in _REPEATING:
                     self.lines.pop()

@@ -1,7 +1,6 @@
 """Keeps track of the engine's processes, and samples their stacks while progress is overdue."""
 
 from asyncio import to_thread
-from time import monotonic
 
 from ....engine import processes
 from ....engine.client import Identity
@@ -22,8 +21,8 @@ _SHOWN_BY_SAMPLES = (
 async def poll(launch: Launch) -> float:
     state, sampler = launch.assessment.state, launch.sampler
     interval = launch.context.settings().poll_interval
-    if monotonic() - launch.searched_at >= interval * (3 if state is State.DOWN else 1):
-        launch.searched_at = monotonic()
+    if launch.context.now() - launch.searched_at >= interval * (3 if state is State.DOWN else 1):
+        launch.searched_at = launch.context.now()
         await _keep_track(launch)
     if not _needs_samples(launch):
         if state in (State.HEALTHY, State.BUSY) and sampler.since is not None:
@@ -44,7 +43,7 @@ def _needs_samples(launch: Launch) -> bool:
     if assessment.proven or assessment.state is State.DOWN:
         return False
     if not facts.has_served:
-        slow = monotonic() - facts.launched_at >= launch.context.settings().wedged_after
+        slow = launch.context.now() - facts.launched_at >= launch.context.settings().wedged_after
         return slow and bool(ranks_among([process.name for process in launch.tree.processes]))
     explained = any(rank.reason in _SHOWN_BY_SAMPLES for rank in assessment.ranks)
     # Work that only the log has shown is checked too. A pause that was ordered needs no check.
@@ -92,7 +91,7 @@ def _adopt(launch: Launch, tree: ProcessTree) -> None:
         context.layout = Layout.from_command(tree.launcher)
     if tree.confirmed:
         launch.facts.calls_count_from = max(
-            launch.facts.calls_count_from, monotonic() - tree.processes[0].age()
+            launch.facts.calls_count_from, launch.context.now() - tree.processes[0].age()
         )
     launch.tree = context.last_tree = tree.keeping_vanished(launch.tree)
 

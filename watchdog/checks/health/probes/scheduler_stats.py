@@ -1,7 +1,7 @@
 """Keeps the schedulers' statistics, and records when each heartbeat and counter last moved."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from time import monotonic
 
 from ....engine.client import Answer
 from ....engine.loads import Load, parse_loads, parse_metrics
@@ -25,14 +25,14 @@ class _Source:
 class SchedulerStats:
     """Only changes between two readings are used, so the engine's clock does not matter."""
 
-    def __init__(self, facts: Facts) -> None:
-        self._facts = facts
+    def __init__(self, facts: Facts, clock: Callable[[], float]) -> None:
+        self._facts, self._now = facts, clock
         self._loads, self._metrics = _Source(), _Source()
         self._was_read = self._timed_out = self._was_replaced = False
 
     def offers(self, route: str) -> bool:
         source = self._metrics if route == "/metrics" else self._loads
-        return monotonic() - source.absent_at >= _ASK_AGAIN
+        return self._now() - source.absent_at >= _ASK_AGAIN
 
     @property
     def loads(self) -> dict[int, Load]:
@@ -53,7 +53,7 @@ class SchedulerStats:
         loads = parse_loads(answer.document)
         for load in loads.values():
             if load.heartbeat is None:  # In these releases the scheduler's answer is its heartbeat.
-                load.heartbeat = monotonic()
+                load.heartbeat = self._now()
         return self._note(self._loads, answer, loads, primary=True)
 
     def note_metrics(self, answer: Answer, *, primary: bool) -> bool:
@@ -76,7 +76,7 @@ class SchedulerStats:
 
     def _note(self, source: _Source, answer: Answer, loads: dict[int, Load], primary: bool) -> bool:
         """Only the `primary` source says which ranks there are, and gives their queues."""
-        facts, now = self._facts, monotonic()
+        facts, now = self._facts, self._now()
         self._timed_out |= answer.failure is not None
         source.absent_at = now if answer.status in _ABSENT else NEVER
         if not loads:

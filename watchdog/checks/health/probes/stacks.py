@@ -2,7 +2,6 @@
 
 import asyncio
 from collections import defaultdict
-from time import monotonic
 from typing import Any
 
 from ....engine import stacks
@@ -43,7 +42,7 @@ class StackSampler:
 
     @property
     def is_due(self) -> bool:
-        return monotonic() - self._read_at >= self.interval
+        return self._context.now() - self._read_at >= self.interval
 
     @property
     def stacks(self) -> list[Stack]:
@@ -64,7 +63,7 @@ class StackSampler:
         return {process.name for process in tree.processes}.union(*self._remote_names.values())
 
     async def take(self, tree: ProcessTree) -> None:
-        began, context, facts = monotonic(), self._context, self._facts
+        began, context, facts = self._context.now(), self._context, self._facts
         self.since = self.since or began
         # While an engine serves, requests and KV cache reach its ranks over the network too.
         options = {"frames": context.settings().stacks, "network": not facts.has_served}
@@ -86,7 +85,7 @@ class StackSampler:
         complete = read >= max(len(ranks), context.layout.ranks) and not context.silent_workers
         complete &= facts.has_served or not context.layout.may_have_more_ranks
         has_all = len(ranks_among(seen)) >= context.layout.ranks and not context.silent_workers
-        sample = UsageSample(read_before, monotonic(), seen, complete, has_all)
+        sample = UsageSample(read_before, context.now(), seen, complete, has_all)
         facts.samples = facts.samples.with_sample(sample, 2 * context.settings().suspect_time)
 
     def _observe(self, host: str, before: list[Stack], now: list[Stack]) -> dict[str, Observation]:
