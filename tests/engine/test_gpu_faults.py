@@ -93,7 +93,7 @@ def test_a_kernel_message_becomes_a_fault_in_our_own_words(machine, message, tex
 )
 def test_other_messages_are_no_faults(machine, message):
     machine.write(message)
-    assert machine.log.read() == [] and machine.log.readable
+    assert machine.log.read() == []
 
 
 def test_repeats_are_merged_and_a_fault_is_forgotten_after_an_hour(machine):
@@ -158,7 +158,7 @@ def test_without_the_device_a_program_is_run_now_and_then(machine, program, lead
     message = THREE_LINES.replace("\n", "\n          ")
     output = f"[    0.000000] {lead}Linux version\n[ 9990.000000] {lead}{message}"
     machine.install(program, f"print({output!r})")
-    assert machine.log.read() == [GpuFault("xid", OFF_THE_BUS, None, 10)] and machine.log.readable
+    assert machine.log.read() == [GpuFault("xid", OFF_THE_BUS, None, 10)]
     machine.now += PROGRAM_INTERVAL - 1
     assert machine.log.read()[0].age == 39 and machine.runs().count(program) == 1
     machine.now += 1
@@ -166,11 +166,11 @@ def test_without_the_device_a_program_is_run_now_and_then(machine, program, lead
     assert machine.log.read(urgent=True)[0].age == 40 and machine.runs().count(program) == 3
 
 
-def test_a_log_that_cannot_be_read_says_so_until_it_can(machine):
+def test_a_log_that_cannot_be_read_is_tried_again(machine):
     machine.install("dmesg", "raise SystemExit('dmesg: Operation not permitted')")
-    assert machine.log.read() == [] and not machine.log.readable
+    assert machine.log.read() == []
     machine.write(XID_79)
-    assert machine.log.read(urgent=True) and machine.log.readable
+    assert machine.log.read(urgent=True)
 
 
 NVIDIA_SMI = """

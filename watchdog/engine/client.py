@@ -75,7 +75,7 @@ class EngineClient:
         self.url = url
         self.api_key = api_key
         self.proof = "1"
-        """Tells a watchdog on the way that these requests are no client's."""
+        """Tells a watchdog between here and the engine that these requests are not a client's."""
         self._http = HttpClient({"X-Watchdog-Probe": "1", **headers})
 
     def reopen(self) -> None:

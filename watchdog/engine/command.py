@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Sequence
+from urllib.parse import urlsplit
 
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "[::1]", "": "127.0.0.1"}
 
@@ -33,3 +34,8 @@ def url_of(command: Sequence[str]) -> str:
     host = option(command, "--host") or ""
     host = _ANY_ADDRESS.get(host, f"[{host}]" if ":" in host and "[" not in host else host)
     return f"http://{host}:{port}"
+
+
+def address_of(url: str) -> tuple[str, int]:
+    parts = urlsplit(url)
+    return parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)

@@ -91,8 +91,6 @@ class KernelLog:
         self, path: Path | str = "/dev/kmsg", clock: Callable[[], float] = monotonic
     ) -> None:
         """`clock` gives the seconds since the machine started, as the log's own stamps do."""
-        self.readable = True
-        """False if the latest attempt found no way to read the log."""
         self._path = path
         self._clock = clock
         self._lock = threading.Lock()
@@ -116,7 +114,7 @@ class KernelLog:
             if self._device is None and (urgent or now >= self._next_attempt):
                 self._next_attempt = now + PROGRAM_INTERVAL
                 self._known_until = self._newest_stamp
-                self.readable = self._open_device() or self._read_program(now)
+                self._open_device_or_run_program(now)
             if self._device is not None:
                 self._read_device(self._device, now)
             return [
@@ -131,12 +129,11 @@ class KernelLog:
             with self._lock:
                 self._close_device()
 
-    def _open_device(self) -> bool:
+    def _open_device_or_run_program(self, now: float) -> None:
         try:
             self._device = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
         except OSError:
-            return False
-        return True
+            self._read_program(now)
 
     def _close_device(self) -> None:
         if self._device is not None:
@@ -154,7 +151,7 @@ class KernelLog:
             except OSError:
                 self._close_device()
                 self._known_until = self._newest_stamp
-                self.readable = self._read_program(now)
+                self._read_program(now)
                 return
             if not data:
                 self._caught_up_at = now
@@ -165,7 +162,7 @@ class KernelLog:
                 if record := _DEVICE_RECORD.match(line.decode(errors="replace")):
                     self._note(int(record[1]) / 1e6, record[2], now)
 
-    def _read_program(self, now: float) -> bool:
+    def _read_program(self, now: float) -> None:
         for command in _PROGRAMS:
             done = run_program(command)
             output = done.stdout[-_MAX_PROGRAM_OUTPUT:].decode(errors="replace") if done else ""
@@ -174,8 +171,7 @@ class KernelLog:
                 for stamp, message in records:
                     self._note(float(stamp), message, now)
                 self._caught_up_at = now
-                return True
-        return False
+                return
 
     def _note(self, stamp: float, message: str, now: float) -> None:
         if identity := _IDENTITY.match(message):

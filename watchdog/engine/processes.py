@@ -12,7 +12,8 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from .command import url_of
+from .command import address_of, url_of
+from .layout import ranks_among
 from .weight_cache import daemon_pids
 
 SERVER = "server"
@@ -67,6 +68,11 @@ class ProcessTree:
     @property
     def confirmed_processes(self) -> tuple[EngineProcess, ...]:
         return self.processes if self.confirmed else ()
+
+    @property
+    def ranks(self) -> list[str]:
+        """The names of the processes that run the model."""
+        return ranks_among([process.name for process in self.processes])
 
     def keeping_vanished(self, earlier: "ProcessTree") -> "ProcessTree":
         """Add the same server's processes that have vanished since, as evidence of what died."""
@@ -132,10 +138,9 @@ def process_tree(pid: int, *, is_child: bool = False) -> ProcessTree:
 
 def find_engine(url: str) -> ProcessTree:
     """The processes behind a URL, if it is on this host and they are visible."""
-    parts = urlsplit(url)
-    port = parts.port or (443 if parts.scheme == "https" else 80)
+    host, port = address_of(url)
     try:
-        addresses = {str(info[4][0]) for info in socket.getaddrinfo(parts.hostname, port)}
+        addresses = {str(info[4][0]) for info in socket.getaddrinfo(host, port)}
         if not any(map(_is_local, addresses)):
             return ProcessTree()
         wanted = addresses | {"0.0.0.0", "::"}

@@ -24,7 +24,7 @@ Frames = tuple[str, ...]
 
 
 class Stack(msgspec.Struct, frozen=True):
-    """One reading of one process. The worker of an older release sends only the first four."""
+    """One reading of one process."""
 
     name: str
     status: ProcessStatus = ProcessStatus.RUNNING
@@ -36,6 +36,7 @@ class Stack(msgspec.Struct, frozen=True):
     """The other Python threads that are running."""
     pid: int = 0
     usage: ProcessUsage | None = None
+    """None if the process has ended."""
 
 
 class Dump(NamedTuple):

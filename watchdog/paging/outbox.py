@@ -158,8 +158,8 @@ class Outbox:
         attempt = await self._attempt(page)
         if attempt.problem is None:
             # Sent after this one, an earlier page could reopen an incident that has resolved.
-            told = self._pages_of(page.incident)
-            for earlier in told[: told.index(page)]:
+            same = self._pages_of(page.incident)
+            for earlier in same[: same.index(page)]:
                 self._drop(earlier, "it was rejected, and a later one has arrived")
             self._remove(page)
             self.repeat(page)
@@ -218,7 +218,9 @@ class Outbox:
     def _ended_long_ago(self, page: Page) -> bool:
         """Whether to give up on a page, because its incident resolved over `retry_for` ago."""
         ends = [other.resolved_at for other in self._pages_of(page.incident)]
-        now = min(time.time(), time.monotonic() + self._clock_ahead)  # A jump ahead ages nothing.
+        now = min(
+            time.time(), time.monotonic() + self._clock_ahead
+        )  # In case the clock jumps ahead.
         return any(end and now > end + self._settings.retry_for for end in ends)
 
     def _make_room(self) -> None:

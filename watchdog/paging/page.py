@@ -14,7 +14,7 @@ from .links import incident_url, runbook_url
 from .settings import PagingSettings
 
 TEST = "test"
-_MAX_TOLD = 4
+_MAX_COVERED = 4
 
 _NEXT_STEPS = {
     IncidentKind.WEDGE: "If no resolve follows, kill and restart the engine. "
@@ -22,7 +22,7 @@ _NEXT_STEPS = {
     IncidentKind.DOWN: "If no resolve follows, read the engine's log and start it. "
     "For more: {report}",
     IncidentKind.LEAK_SPIKE: "See a bad response, its likely cause and what to try: {report}",
-    IncidentKind.CORRUPTION: "Clients may be getting wrong answers that look sound. "
+    IncidentKind.CORRUPTION: "Clients may be getting wrong answers that look correct. "
     "For the evidence and what to try: {report}",
     IncidentKind.DEGRADED: "It is not restarted. Read its log, and move traffic if you can. "
     "For more: {report}",
@@ -55,7 +55,7 @@ class Page(Struct, frozen=True, kw_only=True):
     resolved_at: float | None = None
     resolution: str | None = None
     related: list[str] = []
-    """The ids of the other incidents that it tells of."""
+    """The ids of the other incidents that it covers."""
     update: int = 0
     """For an update of a firing page its number, from 1."""
     updated_at: float | None = None
@@ -73,7 +73,7 @@ class Page(Struct, frozen=True, kw_only=True):
 
     @property
     def key(self) -> str:
-        """Tells it from the other messages about its incident."""
+        """Unique among the pages of its incident."""
         return f"update-{self.update}" if self.update else self.status
 
     @property
@@ -94,19 +94,21 @@ class Post:
 def page_for(
     incident: Incident, sharing: Sequence[Incident], settings: PagingSettings, state_dir: Path
 ) -> Page:
-    """`sharing` are all the incidents of its fault, oldest first, itself among them.
+    """`sharing` are all the incidents with the same fault, oldest first, including `incident`.
 
-    The page tells of them all, and fires until the last has ended. What a receiver knows it by
-    (id, kind, severity and engine) is the incident's own, and never changes.
+    The page covers them all, and fires until the last has ended. The fields by which a receiver
+    identifies it (id, kind, severity and engine) are those of `incident`, and never change.
     """
     latest = {(each.kind, each.engine): each for each in sharing}.values()
-    told = sorted(latest, key=lambda each: each.kind is not IncidentKind.CORRUPTION)[:_MAX_TOLD]
+    covered = sorted(latest, key=lambda each: each.kind is not IncidentKind.CORRUPTION)[
+        :_MAX_COVERED
+    ]
     ends = [each.resolved_at for each in sharing if each.resolved_at is not None]
     is_over = len(ends) == len(sharing)
-    cause = told[0]
+    cause = covered[0]
     report = shlex.join(["sglang-watchdog", "report", cause.id, "--state-dir", str(state_dir)])
-    ended = [each.resolution for each in told if each.resolution]
-    acted = [each for each in told if each.remedies] or told[-1:]
+    ended = [each.resolution for each in covered if each.resolution]
+    acted = [each for each in covered if each.remedies] or covered[-1:]
     return Page(
         incident=incident.id,
         kind=incident.kind.value,
@@ -116,10 +118,10 @@ def page_for(
         host=socket.gethostname(),
         reason=incident.reason,
         reason_code=incident.reason_code,
-        summary=" ".join([each.summary for each in told] + ([] if is_over else ended)),
+        summary=" ".join([each.summary for each in covered] + ([] if is_over else ended)),
         action=" ".join(dict.fromkeys(each.action for each in acted)),
         next_step=_NEXT_STEPS[cause.kind].format(report=report),
-        figures={name: value for each in reversed(told) for name, value in each.figures.items()},
+        figures={name: value for each in reversed(covered) for name, value in each.figures.items()},
         labels=settings.labels,
         runbook=f"{runbook_url(settings)}#{cause.kind}",
         status_url=settings.status_url,
@@ -127,5 +129,5 @@ def page_for(
         opened_at=incident.opened_at,
         resolved_at=max(ends) if is_over else None,
         resolution=" ".join(ended) if is_over else None,
-        related=[each.id for each in told if each is not incident],
+        related=[each.id for each in covered if each is not incident],
     )

@@ -18,6 +18,10 @@ class State(StrEnum):
     DOWN = "down"
 
 
+FAILED_STATES = (State.WEDGED, State.DOWN)
+OUT_STATES = (*FAILED_STATES, State.STARTING)
+
+
 class HealthReason(StrEnum):
     """Why an engine is in its state. docs/health.md explains each."""
 
@@ -74,7 +78,7 @@ class RankAssessment:
     restartable: bool = True
     still_for: float = 0.0
     may_compute: bool = False
-    """It may be in one long step, on GPUs whose work cannot be told."""
+    """It may be in one long step, since its GPUs' readings are missing or say nothing."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,15 +104,15 @@ class Assessment:
     evidence: Mapping[str, Any] = field(default_factory=dict)
     """Ages, counters, processes, stacks, GPUs and log lines, ready for JSON."""
     follows_peer: bool = False
-    """It stands still for lack of another engine, whose own incident tells of the fault."""
+    """It only waits for another engine, whose own incident reports the fault."""
     answered_at: float = -math.inf
-    """Every rank has shown that it serves since this reading of `time.monotonic`."""
+    """Every rank has answered a request at or after this reading of `time.monotonic`."""
     unconfirmed: bool = False
     """Some rank has not been seen to work since it failed, or since this watchdog began to look."""
     keeps_clients_waiting: bool = False
-    """It is paused, and clients have waited for as long as it takes to call a stall a wedge."""
+    """It is paused, and clients have waited for `wedged_after`."""
     step_limit: float | None = None
-    """The engine's own limit for a step, while every stalled rank may be computing one unseen."""
+    """The engine's own time limit for a step. Set only if every stalled rank `may_compute`."""
 
     @property
     def wedged_ranks(self) -> tuple[int, ...]:
@@ -138,8 +142,7 @@ class Assessment:
     @property
     def at_fault(self) -> bool:
         """Whether it has failed, and is not just waiting for an engine that has."""
-        failed = self.state in (State.WEDGED, State.DOWN)
-        return failed and self.reason is not HealthReason.PEER_STUCK
+        return self.state in FAILED_STATES and self.reason is not HealthReason.PEER_STUCK
 
     def as_json(self) -> dict[str, Any]:
         """In the JSON, `summary` is called `reason`, and `reason` is called `reason_code`."""

@@ -6,7 +6,6 @@ from typing import Any
 import msgspec
 
 from ...engine.client import ConnectionFailure
-from ...engine.layout import ranks_among
 from ...engine.roles import Role
 from ...engine.stacks import GRANT
 from .probes.launch import Launch
@@ -53,7 +52,7 @@ def evidence_of(launch: Launch, now: float) -> dict[str, Any]:
 def _unseen(launch: Launch) -> str:
     if not (count := launch.sampler.unseen(launch.tree)):
         return ""
-    here = ", ".join(ranks_among([process.name for process in launch.tree.processes]))
+    here = ", ".join(launch.tree.ranks)
     return f"{count} of {launch.context.layout.ranks}" + (f": all but {here}" if here else "")
 
 
@@ -98,8 +97,7 @@ def notes_on(launch: Launch) -> tuple[str, ...]:
         notes.append(
             f"Some ranks cannot be seen ({unseen}): run `sglang-watchdog worker` on their hosts."
         )
-    has_ranks = ranks_among([process.name for process in launch.tree.processes])
-    if has_ranks and context.gpus.is_blind and not context.layout.on_cpu:
+    if launch.tree.ranks and context.gpus.is_blind and not context.layout.on_cpu:
         notes.append(
             "The GPUs cannot be read, so a hang on a GPU looks like a long step, and is restarted "
             "late: give the watchdog nvidia-smi."

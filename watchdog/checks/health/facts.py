@@ -73,7 +73,7 @@ class Rank:
     suspect_since: float | None = None
     """When that stall was first noticed."""
     output_stuck_at: float = NEVER
-    """When silent requests last showed that what it decodes does not arrive."""
+    """When it was last seen to decode tokens that did not reach the relay."""
     canary_status: int | None = None
     """The HTTP status with which the last canary was refused, or 0 if its connection broke."""
     canary_refused_since: float = NEVER
@@ -104,7 +104,7 @@ class Facts:
     role: Role = Role.REGULAR
     has_served: bool = False
     starting_until: float = NEVER
-    """When it was last judged as an engine that has not served. No stall begins earlier."""
+    """The last time at which it had not yet served. No stall begins earlier."""
     launch_failed: bool = False
     ranks: dict[int, Rank] = field(default_factory=lambda: {0: Rank()})
     traffic: Traffic = field(default_factory=Traffic)
@@ -119,7 +119,7 @@ class Facts:
     releases_memory: bool = False
     """It was started so that it can hand its GPU memory to a trainer."""
     calls_count_from: float = NEVER
-    """Maintenance from before this went to another engine, or has been refuted by tokens."""
+    """Earlier maintenance calls are ignored: they went to another launch, or tokens came since."""
     call_waits_since: float | None = None
     """A maintenance call waits in the relay, until the engine has shown that it works."""
     clients_kept: tuple[float, float] | None = None
@@ -148,12 +148,12 @@ class Facts:
     peer_suspect_at: float = NEVER
     """When a peer was last `suspect`."""
     peers_out_at: float = NEVER
-    """When its peers last lacked an engine without which they cannot serve."""
+    """When its peers last could not serve, because a needed engine was out."""
     canary_wanted_after: float | None = None
     """Clients' requests wait until a canary that is sent after this has passed."""
     peers: Mapping[str, Assessment] = field(default_factory=dict)
     router_stalled_for: float | None = None
-    """How long a router before this engine has been owed progress. None if there is no router."""
+    """The longest `stalled_for` of the routers before this engine. None if there is no router."""
     excluded: list[tuple[float, float]] = field(default_factory=list)
     """Intervals in which the watchdog itself was stalled or could not probe, oldest first."""
 
@@ -163,12 +163,20 @@ class Facts:
         return self.traffic.last_output or NEVER
 
     @property
+    def delivered_at(self) -> float:
+        """When a token or a canary's answer last arrived, from any rank."""
+        return max(self.output_at, *(rank.canary_ok_at for rank in self.ranks.values()))
+
+    @property
     def is_silent(self) -> bool:
         """Whether its HTTP server accepts connections, and answers none of them."""
         return self.connection_failure is ConnectionFailure.SILENT
 
     def output_at_rank(self, number: int) -> float:
-        """The engine may ignore the rank that a client names, so that never answers a doubt."""
+        """When a token last came for a request that is pinned to this rank.
+
+        The engine may ignore the pin, so such tokens do not count while the rank is in doubt.
+        """
         if len(self.ranks) == 1:
             return self.output_at
         rank, at = self.ranks[number], self.traffic.last_output_by_rank.get(number, NEVER)
@@ -185,8 +193,7 @@ class Facts:
 
     def served_after_death(self, seconds: float) -> bool:
         """Whether a process has died, and the engine still answered this many seconds later."""
-        answered_at = max(self.output_at, *(rank.canary_ok_at for rank in self.ranks.values()))
-        return bool(self.died_first) and answered_at > self.died_at + seconds
+        return bool(self.died_first) and self.delivered_at > self.died_at + seconds
 
     def exclude_interval(self, start: float, end: float) -> None:
         """Leave an interval out of every `age`."""

@@ -10,11 +10,10 @@ from msgspec import Struct
 
 from ...common.traffic import AdminCall
 from ...engine.loads import Load
-from ...engine.logs import LogEvent
 from ...engine.processes import EngineProcess
 from .assessment import HealthReason
 from .facts import NEVER, Facts, StalledRank
-from .rules.maintenance import standing_calls
+from .rules.maintenance import logged_pause_at, standing_calls
 
 
 class RememberedCall(Struct, frozen=True):
@@ -57,7 +56,10 @@ class Memory(Struct, frozen=True):
         }
 
     def is_same_engine(self, loads: Mapping[int, Load]) -> bool | None:
-        """What the statistics say, where the processes cannot be seen. None if they do not."""
+        """For an engine whose processes cannot be seen. None if its statistics cannot tell.
+
+        A counter that went back shows a new engine, and an unchanged heartbeat the same one.
+        """
         for number, load in loads.items():
             if load.decoded is not None and load.decoded < self.decoded.get(number, 0):
                 return False
@@ -68,9 +70,7 @@ class Memory(Struct, frozen=True):
 def memory_of(
     facts: Facts, server: EngineProcess | None, loads: Mapping[int, Load], now: float
 ) -> Memory:
-    paused_at, resumed_at = (
-        facts.log_events.get(event, NEVER) for event in (LogEvent.PAUSED, LogEvent.RESUMED)
-    )
+    paused_at = logged_pause_at(facts)
     return Memory(
         server,
         {number: load.heartbeat for number, load in loads.items() if load.heartbeat},
@@ -81,7 +81,7 @@ def memory_of(
             )
             for call in standing_calls(facts)
         ),
-        now - paused_at if paused_at > max(resumed_at, facts.calls_count_from) else None,
+        None if paused_at is None else now - paused_at,
         {
             number: RememberedStall(each.reason, each.stalled_for, each.still_for)
             for number, each in facts.failures.items()

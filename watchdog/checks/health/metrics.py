@@ -101,7 +101,7 @@ class HealthMetrics:
         before, self._shown[engine] = self._shown.get(engine, (None,)), shown
         if shown == before:
             return
-        # A wedge that was put down to a peer is counted again once it turns out to be its own.
+        # A wedge that was blamed on a peer is counted again once it turns out to be its own.
         became_own = HealthReason.PEER_STUCK in before and assessment.at_fault
         if assessment.state is State.WEDGED and (before[0] is not State.WEDGED or became_own):
             self._wedges.labels(engine, assessment.reason).inc()

@@ -56,8 +56,6 @@ class Hooks:
 
 
 class Monitor:
-    """The members that recovery uses are described in its `MonitorHandle`."""
-
     def __init__(
         self,
         name: str,
@@ -83,7 +81,7 @@ class Monitor:
             self.log,
         )
         self._logged_notes: set[str] = set()
-        self._making_way: asyncio.Task[None] | None = None
+        self._finishing_canaries: asyncio.Task[None] | None = None
         self._launch = Launch(self._context, found_running=True)
         metrics.add_engine(name)
         metrics.show(name, self.assessment, self._launch.facts, self._now())
@@ -99,6 +97,7 @@ class Monitor:
 
     @property
     def served(self) -> bool:
+        """Whether the engine has answered since `launched` or `reprobe`."""
         return self._launch.served
 
     @property
@@ -108,6 +107,7 @@ class Monitor:
 
     @property
     def processes(self) -> tuple[EngineProcess, ...]:
+        """The last known processes that are confirmed to be the engine's, the server first."""
         return self._launch.tree.confirmed_processes
 
     @property
@@ -144,6 +144,7 @@ class Monitor:
             self._context.wake.set()
 
     def launched(self, pid: int | None) -> None:
+        """The old engine is gone, and a new one is starting."""
         self._switch_to(Launch(self._context, pid))
 
     def take_over(self, pid: int | None, *, ready: bool, has_served: bool) -> None:
@@ -156,13 +157,16 @@ class Monitor:
         self._switch_to(launch)
 
     def launch_failed(self) -> None:
+        """The engine that was starting has ended."""
         self._launch.facts.launch_failed = True
         self._reassess(self.assessment)
 
     def reprobe(self) -> None:
+        """Probe the engine afresh, since it may have recovered or been replaced unnoticed."""
         self._launch.reprobe()
 
     async def may_be_starting(self) -> bool:
+        """False only if an engine's processes can be seen here, and there is no new one."""
         context, launch = self._context, self._launch
         if launch.tree.confirmed or launch.identity or not context.last_tree.confirmed:
             return True
@@ -172,12 +176,12 @@ class Monitor:
 
     async def finish_canaries(self) -> None:
         """Call this before a request that needs the engine to be idle is relayed."""
-        if self._making_way is None or self._making_way.done():
-            self._making_way = asyncio.create_task(self._make_way(self._launch))
-        await asyncio.shield(self._making_way)
+        if self._finishing_canaries is None or self._finishing_canaries.done():
+            self._finishing_canaries = asyncio.create_task(self._finish_canaries(self._launch))
+        await asyncio.shield(self._finishing_canaries)
 
-    async def _make_way(self, launch: Launch) -> None:
-        """A canary goes first, so that no call can hide a stall that began before it."""
+    async def _finish_canaries(self, launch: Launch) -> None:
+        """Send a canary and wait for it, so that the call cannot hide a stall that began before."""
         launch.facts.call_waits_since = began = self._now()
         interval = self.settings.poll_interval
         while (waited := self._now() - began) < _CANARY_WAIT and self._launch is launch:

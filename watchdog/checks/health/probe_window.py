@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .assessment import Assessment, HealthReason, State
+from .assessment import OUT_STATES, Assessment, HealthReason, State
 from .rules.maintenance import latest_weight_update
 from .rules.rank_view import RankView
 from .rules.schedule import canary_is_safe
@@ -28,7 +28,7 @@ def probe_window(views: Sequence[RankView], assessment: Assessment) -> ProbeWind
     safe = not facts.says_paused and all(canary_is_safe(v, after_restart=False) for v in views)
     return ProbeWindow(
         is_open=works and safe and facts.has_served,
-        out=state in (State.WEDGED, State.DOWN, State.STARTING),
+        out=state in OUT_STATES,
         weights=(facts.launched_at, latest_weight_update(facts.traffic.admin_calls)),
         dp_ranks=tuple(facts.ranks),
         healthy=state is State.HEALTHY,

@@ -36,10 +36,10 @@ class Samples:
     spans: Mapping[tuple[str, Activity], Span] = field(default_factory=dict)
     """When each process first and last showed each activity."""
     watched_since: float = math.inf
-    """Since when no work can have gone unseen."""
+    """Since when the samples would have shown any work."""
 
     def with_sample(self, sample: UsageSample, blind_spot: float) -> "Samples":
-        """`blind_spot` is how long work may go unseen before the watch has to begin again."""
+        """When sampling starts or resumes, the `blind_spot` seconds before it count as watched."""
         spans = {
             key: span._replace(until=sample.ended) if span.until == math.inf else span
             for key, span in self.spans.items()

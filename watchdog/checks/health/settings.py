@@ -1,14 +1,12 @@
 """Settings for judging an engine's health."""
 
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
-from ...common.setting_types import Duration, Secret, Section, Url
+from ...common.setting_types import Duration, PositiveDuration, Secret, Section, Url
 from ...engine.roles import Role
-
-Positive = Annotated[Duration, Field(gt=0)]
 
 
 class BusyLimits(Section):
@@ -37,15 +35,15 @@ class BusyLimits(Section):
 
 
 class HealthSettings(Section):
-    wedged_after: Positive = 20.0
+    wedged_after: PositiveDuration = 20.0
     """How long progress may be overdue, with no known cause, before the engine is `wedged`."""
-    suspect_after: Positive = 3.0
+    suspect_after: PositiveDuration = 3.0
     """How long progress may be overdue before `suspect`; capped at half of `wedged_after`."""
-    startup_limit: Positive = 1800.0
+    startup_limit: PositiveDuration = 1800.0
     """How long an engine may take from its launch to its first answer."""
     canary: bool = True
     """Whether to send a one-token request after silence."""
-    canary_interval: Positive = 10.0
+    canary_interval: PositiveDuration = 10.0
     """The time between probes while nothing is in doubt; capped at half of `wedged_after`."""
     stacks: bool = True
     """Whether to sample the ranks' stacks with py-spy when progress is overdue."""

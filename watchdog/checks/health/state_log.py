@@ -2,11 +2,10 @@
 
 from collections import Counter
 
-from .assessment import Assessment, State
+from .assessment import OUT_STATES, Assessment, State
 from .facts import NEVER
 
 QUIET_FOR = 600.0
-_OUTAGE = (State.WEDGED, State.DOWN, State.STARTING)
 
 
 class StateLog:
@@ -27,7 +26,7 @@ class StateLog:
         kind = assessment.reason if state is State.BUSY else state
         if state is State.HEALTHY and self._last is State.HEALTHY:
             return None
-        passing = state in (State.SUSPECT, State.BUSY) and self._last not in _OUTAGE
+        passing = state in (State.SUSPECT, State.BUSY) and self._last not in OUT_STATES
         if passing and now - self._logged_at.get(kind, NEVER) < QUIET_FOR:
             self._skipped[kind] += 1
             return None

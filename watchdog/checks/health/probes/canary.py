@@ -55,7 +55,7 @@ class Canaries:
         self._hushed_until = self._context.now() + seconds
 
     def note_server_answered(self, asked_at: float) -> None:
-        """A canary that failed before this was refused, and was not lost with the engine."""
+        """The server is up, so a canary that failed before `asked_at` was only refused."""
         for number, rank in self._facts.ranks.items():
             if number not in self._open and rank.canary_sent_at < rank.canary_refused_at < asked_at:
                 rank.canary_due_since = rank.canary_admitted_at = None
@@ -126,7 +126,7 @@ def _note_refusal(rank: Rank, answer: Answer, now: float) -> None:
     aborted = 500 if answer.ok else answer.status
     rank.canary_status = 429 if b"queue is full" in answer.body else aborted
     # A server error or a broken connection may mean that the engine has gone. So the canary
-    # stays owed until `note_server_answered` shows otherwise.
+    # counts as unanswered until `note_server_answered` shows otherwise.
     if 0 < rank.canary_status < 500:
         rank.canary_due_since = rank.canary_admitted_at = None
 

@@ -79,7 +79,7 @@ class GpuWatch:
         return state_of(gpu, self._baselines.get(gpu.uuid, Baseline()), starting=starting)
 
     def faults(self, pids: Mapping[str, Mapping[str, int]]) -> tuple[GpuFault, ...]:
-        """Those of each host, less the ones that are known to be of a GPU that others hold."""
+        """The faults of every host, except those of GPUs that only other programs use."""
         found, now = [], self._now()
         for host, (at, faults) in self._faults.items():
             gpus, ours = self._readings.get(host, (NEVER, []))[1], pids.get(host, {}).values()

@@ -6,7 +6,7 @@ from .launch import Launch
 _STEADY_INTERVAL = 30.0
 _FAULT_INTERVAL = 15.0
 _FIRST_READINGS = 10
-"""So many readings are taken quickly while a launch first has traffic, to learn its GPUs."""
+"""This many readings are taken quickly when a launch first has traffic, for the baseline."""
 
 
 async def poll(launch: Launch) -> float:

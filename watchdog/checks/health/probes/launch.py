@@ -28,7 +28,7 @@ from .stacks import StackSampler
 
 
 class Launch:
-    """A new engine gets a new `Launch`, so a late answer from the old one has nothing to spoil.
+    """A new engine gets a new `Launch`, so a late answer from the old one changes nothing.
 
     `pid` is given when the watchdog started the engine. `found_running` says that the engine may
     have been up before the watchdog could see it, so its counters may show that it has served.
@@ -43,7 +43,7 @@ class Launch:
         self.facts = Facts(now, role, log_events=context.log.log_events)
         self.facts.calls_count_from = context.calls_count_from if found_running else now
         self.recalled: Memory | None = None
-        """What the last watchdog process knew, while it may be of another engine."""
+        """What the last watchdog process knew, until it is clear that this is the same engine."""
         self.assessment = assess(self.facts, context.settings(), now)
         self.identity: Identity | None = None
         self.tree = ProcessTree()
@@ -58,7 +58,7 @@ class Launch:
         self.sampler = StackSampler(context, self.facts)
         self.canaries = Canaries(context, self.facts, self._on_good_canary)
         self._probed_since = now
-        self._owes_identity = False
+        self._identity_unanswered = False
         self._recalled_at = NEVER
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -173,9 +173,11 @@ class Launch:
         settings = self.context.settings()
         self._note_work(now)
         # An engine that has accepted a pause is past its start, and cannot show that by serving.
-        is_kept = lasting_maintenance(facts) is not None
-        is_kept |= self.found_running and may_have_released(facts)
-        facts.has_served |= facts.output_at > facts.launched_at or (facts.ranks_known and is_kept)
+        in_maintenance = lasting_maintenance(facts) is not None
+        in_maintenance |= self.found_running and may_have_released(facts)
+        facts.has_served |= facts.output_at > facts.launched_at or (
+            facts.ranks_known and in_maintenance
+        )
         facts.starting_until = facts.starting_until if facts.has_served else now
         self.assessment = assess(facts, settings, now)
         if not is_under_maintenance(facts, self.assessment):
@@ -201,7 +203,7 @@ class Launch:
                 known.stalled_since = known.suspect_since = None
 
     def _note_explained(self, rank: RankAssessment, now: float) -> None:
-        """A rank that is busy has no stall to carry on, and may still owe a sign of work."""
+        """Reset a busy rank's stall time. It stays among the failures until it is seen to work."""
         failures = self.facts.failures
         if self.assessment.keeps_clients_waiting:
             failures[rank.dp_rank] = StalledRank(now, rank.reason, 0.0, 0.0)
@@ -209,10 +211,10 @@ class Launch:
             failures[rank.dp_rank] = known._replace(stalled_for=0.0, still_for=0.0)
 
     def _note_work(self, now: float) -> None:
-        """Work that is seen ends a rank's failure, and refutes the maintenance before it."""
+        """Work ends a rank's failure, and shows that any earlier pause or update is over."""
         facts, settings = self.facts, self.context.settings()
-        # A counter's rise is noticed late, so only one that another has followed counts. And what
-        # was under way at a pause is still delivered after it.
+        # The last rise of a decode counter may be a late update, so the one before it is used.
+        # `suspect_time` is subtracted because tokens in flight still arrive after a pause.
         decoded = (rank.decode_times[-2:-1] for rank in facts.ranks.values())
         served_at = max(facts.output_at, facts.answered_at, *chain(*decoded))
         facts.calls_count_from = max(
@@ -233,13 +235,13 @@ class Launch:
 
     def send_canaries(self) -> None:
         facts = self.facts
-        # A server that has served and does not even say what it is can be sent no canary. The
-        # question that it has accepted and left unanswered is then owed in a canary's place.
-        owed = self.identity is None and facts.has_served and facts.is_silent
-        if owed != self._owes_identity:
-            self._owes_identity = owed
+        # No canary can be sent before the engine is identified. If it has served and now does not
+        # answer, count the unanswered /model_info call as an open canary.
+        unanswered = self.identity is None and facts.has_served and facts.is_silent
+        if unanswered != self._identity_unanswered:
+            self._identity_unanswered = unanswered
             for rank in facts.ranks.values():
-                rank.canary_due_since = self.context.now() if owed else None
+                rank.canary_due_since = self.context.now() if unanswered else None
         if self.identity is None:
             return
         facts.canary_usable = self.context.settings().canary and self.identity.generates

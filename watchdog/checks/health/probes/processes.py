@@ -4,7 +4,7 @@ from asyncio import to_thread
 
 from ....engine import processes
 from ....engine.client import Identity
-from ....engine.layout import Layout, ranks_among
+from ....engine.layout import Layout
 from ....engine.processes import SERVER, ProcessStatus, ProcessTree
 from ..assessment import HealthReason, State
 from .launch import EngineReplaced, Launch
@@ -44,7 +44,7 @@ def _needs_samples(launch: Launch) -> bool:
         return False
     if not facts.has_served:
         slow = launch.context.now() - facts.launched_at >= launch.context.settings().wedged_after
-        return slow and bool(ranks_among([process.name for process in launch.tree.processes]))
+        return slow and bool(launch.tree.ranks)
     explained = any(rank.reason in _SHOWN_BY_SAMPLES for rank in assessment.ranks)
     # Work that only the log has shown is checked too. A pause that was ordered needs no check.
     unchecked = launch.sampler.since is not None or assessment.reason is HealthReason.COMPILING

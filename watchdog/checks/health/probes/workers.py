@@ -37,7 +37,7 @@ def read_host_gpus(kernel_log: KernelLog, *, faults: bool) -> HostGpus:
 async def ask_worker(
     own: EngineHealthSettings, url: str, route: str, kind: type[_Reading]
 ) -> _Reading | None:
-    """None if the worker does not answer, refuses the token, or lacks the route."""
+    """None if the worker does not answer, or refuses the token."""
     token = own.worker_token.get_secret_value() if own.worker_token else None
     try:
         reply = await request(

@@ -1,6 +1,6 @@
 """The known causes of silence, each with the time until which it holds. No I/O and no clock.
 
-In each rule, `due` is the time since which the rank has owed progress.
+In each rule, `due` is the time since which a request has waited at the rank without progress.
 """
 
 from typing import NamedTuple
@@ -115,7 +115,7 @@ def by_work_seen(view: RankView, group: Group, due: float) -> BusyReason | None:
 
 
 def by_compile_in_log(view: RankView, group: Group, due: float) -> BusyReason | None:
-    """The line shows work at its own moment. It stands for more only where no rank can be seen."""
+    """A logged compile explains silence up to that line, or for longer if no rank can be seen."""
     log_events = view.facts.log_events
     logged, stepped = (log_events.get(e, NEVER) for e in (LogEvent.COMPILING, LogEvent.STEP))
     if logged < due - _COMPILE_LOG_LEAD or logged <= max(stepped, view.delivered_at):
@@ -125,8 +125,8 @@ def by_compile_in_log(view: RankView, group: Group, due: float) -> BusyReason | 
     return BusyReason(HealthReason.COMPILING, "It is compiling kernels.", until)
 
 
-def by_collection(view: RankView, group: Group, due: float) -> BusyReason | None:
-    """A collection cannot be told from an endless loop, so it gets only the time that is set."""
+def by_garbage_collection(view: RankView, group: Group, due: float) -> BusyReason | None:
+    """A garbage collection looks like an endless loop, so it counts only if its limit is set."""
     limit, ranks = view.settings.busy_limits.garbage_collection, group.ranks
     names = [name for name in ranks if ranks[name].activity is Activity.IN_PYTHON]
     waiting = sum(seen.activity in STILL | {Activity.UNKNOWN} for seen in ranks.values())

@@ -6,7 +6,7 @@ from ....common.durations import format_duration
 from ....engine.client import ConnectionFailure
 from ....engine.processes import SERVER
 from ....engine.roles import Role
-from ..assessment import Assessment, HealthReason, RankAssessment, State
+from ..assessment import FAILED_STATES, Assessment, HealthReason, RankAssessment, State
 from ..facts import NEVER, Facts
 from ..settings import HealthSettings
 from .group import Group
@@ -47,7 +47,7 @@ def assess(facts: Facts, settings: HealthSettings, now: float) -> Assessment:
 
 
 def is_under_maintenance(facts: Facts, found: Assessment) -> bool:
-    """A router is, for as long as it waits for an engine that is paused."""
+    """Whether it is paused or updates its weights. A router counts if it waits for a pause."""
     if found.reason is HealthReason.WAITING_FOR_PEER and facts.role is Role.ROUTER:
         return any(peer.reason is HealthReason.PAUSED for peer in facts.peers.values())
     updated = found.reason is HealthReason.WEIGHT_UPDATE and lasting_maintenance(facts) is not None
@@ -57,11 +57,14 @@ def is_under_maintenance(facts: Facts, found: Assessment) -> bool:
 def _keeps_clients_waiting(
     facts: Facts, settings: HealthSettings, found: Assessment, now: float
 ) -> bool:
-    """It ends a while after the last client has left, so that a new one can find the pause over."""
+    """This turns false a while after the last client has left, so that readiness returns.
+
+    A new request can then show whether the pause is over.
+    """
     if facts.clients_kept is None or not is_under_maintenance(facts, found):
         return False
     first, last = facts.clients_kept
-    # An engine that has these clients too comes first, so that one pause gives one page.
+    # A router waits longer than the engine behind it, so that one pause gives one page.
     limit = settings.wedged_after + settings.suspect_time * (facts.role is Role.ROUTER)
     return facts.age(first, last) >= limit and facts.age(last, now) < settings.limit(None)
 
@@ -76,7 +79,7 @@ def _follows_peer(facts: Facts, found: Assessment) -> bool:
 
 def _gpu_faults(facts: Facts, found: Assessment) -> str:
     recent = [fault for fault in facts.gpu_faults if fault.age < found.stalled_for + _FAULT_LEAD]
-    if found.state not in (State.WEDGED, State.DOWN) or not recent:
+    if found.state not in FAILED_STATES or not recent:
         return ""
     return f" GPU faults: {'; '.join(fault.text for fault in recent[:_MAX_FAULTS_NAMED])}."
 
@@ -106,8 +109,7 @@ def _starting(facts: Facts, settings: HealthSettings, now: float) -> Assessment:
 
 def _down(facts: Facts, settings: HealthSettings, now: float) -> Assessment | None:
     failure, dead = facts.connection_failure, facts.died_first
-    answered_at = max(facts.output_at, *(rank.canary_ok_at for rank in facts.ranks.values()))
-    lasted = facts.age(max(facts.failing_since, answered_at), now)
+    lasted = facts.age(max(facts.failing_since, facts.delivered_at), now)
     if failure is ConnectionFailure.UNREACHABLE and lasted >= settings.wedged_after:
         summary = "Its host cannot be reached."
         return Assessment(State.DOWN, HealthReason.UNREACHABLE, summary, False, lasted)

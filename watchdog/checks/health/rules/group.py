@@ -52,7 +52,7 @@ class Group:
 
     @property
     def gpus_are_read(self) -> bool:
-        """Whether the GPU of every rank has lately been told to work or not."""
+        """Whether a recent sample shows, for the GPU of every rank, whether it works."""
         return any(
             sample.has_all_ranks
             and ranks

@@ -21,8 +21,15 @@ class Maintenance(NamedTuple):
 
 
 def standing_calls(facts: Facts) -> list[AdminCall]:
-    """The calls to this engine that no later token has refuted."""
+    """The maintenance calls to this launch that may still be in effect, as no token followed."""
     return [call for call in facts.traffic.admin_calls if call.known_at >= facts.calls_count_from]
+
+
+def logged_pause_at(facts: Facts) -> float | None:
+    """When the engine's log showed a pause, unless a resume or a token has followed it."""
+    paused_at = facts.log_events.get(LogEvent.PAUSED, NEVER)
+    ended_at = max(facts.log_events.get(LogEvent.RESUMED, NEVER), facts.calls_count_from)
+    return paused_at if paused_at > ended_at else None
 
 
 def latest_maintenance(facts: Facts) -> Maintenance | None:
@@ -35,10 +42,7 @@ def latest_maintenance(facts: Facts) -> Maintenance | None:
     ]
     found += _paired(made, routes.PAUSES, HealthReason.PAUSED)
     found += _paired(made, routes.UPDATE_SESSIONS, HealthReason.WEIGHT_UPDATE)
-    paused_at, resumed_at = (
-        facts.log_events.get(event, NEVER) for event in (LogEvent.PAUSED, LogEvent.RESUMED)
-    )
-    if paused_at > max(resumed_at, facts.calls_count_from):
+    if (paused_at := logged_pause_at(facts)) is not None:
         found.append(Maintenance(HealthReason.PAUSED, paused_at, None))
     return max(found, key=_precedence, default=None)
 
@@ -77,7 +81,7 @@ def may_have_released(facts: Facts) -> bool:
 
 
 def may_hold_back_requests(facts: Facts) -> bool:
-    """An update waits for the running requests, and new ones wait for it, in no counted queue."""
+    """Whether an unanswered weight update may hold new requests, which no queue gauge shows."""
     return any(
         call.status is None and call.sent_at > facts.answered_at
         for call in facts.traffic.admin_calls

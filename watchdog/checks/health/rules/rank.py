@@ -62,7 +62,7 @@ def _judge_silence(view: RankView, due: float) -> RankAssessment:
             age = view.age(due)
             return RankAssessment(view.number, State.WEDGED, stall.reason, summary, True, age)
     causes += [
-        busy_reasons.by_collection(view, group, due),
+        busy_reasons.by_garbage_collection(view, group, due),
         router.by_engines(view, due),
         busy_reasons.by_working(view, due),
         busy_reasons.by_own_check(view, due),

@@ -61,7 +61,7 @@ class RankView:
         return noticed is not None and noticed < at and self.rank.worked_at < at
 
     def has_worked_since(self, at: float, *, by_canary: bool = True) -> bool:
-        """Whether the engine's own signs show it. A rank that a client names is not one."""
+        """Whether the rank has worked since `at`. A client's pin to this rank is no evidence."""
         facts, rank = self.facts, self.rank
         is_alone, signs = len(facts.ranks) == 1, [NEVER]
         if is_alone or not by_canary:
@@ -71,7 +71,7 @@ class RankView:
         if by_canary and is_alone and not self.canary_usable:
             signs.append(facts.health_passed_at)
         if rank.canary_due_since is None and rank.worked_at > at:
-            # What a rank computes may never arrive. Where the relay can tell, it must have.
+            # Computed tokens may get lost, so if traffic passes the relay they must have arrived.
             is_relayed = facts.output_at > NEVER or self.all_requests
             signs.append(facts.output_at if is_relayed else rank.worked_at)
         return max(signs) > at
@@ -90,7 +90,7 @@ class RankView:
         return min(marks, default=None)
 
     def output_is_stuck(self, due: float) -> bool:
-        """Whether tokens are decoded, nothing arrives, and a canary that has had its turn is lost.
+        """Whether tokens are decoded, yet nothing arrives, not even a canary that left the queue.
 
         One move of the counter may be a late update. A silent stream alone shows nothing, since
         its client may have asked for its tokens in large pieces.
@@ -99,8 +99,8 @@ class RankView:
         decoding = len(rank.decode_times) == 3 and rank.decode_times[0] > due
         if not (decoding and self.is_overdue(facts.output_at)) or rank.canary_due_since is None:
             return False
-        # The requests that showed it may have been moved since, which cures nothing. But a queue
-        # that has not moved since may hold the canary, and have been reported late.
+        # An earlier finding holds even if its requests have since moved to the fallback. The
+        # exception is a queue that has not advanced since then: the canary may be waiting in it.
         stands = rank.waiting and rank.admitted_at <= rank.output_stuck_at
         may_be_queued = stands and self.has_plain_stream
         if rank.output_stuck_at > max(self.delivered_at, facts.output_at) and not may_be_queued:
@@ -117,11 +117,11 @@ class RankView:
         return lost or (any(map(_owes_tokens, silent)) and not may_hold_back_requests(facts))
 
     def due_since(self) -> float | None:
-        """Since when a request that the engine has accepted is owed progress, or None."""
+        """Since when an accepted request has made no progress, or None if no request waits."""
         rank, waiting_since = self.rank, self.waiting_since()
         marks = [rank.canary_due_since]
         # A long unstreamed answer or a long queue is silent too. So a client's wait counts only
-        # beside an unanswered canary, or where none can be had and something else has stopped.
+        # beside an unanswered canary, or where none can be sent and something else has stopped.
         if rank.canary_due_since is not None and waiting_since is not None:
             marks.append(max(waiting_since, rank.canary_refused_at))
         if rank.canary_due_since is not None:

@@ -1,6 +1,6 @@
 """Tells a router's own fault from one of the engines behind it. No I/O and no clock.
 
-In each rule, `due` is the time since which the router has owed progress.
+In each rule, `due` is the time since which a request has waited at the router without progress.
 """
 
 from collections.abc import Iterable, Mapping
@@ -15,7 +15,7 @@ _NO_ANSWER = "A canary through the router does not return."
 
 
 def lost_roles(engines: Iterable[tuple[Role, bool]]) -> frozenset[Role]:
-    """The roles for lack of which nothing is served, given each engine's role and if it serves.
+    """The roles whose loss stops the service, given each engine's role and whether it serves.
 
     A prefill/decode pair needs one engine of each role. Of regular replicas, any one will do.
     """

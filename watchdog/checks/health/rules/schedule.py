@@ -58,7 +58,7 @@ def canary_is_safe(view: RankView, *, after_restart: bool) -> bool:
     unseen = facts.releases_memory and facts.has_served and not (is_told or after_restart)
     behind = facts.peers.values() if facts.role is Role.ROUTER else ()
     if unseen or may_have_released(facts) or any(e.reason is HealthReason.PAUSED for e in behind):
-        # Beside a request that the engine has taken, one more does no harm.
+        # If a client's request has not crashed the engine, a canary will not either.
         return any(view.age(r.sent_at) >= view.settings.poll_interval for r in view.all_requests)
     return True
 
@@ -87,7 +87,7 @@ def canary_is_due(view: RankView, last_ended: float) -> bool:
     in_doubt = troubled or (view.canary_usable and (view.has_plain_stream or waits or frozen))
     calm = view.settings.calm_interval
     gap = soon if in_doubt or view.number in facts.failures else calm
-    # Output is put down to one of several ranks only on its client's word.
+    # Only a client's pin ties output to one of several ranks, so each rank also gets canaries.
     is_unchecked = len(facts.ranks) > 1 and view.now - last_ended >= calm
     return is_unchecked or view.now - max(last_ended, view.output_at) >= gap
 

@@ -3,13 +3,12 @@
 Their canaries skip the transfer, so only their queues show that it has stalled.
 """
 
-from ..assessment import Assessment, HealthReason, RankAssessment, State
+from ..assessment import FAILED_STATES, Assessment, HealthReason, RankAssessment, State
 from .rank_view import RankView
 
 _ENGINE_TIME_OUT = 330.0
-"""SGLang drops a request whose other half never came after 300 s. This outwaits that."""
+"""SGLang drops a request whose other half never came after 300 s, and this is a little longer."""
 _GROWTHS_OF_A_STALL = 2
-_FAILED = (State.WEDGED, State.DOWN)
 _WAITS_ITSELF = (
     HealthReason.WAITING_FOR_PEER,
     HealthReason.TRANSFER_STALLED,
@@ -35,7 +34,7 @@ def judge_transfer(view: RankView, due: float | None) -> RankAssessment | None:
     failed = [
         name
         for name, peer in facts.peers.items()
-        if peer.state in _FAILED and peer.reason not in _WAITS_ITSELF
+        if peer.state in FAILED_STATES and peer.reason not in _WAITS_ITSELF
     ]
     limit = settings.limit(settings.busy_limits.transfer)
     # A few requests may only have lost their other half. A stall also stops those that come later.
