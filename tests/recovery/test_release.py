@@ -10,7 +10,7 @@ import pytest
 from sglang_watchdog.checks.health.assessment import State
 from sglang_watchdog.engine.processes import EngineProcess
 from sglang_watchdog.recovery import replacement
-from sglang_watchdog.recovery.policy import DecisionReason
+from sglang_watchdog.recovery.policy import Decision, DecisionReason
 from sglang_watchdog.recovery.settings import RestartSettings
 from support.waiting import eventually
 from support.weight_cache import WeightCache
@@ -39,9 +39,11 @@ def gpu(tmp_path, monkeypatch):
 
 def start_waiting():
     old = [EngineProcess("scheduler", OLD_RANK, 1)]
-    monitor = SimpleNamespace(processes=old, assessment=SimpleNamespace(state=State.WEDGED))
+    monitor = SimpleNamespace(
+        processes=old, assessment=SimpleNamespace(state=State.WEDGED), has_served=True
+    )
     engine = SimpleNamespace(monitor=monitor, restart=RestartSettings(), upstream="")
-    killed = replacement.Replacement(engine, DecisionReason.MANUAL, "")
+    killed = replacement.Replacement(engine, Decision(DecisionReason.MANUAL, ""))
     return asyncio.create_task(killed.wait_until_released(port=False))
 
 

@@ -19,7 +19,7 @@ from sglang_watchdog.engine.processes import (
 )
 from sglang_watchdog.recovery.child import process as child_process
 from sglang_watchdog.recovery.child.process import Child
-from sglang_watchdog.recovery.policy import DecisionReason
+from sglang_watchdog.recovery.policy import Decision, DecisionReason
 from sglang_watchdog.recovery.replacement import Replacement
 from sglang_watchdog.recovery.settings import RestartSettings
 from support.product import Product
@@ -121,9 +121,9 @@ async def test_the_daemon_is_no_rank_so_kill_first_spares_it(cache):
         engine, worker = await engine_of(child), cache.worker()
         processes = process_tree(child.pid).confirmed_processes
         assert [process.name for process in processes] == ["server", "scheduler_TP0"]
-        monitor = SimpleNamespace(processes=processes, assessment=WEDGED)
+        monitor = SimpleNamespace(processes=processes, assessment=WEDGED, has_served=True)
         handles = SimpleNamespace(monitor=monitor, restart=RestartSettings(), upstream="")
-        await Replacement(handles, DecisionReason.WEDGED, "").kill_old()
+        await Replacement(handles, Decision(DecisionReason.WEDGED, "")).kill_old()
         assert not is_alive(engine[0]) and is_alive(worker)
 
 

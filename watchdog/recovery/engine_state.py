@@ -9,7 +9,7 @@ from pathlib import Path
 
 import structlog
 
-from ..checks.health.assessment import Assessment, HealthReason, State
+from ..checks.health.assessment import FAILED_STATES, Assessment, HealthReason, State
 from ..common.logs import describe_fault
 from ..common.traffic import OpenRequest
 from .errors import RestartError
@@ -18,7 +18,7 @@ from .load_timer import LoadTimer
 from .metrics import RecoveryMetrics
 from .outage import Phase, describe
 from .outage_timer import OutageTimer
-from .policy import FAILED_STATES, Decision, DecisionReason, SupervisorStatus
+from .policy import Decision, DecisionReason, SupervisorStatus
 from .replacement import POLL
 from .restarters.base import Restarter, Supervision
 from .restarters.child import ChildRestarter
@@ -62,7 +62,6 @@ class EngineRecovery:
         self.has_served = False
         """Whether the engine has been ready at any time since the watchdog started."""
         self.launch_has_served = False
-        """Whether it has been ready since it was last seen starting."""
         self.outage = OutageTimer(lambda: self.engine.relay.traffic(), self._report_outage)
         self.load = LoadTimer(time.monotonic())
         self.holding = False
@@ -130,8 +129,6 @@ class EngineRecovery:
 
     def on_assessment(self, assessment: Assessment) -> None:
         self.has_served |= assessment.ready
-        if assessment.ready or assessment.state is State.STARTING:
-            self.launch_has_served = assessment.ready
         if self.supervision.status is SupervisorStatus.STOPPED:
             self._polled_at = -math.inf  # Someone may have started it again, so poll at once.
 

@@ -3,8 +3,9 @@
 from bisect import bisect_left
 from dataclasses import replace
 
+from ..checks.health.assessment import FAILED_STATES
 from .history_record import RestartHistory
-from .policy import FAILED_STATES, Decision, DecisionReason, Situation, decide
+from .policy import Decision, DecisionReason, Situation, decide
 from .settings import RecoverySettings
 
 _TIMED_WAITS = (DecisionReason.TOO_EARLY, DecisionReason.BACKING_OFF)

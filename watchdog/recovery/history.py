@@ -34,7 +34,7 @@ class _File(_Header):
     """In the file, times are in seconds since the epoch."""
     boot: str = ""
     ahead: float = 0.0
-    """How far those were ahead of the monotonic clock, which goes on until the next boot."""
+    """The wall clock less the monotonic one when it was written. It is valid during `boot`."""
 
 
 def _boot_id() -> str:
@@ -80,7 +80,7 @@ class HistoryFile:
         data = msgspec.json.format(msgspec.json.encode(_File(VERSION, engines, self._boot, ahead)))
         try:
             async with asyncio.timeout(_WRITE_TIMEOUT):
-                await asyncio.wrap_future(self._writer.submit(self._write, data))
+                await asyncio.get_running_loop().run_in_executor(self._writer, self._write, data)
         except OSError as error:
             self.problem = f"cannot write {self._path}: {error.strerror or 'the disk is stuck'}"
         else:

@@ -5,41 +5,13 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Protocol
 
-from ..checks.cache.interfaces import Probes
+from ..checks.cache.prober import Prober
 from ..checks.cache.reads import Fault
-from ..checks.health.assessment import Assessment
+from ..checks.health.monitor import Monitor
 from ..common.traffic import Traffic
-from ..engine.processes import EngineProcess
 from .child.process import Child
 from .policy import DecisionReason
 from .settings import RestartSettings
-
-
-class MonitorHandle(Protocol):
-    @property
-    def assessment(self) -> Assessment: ...
-
-    @property
-    def served(self) -> bool:
-        """Whether the engine has answered since `launched` or `reprobe`."""
-
-    @property
-    def processes(self) -> tuple[EngineProcess, ...]:
-        """The last known processes that are confirmed to be the engine's, the server first."""
-
-    def launched(self, pid: int | None) -> None:
-        """The old engine is gone, and a new one is starting."""
-
-    def launch_failed(self) -> None:
-        """The engine that was starting has ended."""
-
-    def reprobe(self) -> None:
-        """Probe the engine afresh, since it may have recovered or been replaced unnoticed."""
-
-    async def may_be_starting(self) -> bool:
-        """False only if an engine's processes can be seen here, and there is no new one."""
-
-    async def flush_cache(self) -> None: ...
 
 
 class RelayHandle(Protocol):
@@ -74,12 +46,12 @@ class EngineHandles:
     name: str
     upstream: str
     restart: RestartSettings
-    monitor: MonitorHandle
+    monitor: Monitor
     relay: RelayHandle
     save_evidence: Callable[[], Coroutine[None, None, None]]
     spiking: Callable[[], bool]
     spike_threshold: Callable[[], float]
-    probes: Probes
+    probes: Prober
     fault_behind: Callable[[], Fault | None]
     """For a router, where an engine behind it corrupts data."""
     child: Child | None = None

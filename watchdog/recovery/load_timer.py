@@ -1,7 +1,6 @@
-"""Times the loads that are no part of a restart by the watchdog. No I/O and no clock."""
+"""Times the model loads outside the watchdog's own restarts. No I/O and no clock."""
 
-from ..checks.health.assessment import State
-from .policy import FAILED_STATES
+from ..checks.health.assessment import FAILED_STATES, State
 
 _SHORTEST_PART = 10.0
 """An engine that is found running is also `starting`, until it has answered its first probes."""
@@ -33,7 +32,7 @@ class LoadTimer:
     ) -> float | None:
         """The seconds of the load that has just ended, or None if there is nothing to learn.
 
-        Where its beginning was not seen, the rest counts only if it is longer than `known`.
+        If its beginning was not seen, the part that was counts only if it is longer than `known`.
         """
         seen_since, began = self._starting_since, self._launched_at
         if began is None and (process_started_at or 0) > self._watched_since:

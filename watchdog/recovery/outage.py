@@ -1,7 +1,6 @@
-"""Splits an outage, from the last token to the next, into phases. No I/O and no clock."""
+"""The phases of an outage, which runs from the last token to the next. No I/O and no clock."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from enum import StrEnum
 
 from ..common.traffic import Traffic
@@ -29,31 +28,6 @@ _WORDS = {
     Phase.LOADING: "to load",
     Phase.RESUMING: "until the next token",
 }
-
-
-@dataclass(frozen=True, slots=True)
-class Outage:
-    """Each moment belongs to one phase, so the phases add up to the whole.
-
-    A phase can come more than once, as when the first restart fails.
-    """
-
-    phase: Phase
-    since: float
-    """When the present phase began."""
-    spent: Mapping[Phase, float] = field(default_factory=dict)
-    """The seconds of each phase before that."""
-
-    def entering(self, phase: Phase, at: float) -> "Outage":
-        """The outage in another phase. A moment before the present phase counts as its start."""
-        at = max(at, self.since)
-        return Outage(phase, at, self.seconds(at))
-
-    def seconds(self, end: float) -> dict[Phase, float]:
-        """The length of every phase, if the outage ends at `end`."""
-        lengths = {phase: self.spent.get(phase, 0.0) for phase in Phase}
-        lengths[self.phase] += max(end - self.since, 0.0)
-        return lengths
 
 
 def beginning(traffic: Traffic, stalled_for: float, now: float) -> float:

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Callable, Mapping
 
-from ..checks.health.assessment import Assessment, State
+from ..checks.health.assessment import OUT_STATES, Assessment, State
 from ..common.traffic import Traffic
-from .outage import Outage, Phase, beginning, describe, ending
-from .policy import FAILED_STATES
+from .outage import Phase, beginning, describe, ending
 
 
 class OutageTimer:
@@ -19,14 +18,19 @@ class OutageTimer:
         self, traffic: Callable[[], Traffic], on_end: Callable[[Mapping[Phase, float]], None]
     ) -> None:
         self._traffic, self._on_end = traffic, on_end
-        self._outage: Outage | None = None
+        self._phase: Phase | None = None
+        """None between outages. A phase can come twice, as when the first restart fails."""
+        self._since = 0.0
+        """When the present phase began."""
+        self._spent: dict[Phase, float] = {}
+        """The seconds of each phase before that. Every moment belongs to exactly one."""
         self._restarting = False
         self._last_end: float | None = None
-        """When the last outage ended. None until the engine has served, as no token came before."""
+        """When the last outage ended. None until it has served, as the first load is no outage."""
 
     @property
     def awaits_token(self) -> bool:
-        return self._outage is not None and self._outage.phase is Phase.RESUMING
+        return self._phase is Phase.RESUMING
 
     def observe(self, assessment: Assessment, served: bool, now: float) -> None:
         if self._restarting:
@@ -35,24 +39,24 @@ class OutageTimer:
         if self._last_end is None and assessment.ready:
             self._last_end = -math.inf
         self._end_if_over(now)
-        if state in (*FAILED_STATES, State.STARTING):
-            if self._outage is None and self._last_end is not None:
+        if state in OUT_STATES:
+            if self._phase is None and self._last_end is not None:
                 began = beginning(self._traffic(), assessment.stalled_for, now)
-                self._outage = Outage(Phase.DETECTING, max(began, self._last_end))
+                self._begin(Phase.DETECTING, max(began, self._last_end))
             self._enter(Phase.LOADING if state is State.STARTING else Phase.WAITING, now)
-        elif self._outage and served:
+        elif self._phase and served:
             # A wedge that is now taken for a long step has not ended until progress is seen.
-            loaded = state is State.BUSY and self._outage.phase is Phase.LOADING
+            loaded = state is State.BUSY and self._phase is Phase.LOADING
             if state is State.HEALTHY or loaded:
                 self._enter(Phase.RESUMING, now)
 
     def restart_began(self, decided_at: float, now: float) -> None:
         """The restart that was decided at `decided_at` now begins to stop the old engine."""
         self._end_if_over(now)
-        if self._outage is None and self._last_end is not None:
+        if self._phase is None and self._last_end is not None:
             # The engine was serving, and may have delivered tokens while it was drained.
             began = max(decided_at, self._traffic().last_output or decided_at)
-            self._outage = Outage(Phase.PREPARING, began)
+            self._begin(Phase.PREPARING, began)
         self._enter(Phase.PREPARING, decided_at)
         self._enter(Phase.STOPPING, now)
         self._restarting = True
@@ -64,19 +68,24 @@ class OutageTimer:
         """Returns the figures so far as a sentence, which is empty if there was no outage."""
         self._restarting = False
         self._enter(Phase.RESUMING, now)
-        return describe(self._outage.seconds(now)) if self._outage else ""
+        return describe(self._spent) if self._phase else ""
 
     def restart_failed(self, now: float) -> None:
         self._restarting = False
         self._enter(Phase.WAITING, now)
 
+    def _begin(self, phase: Phase, at: float) -> None:
+        self._phase, self._since, self._spent = phase, at, dict.fromkeys(Phase, 0.0)
+
     def _enter(self, phase: Phase, at: float) -> None:
-        if self._outage and self._outage.phase is not phase:
-            self._outage = self._outage.entering(phase, at)
+        """Does nothing between outages. A time before the present phase counts as its start."""
+        if self._phase and self._phase is not phase:
+            at = max(at, self._since)
+            self._spent[self._phase] += at - self._since
+            self._phase, self._since = phase, at
 
     def _end_if_over(self, now: float) -> None:
-        if (outage := self._outage) is None or outage.phase is not Phase.RESUMING:
-            return
-        if (end := ending(self._traffic(), outage.since, now)) is not None:
-            self._outage, self._last_end = None, end
-            self._on_end(outage.seconds(end))
+        if self.awaits_token and (end := ending(self._traffic(), self._since, now)) is not None:
+            self._spent[Phase.RESUMING] += end - self._since
+            self._phase, self._last_end = None, end
+            self._on_end(self._spent)

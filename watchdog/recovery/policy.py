@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, StrEnum, auto
 
+from ..checks.health.assessment import FAILED_STATES as FAILED_STATES
 from ..checks.health.assessment import State
 from ..common.durations import format_duration
 from .history_record import RestartHistory
 from .remedies.trouble import Trouble
 from .settings import RecoverySettings, Remedy
 
-FAILED_STATES = (State.WEDGED, State.DOWN)
 _RESTART_AFTER = 120.0
 _STILL_SHARE = 0.25
 """The part of `restart_after` that is waited when every rank is seen to do no work."""
@@ -77,7 +77,7 @@ class Situation:
     history_saved: bool = True
     culprits_found: int = 0
     step_limit: float | None = None
-    """The engine's own limit for a step, if its ranks may be computing one unseen."""
+    """The engine's own time limit for a step, if its ranks may be in the middle of one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -239,7 +239,7 @@ def _budget_vetoes(
     failed = situation.state in FAILED_STATES
     recent = history.count(remedy, since=now - settings.window)
     count = max(recent, history.uncured if failed else 0)
-    # A restart whose cause has been found and shut out is no sign that restarts do not help.
+    # Each request that crashed the engine, and is now refused, allows one more restart.
     explained = min(situation.culprits_found, settings.max_restarts) if failed else 0
     spent = count >= settings.max_restarts + explained
     # With the budget spent, the last restart still gets its time to work before anyone is paged.

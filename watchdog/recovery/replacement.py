@@ -7,18 +7,18 @@ import signal
 import socket
 import time
 from collections.abc import Sequence
-from urllib.parse import urlsplit
 
 import psutil
 
-from ..checks.health.assessment import HealthReason, State
+from ..checks.health.assessment import FAILED_STATES, HealthReason, State
 from ..common.durations import format_duration
+from ..engine.command import address_of
 from ..engine.gpu import Gpu, read_gpus
 from ..engine.processes import EngineProcess, ProcessStatus
 from ..engine.weight_cache import daemon_pids
 from .errors import RestartError
 from .interfaces import EngineHandles
-from .policy import FAILED_STATES, DecisionReason
+from .policy import Decision
 
 POLL = 0.05
 UNKNOWN_OWNER_WAIT = 10.0
@@ -33,11 +33,6 @@ _NEVER_SERVED = (
     HealthReason.STARTUP_TIMEOUT,
     HealthReason.STARTUP_STALLED,
 )
-
-
-def address_of(url: str) -> tuple[str, int]:
-    parts = urlsplit(url)
-    return parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)
 
 
 async def _port_is_closed(url: str) -> bool:
@@ -75,20 +70,17 @@ def _mib_of_unknown_owner(gpu: Gpu) -> float:
 
 
 class Replacement:
-    """Restarters act through it. It tells the monitor of a launch once the old engine is gone.
+    """One engine's restart. It tells the monitor of a launch only once the old engine is gone.
 
     A hook that exits with 0 may have changed nothing. Calling that engine `starting` would hide
     its wedge for the whole start-up limit.
     """
 
-    def __init__(
-        self, engine: EngineHandles, reason: DecisionReason, summary: str, had_served: bool = True
-    ) -> None:
+    def __init__(self, engine: EngineHandles, decision: Decision) -> None:
         self.engine = engine
-        self.had_served = had_served
+        self.decision = decision
+        self.had_served = engine.monitor.has_served
         """False if the old engine is one that never came to serve."""
-        self.reason = reason
-        self.summary = summary
         self.began_at = time.monotonic()
         self.deadline = self.began_at + engine.restart.timeout
         self.old_processes = engine.monitor.processes

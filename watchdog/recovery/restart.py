@@ -4,13 +4,14 @@ import asyncio
 import time
 from collections.abc import Sequence
 
+from ..checks.health.assessment import FAILED_STATES
 from .engine_state import EngineRecovery
 from .errors import RestartError
 from .history import HistoryFile
 from .history_record import RestartHistory
 from .interfaces import EventKind, RecoveryEvent
 from .metrics import RecoveryMetrics, RestartOutcome
-from .policy import FAILED_STATES, REMEDY_REASONS, Decision, DecisionReason
+from .policy import REMEDY_REASONS, Decision, DecisionReason
 from .replacement import Replacement
 from .restarters.base import Supervision
 from .settings import RecoverySettings, Remedy
@@ -42,11 +43,13 @@ class Restart:
         self._replacements: list[Replacement] = []
         self._load_times: dict[str, float] = {}
 
-    async def run(self) -> None:
+    async def run(self) -> bool:
+        """Returns False if the restart was called off before it began."""
         try:
             await self._prepare()
-            if await self._record():
+            if goes_ahead := await self._record():
                 await self._replace()
+            return goes_ahead
         finally:
             for target in self._group:
                 target.hold(False)
@@ -102,9 +105,7 @@ class Restart:
         async with asyncio.TaskGroup() as tasks:
             blocker = None
             for target in self._group:
-                replacement = Replacement(
-                    target.engine, decision.reason, decision.summary, target.launch_has_served
-                )
+                replacement = Replacement(target.engine, decision)
                 self._replacements.append(replacement)
                 if blocker:
                     error = RestartError(f"{blocker} comes before it, and was not restarted")
@@ -132,15 +133,14 @@ class Restart:
             if watching:
                 watching.cancel()
         target.supervision = Supervision()
-        if not restarter.is_hook:
-            replacement.stopped_at = time.monotonic()
         if not replacement.launch_reported:
             if replacement.old_engine_gone or not restarter.is_hook:
                 replacement.launched()
             else:
                 engine.monitor.reprobe()
         if not restarter.is_hook:
-            engine.relay.abandon(replacement.gone_at or time.monotonic())
+            replacement.stopped_at = now = time.monotonic()
+            engine.relay.abandon(replacement.gone_at or now)
         target.emit(EventKind.RESTART_DONE, f"Restarted {engine.name}: {done}.")
         return True
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..checks.health.assessment import Assessment, State
+from ..checks.health.assessment import FAILED_STATES, Assessment, State
 from ..common.aio import sleep_or_wake
 from ..common.durations import format_duration
 from ..common.errors import UserError
@@ -18,7 +18,6 @@ from .history_record import RestartHistory
 from .interfaces import EngineHandles, EventKind, RecoveryEvent
 from .metrics import RecoveryMetrics
 from .policy import (
-    FAILED_STATES,
     REMEDY_REASONS,
     Decision,
     DecisionReason,
@@ -281,10 +280,7 @@ class Recovery:
             member.action = task
 
     async def _restart(self, target: EngineRecovery, restart: Restart, decision: Decision) -> None:
-        before = self.history.records[target.name].last(Remedy.RESTART)
-        await restart.run()
-        made = self.history.records[target.name].last(Remedy.RESTART) != before
-        if made and decision.reason in REMEDY_REASONS:
+        if await restart.run() and decision.reason in REMEDY_REASONS:
             self.remedies[target.name].begin_check(Remedy.RESTART)
 
     async def _remedy(self, target: EngineRecovery, remedy: Remedy) -> None:

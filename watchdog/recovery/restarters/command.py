@@ -92,7 +92,7 @@ class CommandRestarter(Restarter):
     def _start(self, replacement: Replacement) -> subprocess.Popen[bytes]:
         variables = {
             HOOK_VARIABLE: replacement.engine.name,
-            "RESTART_REASON": replacement.reason.value,
+            "RESTART_REASON": replacement.decision.reason.value,
             "RESTART_PIDS": " ".join(str(process.pid) for process in replacement.old_processes),
         }
         with self._open_log() as output:

@@ -4,8 +4,9 @@ import asyncio
 import uuid
 
 from ...common.http import describe_error
+from ...engine.command import address_of
 from ..errors import RestartError
-from ..replacement import Replacement, address_of
+from ..replacement import Replacement
 from ..settings import RestartWebhookSettings
 from .base import Restarter
 from .http import call, unreachable
@@ -36,8 +37,8 @@ class WebhookRestarter(Restarter):
                 "id": uuid.uuid4().hex,
                 "action": "restart",
                 "engine": engine.name,
-                "reason": replacement.reason,
-                "summary": replacement.summary,
+                "reason": replacement.decision.reason,
+                "summary": replacement.decision.summary,
             },
         )
         answer = f"{_SERVICE} answered {reply.status}"
