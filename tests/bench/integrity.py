@@ -19,7 +19,7 @@ def main():
         rig = Rig(engine := ScoringEngine(options.seed, divergence))
         rig.run(options.days * _DAY)
         print(
-            f"Divergence {divergence} (learned: {rig.examiner.noise.level:.4f}): {rig.pages} false "
+            f"Divergence {divergence} (learned: {rig.tester.noise.level:.4f}): {rig.pages} false "
             f"pages in {options.days:g} days; {rig.wrong} of {rig.total} reads looked wrong",
             flush=True,
         )

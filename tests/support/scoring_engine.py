@@ -10,12 +10,13 @@ from collections import OrderedDict, deque
 from random import Random
 from statistics import fmean
 
-from sglang_watchdog.checks.cache.asking import CacheLayout, NoAnswer
-from sglang_watchdog.checks.cache.examiner import Examiner
-from sglang_watchdog.checks.cache.prober import BURST_TURNS, MAX_READS
-from sglang_watchdog.checks.cache.puzzles import ANSWER_TOKENS
+from sglang_watchdog.checks.cache.prober import BURST_ROUNDS, MAX_READS
+from sglang_watchdog.checks.cache.prompts import ENDING_TOKENS
 from sglang_watchdog.checks.cache.reads import Source
+from sglang_watchdog.checks.cache.request import NoAnswer
 from sglang_watchdog.checks.cache.scores import Scores
+from sglang_watchdog.checks.cache.target import CacheLayout
+from sglang_watchdog.checks.cache.tester import CacheTester
 from sglang_watchdog.checks.cache.verdict import Setting, judge
 
 _SCORED = 66
@@ -24,7 +25,7 @@ _BATCH_SPREAD = 0.25
 
 def _logits(random):
     """A sentence's first word cannot be predicted."""
-    return [-8.0 if n % 8 == 0 else random.gauss(2, 2) for n in range(_SCORED + ANSWER_TOKENS)]
+    return [-8.0 if n % 8 == 0 else random.gauss(2, 2) for n in range(_SCORED + ENDING_TOKENS)]
 
 
 def _logprob(logit):
@@ -45,7 +46,7 @@ def _noise_table(divergence):
 
 class ScoringEngine:
     def __init__(self, seed=0, divergence=0.0):
-        self.random, self.now, self.questions = Random(seed), 0.0, deque(maxlen=10_000)
+        self.random, self.now, self.requests = Random(seed), 0.0, deque(maxlen=10_000)
         self.stale = lambda source, rank: False
         self.torn = lambda: False
         self.host_after = self.evicted_after = math.inf
@@ -55,19 +56,19 @@ class ScoringEngine:
         self._noise = _noise_table(divergence) if divergence else [0.0]
         self._cache = OrderedDict()
 
-    async def ask(self, question):
-        self.questions.append(question)
-        random, prefix = self.random, question.text[:500]
-        key = prefix, question.salt if self.keeps_salt else None, question.dp_rank
+    async def ask(self, request):
+        self.requests.append(request)
+        random, prefix = self.random, request.text[:500]
+        key = prefix, request.salt if self.keeps_salt else None, request.dp_rank
         used_at, kept = self._cache.pop(key, (None, None))
         hit = used_at is not None and self.now - used_at < self.evicted_after
         if not hit:
-            kept = random.choices(self._noise, k=_SCORED + ANSWER_TOKENS)
+            kept = random.choices(self._noise, k=_SCORED + ENDING_TOKENS)
         self._cache[key] = self.now, kept
         if len(self._cache) > 5000:
             self._cache.popitem(last=False)
         tier = Source.HOST if hit and self.now - used_at > self.host_after else Source.DEVICE
-        stale = self.stale(tier if hit else Source.UNCACHED, question.dp_rank)
+        stale = self.stale(tier if hit else Source.UNCACHED, request.dp_rank)
         truth = _logits(Random(f"{prefix[:60]} {self.weights}"))
         batch = random.lognormvariate(0, _BATCH_SPREAD) / math.sqrt(2)
         fresh = random.choices(self._noise, k=len(kept))
@@ -78,25 +79,25 @@ class ScoringEngine:
         if self.every_logprob:
             scored = [(n, self.every_logprob) for n, _ in scored]
         generated = []
-        if question.decodes:
+        if request.decodes:
             torn, scored = self.torn(), scored[:_SCORED]
             for n in range(_SCORED, len(kept)):
                 lost = truth[n] + shifts[n] < 0 or (torn and n > _SCORED)
                 generated.append(-1 if lost else n)
-        cached = question.scored_from * hit
-        computed = question.scored_from + len(kept) - cached
+        cached = request.scored_from * hit
+        computed = request.scored_from + len(kept) - cached
         return Scores(
             tuple(scored), tuple(generated), cached, tier, computed, None, self.weight_version
         )
 
 
 class Rig:
-    """Takes turns as the prober does, with a burst after a wrong read, and counts the pages."""
+    """Runs rounds as the prober does, with a burst after a wrong read, and counts the pages."""
 
     def __init__(self, engine, ranks=(None,), layout=None, paired=False):
         layout = layout or CacheLayout()
         self.engine, self._ranks = engine, ranks
-        self.examiner = Examiner(engine.ask, layout, ranks, lambda: engine.now, engine.random)
+        self.tester = CacheTester(engine.ask, layout, ranks, lambda: engine.now, engine.random)
         self.setting = Setting(layout.tiers, paired)
         self.reads = deque(maxlen=MAX_READS)
         self.corruption = None
@@ -107,7 +108,7 @@ class Rig:
         while self.engine.now < end and not until(self):
             self.engine.now += 0.1 if burst else 10 / len(self._ranks)
             try:
-                self.examiner.take_turn(10, in_burst=bool(burst)).send(None)
+                self.tester.run_round(10, in_burst=bool(burst)).send(None)
             except StopIteration as done:
                 reads = done.value
             except NoAnswer:
@@ -120,7 +121,7 @@ class Rig:
                 self.pages += bool(self.corruption and not before)
                 if before and not self.corruption:
                     self.reads.clear()
-            burst = burst - 1 if burst else BURST_TURNS * bool(wrong and not self.corruption)
+            burst = burst - 1 if burst else BURST_ROUNDS * bool(wrong and not self.corruption)
         return self.corruption
 
     def until_paged(self, seconds):

@@ -3,11 +3,11 @@ from random import Random
 
 import pytest
 
-from sglang_watchdog.checks.cache.asking import CannotProbe, NoAnswer, read_scores, why_not
 from sglang_watchdog.checks.cache.budget import Budget
-from sglang_watchdog.checks.cache.harm_guard import HarmGuard
-from sglang_watchdog.checks.cache.puzzles import new_puzzle
+from sglang_watchdog.checks.cache.crash_guard import CrashGuard
+from sglang_watchdog.checks.cache.prompts import new_prompt
 from sglang_watchdog.checks.cache.reads import Corruption, Fault, Read, Source
+from sglang_watchdog.checks.cache.request import CannotProbe, NoAnswer, read_scores, why_not_probed
 from sglang_watchdog.checks.cache.scores import Noise, ScoreDistance, Scores, compare
 from sglang_watchdog.checks.cache.settings import IntegritySettings
 from sglang_watchdog.checks.cache.verdict import Setting, judge
@@ -43,7 +43,7 @@ def test_a_fault_of_a_tier_ends_when_the_engine_runs_without_it():
     assert judge(found, before, Setting((Source.DEVICE,)), 4) is None
 
 
-def test_a_fault_of_an_earlier_process_lasts_until_sound_reads_end_it():
+def test_a_fault_of_an_earlier_process_lasts_until_correct_reads_end_it():
     before = Corruption(Fault.CACHE, "Earlier.", -1)
     assert judge(reads("." * 30), before, Setting(), 30) is before
     assert judge(reads("." * 60, Source.MISSED), before, Setting(), 60) is before
@@ -79,11 +79,11 @@ def test_an_idle_day_saves_up_no_flood():
 
 
 @pytest.mark.parametrize(("page_size", "tokens"), [(1, 256), (96, 288), (512, 512), (10**9, 1024)])
-def test_a_puzzle_fills_whole_pages_and_copies_from_every_part(page_size, tokens):
-    puzzle = new_puzzle(Random(0), page_size)
-    sentences = [each.strip() for each in (puzzle.question + puzzle.answer).split(".")[:-1]]
+def test_a_prompt_fills_whole_pages_and_copies_from_every_part(page_size, tokens):
+    prompt = new_prompt(Random(0), page_size)
+    sentences = [each.strip() for each in (prompt.text + prompt.ending).split(".")[:-1]]
     listed, copies = sentences[:-9], sentences[-9:]
-    assert puzzle.cached_tokens == tokens == 8 * len(listed)
+    assert prompt.cached_tokens == tokens == 8 * len(listed)
     assert copies[-1] in listed and copies[-1] not in copies[:-1]
     eighths = [listed[n * len(listed) // 8 : (n + 1) * len(listed) // 8] for n in range(8)]
     assert all(set(eighth) & set(copies) for eighth in eighths)
@@ -123,7 +123,7 @@ def test_an_unusable_response_says_why():
 
 @pytest.mark.parametrize(("answers", "stops"), [(0, True), (3, True), (20, False)])
 def test_probes_stop_if_two_launches_fail_during_their_first_ones(answers, stops):
-    guard = HarmGuard()
+    guard = CrashGuard()
     for now in 0, 100:
         assert guard.objection is None
         guard.note_recovery()
@@ -137,7 +137,7 @@ def test_probes_stop_if_two_launches_fail_during_their_first_ones(answers, stops
 
 
 def test_an_outage_that_looks_like_load_for_a_while_counts_once():
-    guard = HarmGuard()
+    guard = CrashGuard()
     for now in 0, 70:
         guard.note_probe_sent()
         guard.note_outage(now)
@@ -156,7 +156,9 @@ def test_a_router_is_probed_for_a_pair_and_not_for_replicas_that_are_probed_them
         assert not target_of(router, [prefill, decode], enabled=True).ready
     assert target_of(router, [server(Role.REGULAR, probed=True)], enabled=True).ruled_out
     assert not target_of(router, [server(Role.REGULAR)], enabled=True).ruled_out
-    assert why_not(Identity(Role.DECODE, native=True)) and why_not(Identity(Role.REGULAR))
+    assert why_not_probed(Identity(Role.DECODE, native=True)) and why_not_probed(
+        Identity(Role.REGULAR)
+    )
 
 
 def test_only_the_rank_at_fault_ends_it_for_as_long_as_that_rank_exists():

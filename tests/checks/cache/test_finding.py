@@ -1,12 +1,12 @@
-"""The examiner and the verdict together, on an engine with a clock of its own."""
+"""The tester and the verdict together, on an engine with a clock of its own."""
 
 from collections import Counter
 
 import pytest
 
-from sglang_watchdog.checks.cache.asking import CacheLayout
 from sglang_watchdog.checks.cache.reads import Fault, Source, tally
 from sglang_watchdog.checks.cache.scores import NOT_A_NUMBER
+from sglang_watchdog.checks.cache.target import CacheLayout
 from support.scoring_engine import Rig, ScoringEngine
 
 HOUR = 3600
@@ -33,10 +33,10 @@ def test_a_fault_of_one_tier_on_one_rank_is_placed_there():
     sometimes(engine, 0.15, lambda source, rank: (source, rank) == (Source.HOST, 2))
     assert "uncached, all from the host tier, on DP rank 2." in rig.until_paged(HOUR).summary
     engine.host_after = 1e9
-    assert rig.run(HOUR / 2), "sound reads from the device say nothing of the host"
+    assert rig.run(HOUR / 2), "correct reads from the device say nothing of the host"
 
 
-def test_most_reads_of_ageing_plants_reach_the_host_whatever_its_age():
+def test_most_reads_of_ageing_probes_reach_the_host_whatever_its_age():
     for age in 40, 900:
         rig = Rig(engine := ScoringEngine())
         engine.host_after, engine.evicted_after = age, 6 * age
@@ -79,7 +79,7 @@ def test_reads_that_miss_the_cache_or_cannot_bypass_it_prove_nothing():
 
 
 def test_an_engine_without_a_cache_gets_only_uncached_reads():
-    rig = Rig(ScoringEngine(), layout=CacheLayout((), ageing_plants=0))
+    rig = Rig(ScoringEngine(), layout=CacheLayout((), ageing_probes=0))
     rig.run(600)
     assert {read.source for read in rig.reads} == {Source.UNCACHED}
 
@@ -88,13 +88,13 @@ def test_an_engine_without_a_cache_gets_only_uncached_reads():
 def test_noise_is_learned_and_hides_no_fault(divergence):
     rig = Rig(engine := ScoringEngine(1, divergence))
     rig.run(4 * HOUR)
-    assert rig.pages == 0 and divergence / 4 < rig.examiner.noise.level < divergence
+    assert rig.pages == 0 and divergence / 4 < rig.tester.noise.level < divergence
     sometimes(engine, 0.15)
     assert rig.until_paged(HOUR / 2)
 
 
 @pytest.mark.parametrize(("logprob", "fault"), [(NOT_A_NUMBER, "computation"), (-11.0, "cache")])
-def test_an_engine_that_breaks_altogether_does_not_pass_for_sound(logprob, fault):
+def test_an_engine_that_breaks_altogether_does_not_pass_for_correct(logprob, fault):
     rig = Rig(engine := ScoringEngine())
     sometimes(engine, 0.5)
     assert rig.until_paged(600)

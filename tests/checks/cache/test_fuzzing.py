@@ -5,8 +5,9 @@ import json
 import math
 from random import Random
 
-from sglang_watchdog.checks.cache.asking import CannotProbe, NoAnswer, cache_layout, read_scores
+from sglang_watchdog.checks.cache.request import CannotProbe, NoAnswer, read_scores
 from sglang_watchdog.checks.cache.scores import Noise, compare
+from sglang_watchdog.checks.cache.target import cache_layout
 from sglang_watchdog.engine.loads import parse_loads
 from support.fuzzing import damaged, misshapen
 
@@ -34,20 +35,20 @@ LOAD = {
 
 def test_a_broken_answer_to_a_probe_is_compared_or_refused():
     rng, data = Random(0), json.dumps(ANSWER).encode()
-    sound, noise = read_scores(data), Noise()
+    valid, noise = read_scores(data), Noise()
     for _ in range(1000):
         for body in json.dumps(misshapen(ANSWER, rng)).encode(), damaged(data, rng):
             with contextlib.suppress(CannotProbe, NoAnswer):
                 scores = read_scores(body)
-                for found in filter(None, (compare(sound, scores), compare(scores, sound))):
+                for found in filter(None, (compare(valid, scores), compare(scores, valid))):
                     noise.learn(found.distance)
                     assert math.isfinite(noise.tolerance) and math.isfinite(found.margin)
 
 
 def test_broken_arguments_give_a_usable_cache_layout():
     rng = Random(0)
-    sound = {"page_size": 64, "disable_radix_cache": False, "enable_hierarchical_cache": True}
-    assert all(cache_layout(misshapen(sound, rng)).page_size >= 1 for _ in range(200))
+    valid = {"page_size": 64, "disable_radix_cache": False, "enable_hierarchical_cache": True}
+    assert all(cache_layout(misshapen(valid, rng)).page_size >= 1 for _ in range(200))
 
 
 def test_broken_statistics_give_only_finite_figures():

@@ -29,15 +29,15 @@ class LoadedEngine(ScoringEngine):
         ready = monotonic() >= self.ready_at
         return Target(ready=ready, identity=Identity(Role.ROUTER))
 
-    async def answer(self, client, identity, question):
+    async def answer(self, client, identity, request):
         assert self.target().ready
         self.ready_at = monotonic() + self.unready_for
-        return await self.ask(question)
+        return await self.ask(request)
 
 
 @contextlib.asynccontextmanager
 async def probing(engine, monkeypatch):
-    monkeypatch.setattr(module, "ask", engine.answer)
+    monkeypatch.setattr(module, "send_probe", engine.answer)
     monkeypatch.setattr(module, "_LOOK_AGAIN", 0.005)
     settings = IntegritySettings(interval=0.01, token_floor=10_000_000)
     metrics = IntegrityMetrics(CollectorRegistry())
@@ -64,6 +64,6 @@ async def test_a_burst_does_not_wait_for_an_engine_that_stays_unready(monkeypatc
     monkeypatch.setattr(module, "_PATIENCE", 0.2)
     engine = LoadedEngine(unready_for=3600)
     async with probing(engine, monkeypatch) as prober:
-        await eventually(lambda: engine.questions)
+        await eventually(lambda: engine.requests)
         assert (await asyncio.wait_for(prober.burst(), 5)).total == 0
-    assert len(engine.questions) == 1
+    assert len(engine.requests) == 1

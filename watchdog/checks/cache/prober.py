@@ -15,24 +15,23 @@ import structlog
 from ...common.aio import sleep_or_wake
 from ...common.logs import describe_fault
 from ...engine.client import EngineClient, Identity
-from .asking import CannotProbe, NoAnswer, Question, ask, why_not
 from .budget import Budget
-from .examiner import Examiner
-from .harm_guard import HarmGuard
+from .crash_guard import CrashGuard
 from .metrics import IntegrityMetrics
 from .reads import Corruption, Read, ReadCounts, tally
+from .request import CannotProbe, NoAnswer, ProbeRequest, send_probe, why_not_probed
 from .scores import Scores
 from .settings import IntegritySettings
-from .strike_file import StrikeFile, Strikes
+from .strike_file import CrashCount, StrikeFile
 from .target import Target
+from .tester import CacheTester
 from .verdict import CONFIRMING_READS, MAX_READS, VIOLATION_LASTS, WINDOW, Setting, judge
 
 log = structlog.get_logger()
 
-BURST_TURNS, BURST_TOKENS = 54, 12_000
+BURST_ROUNDS, BURST_TOKENS = 54, 12_000
 _UNCACHED_BEFORE_PAGE = 20
-"""A fault is published once this many uncached reads have shown whether the cache is to blame."""
-_SOUND_BEFORE_BURST = 20
+_CORRECT_BEFORE_BURST = 20
 _BURST_GAP = 30
 """The shortest time between two bursts, in intervals between probes."""
 _FRESH_BURST = 6
@@ -46,12 +45,10 @@ _FINISH_WAIT = 5.0
 
 
 class _Interrupted(Exception):
-    """The engine may not be probed now, or is no longer the one that the turn began with."""
+    """The engine may not be probed now, or is no longer the one that the round began with."""
 
 
 class Prober:
-    """The members that other packages use are described in `Probes`."""
-
     def __init__(
         self,
         name: str,
@@ -63,18 +60,20 @@ class Prober:
         self._name, self._client, self._target, self._metrics = name, client, target, metrics
         self.budget = Budget(settings, monotonic())
         self.corruption: Corruption | None = None
+        """The confirmed fault, until enough correct reads have shown that it is gone."""
         self._unpublished: Corruption | None = None
+        """A new fault, until uncached reads have shown whether the cache is to blame."""
         self._reads: deque[Read] = deque(maxlen=MAX_READS)
         self._ended_at = -math.inf
         """When the last fault ended. Earlier reads are no evidence for the next."""
-        self._examiner: Examiner | None = None
-        self._examined: object = None
+        self._tester: CacheTester | None = None
+        self._launch: object = None
         self._wake = asyncio.Event()
         self._open: asyncio.Task[Scores] | None = None
-        self._not_before, self._hushed_until = monotonic() + settings.interval, -math.inf
+        self._not_before, self._suspended_until = monotonic() + settings.interval, -math.inf
         self._ready_at, self._out_at = -math.inf, monotonic()
         self._refusal: str | None = None
-        self._harm = HarmGuard()
+        self._guard = CrashGuard()
         self.strike_file: StrikeFile | None = None
         self._burst: asyncio.Future[ReadCounts] | None = None
         self._burst_began = self._burst_ended = -math.inf
@@ -83,20 +82,28 @@ class Prober:
 
     def reconfigure(self, settings: IntegritySettings) -> None:
         if settings != self.budget.settings:
-            self._harm = HarmGuard()
+            self._guard = CrashGuard()
         self.budget.settings, self._not_before = settings, monotonic() + settings.interval
 
     @property
     def unavailable(self) -> str | None:
+        """Why this engine is not probed, as a sentence. None if it is."""
         return self._ruled_out(self._target()) or self._refusal
 
     def tally(self, since: float) -> ReadCounts:
+        """The reads since this reading of `time.monotonic`, as far as they are remembered."""
         return tally(read for read in self._reads if read.at >= since)
 
     def resume(self, corruption: Corruption) -> None:
+        """Take over a fault that an earlier process found. It lasts until correct reads end it."""
         self.corruption = corruption
 
     async def burst(self) -> ReadCounts:
+        """Run a bounded burst now, or join the one under way, and return its reads.
+
+        `corruption` is up to date when it returns. If a burst has only just run, its reads are
+        returned again. The tally is empty if the engine cannot be probed now.
+        """
         if self._burst is None:
             if monotonic() - self._burst_ended < _FRESH_BURST * self._interval:
                 return self.tally(self._burst_began)
@@ -104,18 +111,18 @@ class Prober:
         assert self._burst is not None
         return await asyncio.shield(self._burst)
 
-    async def finish(self, hush: float) -> None:
-        """Wait for the open probe or cancel it, and send none for `hush` seconds more."""
-        deadline = monotonic() + hush + _FINISH_WAIT
-        while self._is_kept_out(now := monotonic(), hush):
+    async def finish(self, quiet_for: float) -> None:
+        """Wait for the open probe or cancel it, and send none for `quiet_for` more seconds."""
+        deadline = monotonic() + quiet_for + _FINISH_WAIT
+        while self._is_starved(now := monotonic(), quiet_for):
             if now >= deadline:
                 break
             await asyncio.sleep(_LOOK_AGAIN)
-        self._hushed_until = monotonic() + 2 * _FINISH_WAIT + hush
+        self._suspended_until = monotonic() + 2 * _FINISH_WAIT + quiet_for
         if (probe := self._open) and (await asyncio.wait([probe], timeout=_FINISH_WAIT))[1]:
             probe.cancel()
             await asyncio.sleep(_FINISH_WAIT)
-        self._hushed_until = monotonic() + hush
+        self._suspended_until = monotonic() + quiet_for
 
     def status(self) -> dict[str, Any]:
         return {
@@ -129,13 +136,13 @@ class Prober:
         if self.strike_file:
             stored = await asyncio.to_thread(self.strike_file.read)
             if stored.settings == self._settings_text:
-                self._harm = HarmGuard(stored.count)
+                self._guard = CrashGuard(stored.count)
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._watch())
                 await self._keep_probing()
         finally:
-            await self._keep_strikes()
+            await self._store_crashes()
 
     async def _keep_probing(self) -> None:
         while True:
@@ -145,14 +152,14 @@ class Prober:
             except Exception as error:
                 log.error("a probe failed", engine=self._name, fault=describe_fault(error))
                 self._not_before = monotonic() + _ASK_AGAIN
-            await self._keep_strikes()
+            await self._store_crashes()
             pause = self._not_before - monotonic()
             held_up = pause <= 0 and self._not_before == waited_for
             await sleep_or_wake(self._wake, _TICK if held_up else min(pause, _TICK))
 
-    async def _keep_strikes(self) -> None:
+    async def _store_crashes(self) -> None:
         if file := self.strike_file:
-            file.wanted = Strikes(self._harm.strikes_to_keep(monotonic()), self._settings_text)
+            file.wanted = CrashCount(self._guard.crashes_to_store(monotonic()), self._settings_text)
             if file.wanted != file.written:
                 await asyncio.wait([asyncio.create_task(asyncio.to_thread(file.write))], timeout=2)
 
@@ -164,41 +171,45 @@ class Prober:
     def _interval(self) -> float:
         return self.budget.settings.interval
 
-    def _is_kept_out(self, now: float, hush: float) -> bool:
-        """Whether a probe is overdue because calls keep coming. Any client can send those."""
-        if now > self._hushed_until + hush + _FINISH_WAIT or now < self._not_before + _PATIENCE:
+    def _is_starved(self, now: float, quiet_for: float) -> bool:
+        """Whether a probe is overdue because maintenance calls keep coming, from any client."""
+        if (
+            now > self._suspended_until + quiet_for + _FINISH_WAIT
+            or now < self._not_before + _PATIENCE
+        ):
             return False
         target = self._target()
         return target.ready and not self._ruled_out(target) and self.budget.allows(now)
 
     def _ruled_out(self, target: Target) -> str | None:
-        by_kind = why_not(target.identity) if target.identity else None
-        return target.ruled_out or by_kind or self._harm.objection
+        by_kind = why_not_probed(target.identity) if target.identity else None
+        return target.ruled_out or by_kind or self._guard.objection
+
+    def _takes_probes(self, target: Target) -> bool:
+        return not (self._ruled_out(target) or self._refusal)
 
     async def _watch(self) -> None:
         """What must be noticed while a probe waits for its answer."""
         while True:
             target, now = self._target(), monotonic()
-            self._metrics.probing.labels(self._name).set(
-                not (self._ruled_out(target) or self._refusal)
-            )
+            self._metrics.probing.labels(self._name).set(self._takes_probes(target))
             if target.ready:
                 self._ready_at = now
             if target.healthy:
-                self._harm.note_recovery()
+                self._guard.note_recovery()
             if target.out:
-                objected, self._out_at = self._harm.objection, now
-                self._harm.note_outage(now)
-                if self._harm.objection and not objected:
-                    log.error(self._harm.objection, engine=self._name)
+                objected, self._out_at = self._guard.objection, now
+                self._guard.note_outage(now)
+                if self._guard.objection and not objected:
+                    log.error(self._guard.objection, engine=self._name)
                 self._not_before = now + self._interval  # Held requests go first.
-            if self._open and (target.out or target.launch != self._examined):
+            if self._open and (target.out or target.launch != self._launch):
                 self._open.cancel()
             before = self.corruption
             if before or now - target.violation_at < VIOLATION_LASTS:
                 self._publish(target)
             if self.corruption and not before:
-                self._confirm()
+                self._burst_unless_recent()
             await asyncio.sleep(min(_TICK, self._interval))
 
     async def _probe_if_due(self) -> None:
@@ -212,22 +223,22 @@ class Prober:
             if found.total:
                 self._burst_began, self._burst_ended = began, monotonic()
         elif (now := monotonic()) >= self._not_before and self.budget.allows(now):
-            reads = await self._take_turn()
+            reads = await self._run_round()
             if reads is not None:
                 self._not_before = now + self._interval / len(self._target().dp_ranks)
             if self._unpublished:
                 self._want_burst()
             elif reads and self._is_in_doubt(reads):
-                self._confirm()
+                self._burst_unless_recent()
 
     def _is_in_doubt(self, latest: list[Read]) -> bool:
         """Whether a fault seems to have begun, or to have ended."""
         if self.corruption is None:
             return any(read.wrong for read in latest)
-        last = list(islice(reversed(self._reads), _SOUND_BEFORE_BURST))
-        return len(last) == _SOUND_BEFORE_BURST and not any(read.wrong for read in last)
+        last = list(islice(reversed(self._reads), _CORRECT_BEFORE_BURST))
+        return len(last) == _CORRECT_BEFORE_BURST and not any(read.wrong for read in last)
 
-    def _confirm(self) -> None:
+    def _burst_unless_recent(self) -> None:
         if monotonic() - self._burst_ended >= _BURST_GAP * self._interval:
             self._want_burst()
 
@@ -237,10 +248,10 @@ class Prober:
 
     async def _run_burst(self) -> None:
         self._in_burst, self._burst_tokens, began = True, 0, monotonic()
-        for _ in range(BURST_TURNS):
+        for _ in range(BURST_ROUNDS):
             if self._unpublished or self._burst_tokens >= BURST_TOKENS:
                 break
-            if await self._take_turn() is None:
+            if await self._run_round() is None:
                 break
             if self.corruption and self.tally(began).wrong >= CONFIRMING_READS:
                 break
@@ -250,30 +261,30 @@ class Prober:
             there = (r for r in self._reads if not found.dp_ranks or r.dp_rank in found.dp_ranks)
             if tally(r for r in there if r.at >= found.began_at).uncached >= _UNCACHED_BEFORE_PAGE:
                 break
-            if await self._take_turn() is None:
+            if await self._run_round() is None:
                 await asyncio.sleep(min(self._interval, _MOMENT))
         self._publish(self._target())
 
-    async def _take_turn(self) -> list[Read] | None:
+    async def _run_round(self) -> list[Read] | None:
         """None if no probe could be made."""
         target = self._target()
-        if target.launch != self._examined or self._examiner is None:
-            self._examined, self._refusal = target.launch, None
-            self._examiner = Examiner(
-                self._ask, target.layout, target.dp_ranks, monotonic, Random()
+        if target.launch != self._launch or self._tester is None:
+            self._launch, self._refusal = target.launch, None
+            self._tester = CacheTester(
+                self._send_when_ready, target.layout, target.dp_ranks, monotonic, Random()
             )
         try:
             if self._unpublished:
-                reads = await self._examiner.read_uncached(self._unpublished.dp_ranks)
+                reads = await self._tester.read_uncached(self._unpublished.dp_ranks)
             else:
-                reads = await self._examiner.take_turn(self._interval, in_burst=self._in_burst)
+                reads = await self._tester.run_round(self._interval, in_burst=self._in_burst)
         except _Interrupted:
             return None
         except (CannotProbe, NoAnswer) as error:
             self._note_failure(error)
             return None
         self._refusal = None
-        self._metrics.noise.labels(self._name).set(self._examiner.noise.level)
+        self._metrics.noise.labels(self._name).set(self._tester.noise.level)
         if target.paired or target.through:  # The rank is decode's, and the cache is prefill's.
             reads = [read._replace(dp_rank=None) for read in reads]
         if target.prefill_is_probed:
@@ -294,8 +305,8 @@ class Prober:
         """
         while True:
             target, now = self._target(), monotonic()
-            is_barred = now < self._hushed_until or self._ruled_out(target)
-            if is_barred or target.launch != self._examined:
+            is_barred = now < self._suspended_until or self._ruled_out(target)
+            if is_barred or target.launch != self._launch:
                 raise _Interrupted
             if target.ready:
                 return target
@@ -303,27 +314,27 @@ class Prober:
                 raise _Interrupted
             await asyncio.sleep(_LOOK_AGAIN)
 
-    async def _ask(self, question: Question) -> Scores:
+    async def _send_when_ready(self, request: ProbeRequest) -> Scores:
         target = await self._when_ready()
         if not target.identity:
             raise _Interrupted
-        self._harm.note_probe_sent()
-        question = question._replace(decodes=question.decodes and not target.through)
+        self._guard.note_probe_sent()
+        request = request._replace(decodes=request.decodes and not target.through)
         client = target.through or self._client
-        self._open = probe = asyncio.create_task(self._send(client, target.identity, question))
+        self._open = probe = asyncio.create_task(self._send(client, target.identity, request))
         try:
             await asyncio.wait([probe])
         except asyncio.CancelledError:
-            self._harm.note_probe_withdrawn()
+            self._guard.note_probe_withdrawn()
             raise
         finally:
             self._open = None
             probe.cancel()
-            self._harm.note_probe_ended(monotonic())
+            self._guard.note_probe_ended(monotonic())
         if probe.cancelled():
             raise _Interrupted
         scores = probe.result()
-        self._harm.note_answer()
+        self._guard.note_answer()
         self._metrics.count_tokens(self._name, scores.computed_tokens, in_burst=self._in_burst)
         if self._in_burst:
             self._burst_tokens += scores.computed_tokens
@@ -331,9 +342,11 @@ class Prober:
             self.budget.spend(scores.computed_tokens)
         return scores
 
-    async def _send(self, client: EngineClient, identity: Identity, question: Question) -> Scores:
-        await self._keep_strikes()
-        return await ask(client, identity, question)
+    async def _send(
+        self, client: EngineClient, identity: Identity, request: ProbeRequest
+    ) -> Scores:
+        await self._store_crashes()
+        return await send_probe(client, identity, request)
 
     def _note_failure(self, error: CannotProbe | NoAnswer) -> None:
         self._metrics.failures.labels(self._name).inc()
@@ -349,7 +362,7 @@ class Prober:
             target.paired,
             target.violation_at,
             target.dp_size,
-            takes_probes=not (self._ruled_out(target) or self._refusal),
+            takes_probes=self._takes_probes(target),
             serving_since=self._out_at,
         )
         reads = (read for read in self._reads if read.at > self._ended_at)

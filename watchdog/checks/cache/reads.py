@@ -25,14 +25,14 @@ USUAL_SHARE = 0.15
 
 
 class Read(NamedTuple):
-    """One probe that was compared with its known answer."""
+    """One run of a probe, compared with its first, uncached run."""
 
     at: float
     source: Source
     dp_rank: int | None = None
     wrong: bool = False
     only_in_decode: bool = False
-    """It is wrong in the tokens that were generated, although prefill read the prefix rightly."""
+    """It is wrong in the tokens that were generated, although prefill read the prefix correctly."""
     control: bool = False
     """It repeated a wrong read, against the same reference, so it is no separate evidence."""
 
@@ -74,7 +74,7 @@ class Fault(StrEnum):
     CACHE = "cache"
     """Only reads from the prefix cache are wrong."""
     TRANSFER = "transfer"
-    """Prefill reads the prefix rightly, and the decode server does not."""
+    """Prefill reads the prefix correctly, and the decode server does not."""
     COMPUTATION = "computation"
     """Answers are wrong without the cache too."""
     KV_CANARY = "kv_canary"
@@ -95,4 +95,4 @@ class Corruption:
     dp_ranks: tuple[int, ...] = ()
     """The ranks that gave wrong reads, on an engine that has several."""
     share: float = USUAL_SHARE
-    """The least share of the reads there that it is taken to spoil while it goes on."""
+    """A lower bound on the share of wrong reads from those tiers and ranks, while it lasts."""

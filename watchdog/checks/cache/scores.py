@@ -1,4 +1,4 @@
-"""Compares what an engine made of a puzzle with its first, uncached reading of it. No I/O."""
+"""Compares a probe's logprobs with those of its first, uncached run. No I/O."""
 
 import math
 from collections import deque
@@ -10,8 +10,9 @@ from .reads import Source
 NOT_A_NUMBER = -1e4
 """Stands for a logprob that the engine gave as null, which is how it writes NaN and infinity."""
 _LEAST_MARGIN, _TIMES_DEVIATION = 2.2, 20
-"""By how much a token's logit must lead, for rounding not to make greedy decoding pass over it."""
+"""The lead in log-odds above which rounding cannot make greedy decoding pick another token."""
 _RECALLED = math.log(0.3)
+"""A token with a higher logprob than this was copied from the list, and not guessed."""
 _FORGOTTEN = 2.0
 """A fall of the logprob by this much makes a token seven times less likely."""
 _LEAST_TOLERANCE = 0.06
@@ -21,7 +22,7 @@ _FIRST_SAMPLES, _SAMPLES = 3, 64
 
 
 class Scores(NamedTuple):
-    """An engine's response to a puzzle."""
+    """An engine's response to a probe."""
 
     scored: tuple[tuple[int, float], ...]
     """The id and the logprob of each token of the prompt after the list."""
@@ -71,7 +72,7 @@ def compare(reference: Scores, scores: Scores) -> ScoreDistance | None:
 
 
 class Noise:
-    """How far sound readings of one prompt lie apart. Batch sizes change a GPU's rounding."""
+    """How far correct runs of one prompt lie apart, as batch sizes change a GPU's rounding."""
 
     def __init__(self) -> None:
         self._distances: deque[float] = deque(maxlen=_SAMPLES)
@@ -99,6 +100,6 @@ class Noise:
         return difference.forgotten > 1 or difference.distance > 2 * _TIMES_NOISE * self.level
 
     def misanswered(self, difference: ScoreDistance) -> bool:
-        """Whether the engine has passed over a token of which the model was sure."""
+        """Whether the engine generated another token than one of which the model was sure."""
         deviation = math.sqrt(2 * self.level)
         return difference.margin > max(_LEAST_MARGIN, _TIMES_DEVIATION * deviation)

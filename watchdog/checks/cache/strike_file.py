@@ -1,4 +1,4 @@
-"""Keeps the harm guard's strikes in the state directory. Reading and writing block."""
+"""Keeps the crash guard's count in the state directory. Reading and writing block."""
 
 import contextlib
 import threading
@@ -12,7 +12,7 @@ from ...common.private_files import write_private
 log = structlog.get_logger()
 
 
-class Strikes(msgspec.Struct, frozen=True):
+class CrashCount(msgspec.Struct, frozen=True):
     count: int = 0
     settings: str = ""
     """The `integrity` settings under which they were counted."""
@@ -20,22 +20,22 @@ class Strikes(msgspec.Struct, frozen=True):
 
 class StrikeFile:
     def __init__(self, state_dir: Path, engine: str) -> None:
-        self.wanted = self.written = Strikes()
+        self.wanted = self.written = CrashCount()
         self._path = state_dir / f"probe-strikes-{engine}.json"
         self._lock = threading.Lock()
 
-    def read(self) -> Strikes:
+    def read(self) -> CrashCount:
         with contextlib.suppress(OSError, ValueError, msgspec.MsgspecError):
-            self.written = msgspec.json.decode(self._path.read_bytes(), type=Strikes)
+            self.written = msgspec.json.decode(self._path.read_bytes(), type=CrashCount)
         return self.written
 
     def write(self) -> None:
         with self._lock:
-            self.written = strikes = self.wanted
+            self.written = wanted = self.wanted
             try:
-                if strikes.count:
-                    write_private(self._path, msgspec.json.encode(strikes))
+                if wanted.count:
+                    write_private(self._path, msgspec.json.encode(wanted))
                 else:
                     self._path.unlink(missing_ok=True)
             except OSError as error:
-                log.debug("the probes' strikes were not stored", problem=error.strerror)
+                log.debug("the probes' count of crashes was not stored", problem=error.strerror)

@@ -1,10 +1,30 @@
 """What the probes must know about their engine at one moment."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from ...engine.client import EngineClient, Identity
-from .asking import CacheLayout
+from .reads import TIERS, Source
+
+
+class CacheLayout(NamedTuple):
+    tiers: tuple[Source, ...] = TIERS
+    page_size: int = 1
+    ageing_probes: int = 16
+    """How many probes each DP rank keeps in the cache, to be read at growing ages."""
+
+
+def cache_layout(arguments: Mapping[str, Any]) -> CacheLayout:
+    """A tier is ruled out only by an argument that says so, as a router may report none."""
+    given = arguments.get("page_size")
+    page_size = given if type(given) is int and given > 0 else 1
+    if arguments.get("disable_radix_cache") is True:
+        return CacheLayout((), page_size, ageing_probes=0)
+    if arguments.get("enable_hierarchical_cache") is False:
+        return CacheLayout((Source.DEVICE,), page_size, ageing_probes=2)
+    return CacheLayout(page_size=page_size)
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +39,7 @@ class Target:
     healthy: bool = False
     """It is not even busy, so any outage is over."""
     launch: object = None
-    """Changes with each launch and each weight update, after which earlier answers are void."""
+    """Changes with each launch and each weight update, which make the references out of date."""
     identity: Identity | None = None
     layout: CacheLayout = field(default_factory=CacheLayout)
     dp_ranks: tuple[int | None, ...] = (None,)

@@ -16,8 +16,10 @@ _NOISE_SHARE, _CONFIDENCE = 0.001, 0.9998
 """Noise may make a read look wrong now and then. A fault must surely do so more often than this."""
 VIOLATION_LASTS = 600.0
 _FLUKE = 1e-5
-"""The chance that a fault which goes on gives as many sound reads in a row as end an incident."""
-_FEWEST_SOUND, _LEAN = 20, 6
+"""The accepted chance that a fault which still goes on is resolved by a run of correct reads."""
+_FEWEST_CORRECT = 20
+_EXTRA_READS = 6
+"""Added to the total of a fault's first reads, which overstate its share."""
 _VIOLATION = "The engine's own check logged a kv_canary violation."
 
 
@@ -50,8 +52,8 @@ def judge(
         since_first = [read for read in counted if read.at >= began_at]
         if any(read.wrong for read in since_first):
             known = _locate(since_first, began_at, setting, violated, known)
-        all_sound = len(every) >= MAX_READS and not any(read.wrong for read in counted)
-        if known and (violated or not _is_gone(known, since_first, setting, all_sound)):
+        all_correct = len(every) >= MAX_READS and not any(read.wrong for read in counted)
+        if known and (violated or not _is_gone(known, since_first, setting, all_correct)):
             return known
     if violated:
         began_at = before.began_at if before else setting.violation_at
@@ -61,7 +63,7 @@ def judge(
     if before and before.fault is Fault.KV_CANARY:
         # The check runs only on work, so a quiet log alone shows nothing.
         quiet_since = max(setting.violation_at, setting.serving_since)
-        worked = sum(read.at > quiet_since for read in every) >= _FEWEST_SOUND
+        worked = sum(read.at > quiet_since for read in every) >= _FEWEST_CORRECT
         if now - quiet_since < VIOLATION_LASTS or (setting.takes_probes and not worked):
             return before
     return None
@@ -70,7 +72,7 @@ def judge(
 def _confirmed_since(reads: Sequence[Read]) -> float | None:
     """The time of the first of some wrong reads that lie too close together to be noise.
 
-    Each tier of each rank is also judged alone, so that the sound ones do not hide it.
+    Each tier of each rank is also judged alone, so that the correct ones do not hide it.
     """
     places = {(read.source, read.dp_rank) for read in reads if read.wrong}
     groups = [reads, *([r for r in reads if (r.source, r.dp_rank) == place] for place in places)]
@@ -84,11 +86,11 @@ def _confirmed_since(reads: Sequence[Read]) -> float | None:
 
 
 def _is_gone(
-    corruption: Corruption, reads: Sequence[Read], setting: Setting, all_sound: bool
+    corruption: Corruption, reads: Sequence[Read], setting: Setting, all_correct: bool
 ) -> bool:
     """Only reads from each tier and rank that went wrong can show it.
 
-    If `all_sound`, as many reads as can be remembered were, and no more can be asked for.
+    `all_correct` says that every read in the full history is correct, which is always enough.
     """
     tiers: set[Source] = set()
     if corruption.fault is Fault.CACHE:
@@ -99,12 +101,12 @@ def _is_gone(
     ranks = {rank for rank in corruption.dp_ranks if rank < size and size > 1}
     there = _where(reads, corruption.fault, tiers, ranks)
     last_wrong = max((read.at for read in reads if read.wrong), default=-math.inf)
-    sound = [read for read in there if read.at > last_wrong]
-    needed = 0.0 if all_sound else math.log(_FLUKE) / math.log1p(-corruption.share)
-    parts = [sum(read.source is tier for read in sound) for tier in tiers]
-    parts += [sum(read.dp_rank == rank for read in sound) for rank in ranks]
-    each_needs = max(needed / max(len(tiers), len(ranks), 1), _FEWEST_SOUND)
-    return len(sound) >= max(needed, _FEWEST_SOUND) and all(n >= each_needs for n in parts)
+    correct = [read for read in there if read.at > last_wrong]
+    needed = 0.0 if all_correct else math.log(_FLUKE) / math.log1p(-corruption.share)
+    parts = [sum(read.source is tier for read in correct) for tier in tiers]
+    parts += [sum(read.dp_rank == rank for read in correct) for rank in ranks]
+    each_needs = max(needed / max(len(tiers), len(ranks), 1), _FEWEST_CORRECT)
+    return len(correct) >= max(needed, _FEWEST_CORRECT) and all(n >= each_needs for n in parts)
 
 
 def _where(
@@ -116,9 +118,9 @@ def _where(
 
 
 def _least_share(reads: Sequence[Read]) -> float:
-    """A fault is found when its wrong reads lie close, so the first ones overstate it."""
+    """The lower end of an 80% confidence interval for the share of wrong reads."""
     places = [place for place, read in enumerate(reads) if read.wrong]
-    return interval(len(places), places[-1] - places[0] + _LEAN, 0.8)[0] if places else 0.0
+    return interval(len(places), places[-1] - places[0] + _EXTRA_READS, 0.8)[0] if places else 0.0
 
 
 def _locate(
@@ -128,7 +130,7 @@ def _locate(
     violated: bool,
     before: Corruption | None,
 ) -> Corruption:
-    """Where it went wrong before stays, although those reads may no longer be remembered."""
+    """The tiers and ranks of `before` are kept, since its reads may have left the history."""
     wrong, counts = [read for read in reads if read.wrong], tally(reads)
     sources = {*(before.tiers if before else ()), *(read.source for read in wrong)}
     tiers = tuple(tier for tier in TIERS if tier in sources)
