@@ -1,4 +1,7 @@
+import gc
 import os
+import sys
+import tempfile
 import uuid
 
 import pytest
@@ -16,17 +19,27 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def bytecode_cache(tmp_path_factory):
-    """Where bytecode files are switched off, give child processes a temporary folder for them.
+def pytest_configure(config):
+    """Where bytecode files are switched off, give the whole run a temporary folder for them.
 
     Otherwise each start of the watchdog compiles its dependencies again, and takes twice as long.
     """
-    with pytest.MonkeyPatch.context() as patch:
-        if os.environ.get("PYTHONDONTWRITEBYTECODE"):
-            patch.delenv("PYTHONDONTWRITEBYTECODE")
-            patch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.mktemp("bytecode")))
-        yield
+    if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
+        folder = tempfile.TemporaryDirectory(prefix="bytecode-", ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        os.environ["PYTHONPYCACHEPREFIX"] = sys.pycache_prefix = folder.name
+        sys.dont_write_bytecode = False
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector away from the imported modules, which live as long as the run."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)
