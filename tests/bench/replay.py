@@ -10,8 +10,8 @@ from statistics import median
 
 from sglang_watchdog.forensics.rates import Rate
 from sglang_watchdog.forensics.replay.conclusion import conclude, totals
-from sglang_watchdog.forensics.replay.conditions import Condition, Factor, every_combination
 from sglang_watchdog.forensics.replay.plan import ReplayPlan, next_round
+from sglang_watchdog.forensics.trials.conditions import Condition, Factor, every_combination
 
 LEVELS = {
     Factor.CONCURRENCY: [1, 80],

@@ -8,11 +8,11 @@ import pytest
 from sglang_watchdog.forensics.doctor.salt_check import check_salt
 from sglang_watchdog.forensics.rates import Rate
 from sglang_watchdog.forensics.replay.conclusion import conclude
-from sglang_watchdog.forensics.replay.conditions import Condition
 from sglang_watchdog.forensics.replay.plan import ReplayPlan
-from sglang_watchdog.forensics.replay.sender import Sent
 from sglang_watchdog.forensics.replay.sweep import apply_condition, run_sweep
-from sglang_watchdog.forensics.replay.workload import CHAT_PATH, agent_workload
+from sglang_watchdog.forensics.trials.conditions import Condition
+from sglang_watchdog.forensics.trials.sender import Sent
+from sglang_watchdog.forensics.trials.workload import CHAT_PATH, agent_workload
 from sglang_watchdog.inspection.judge.judgement import Judgement
 from sglang_watchdog.inspection.verdicts import Verdict
 from sglang_watchdog.wire.deltas import Usage

@@ -3,7 +3,7 @@ import pytest
 from sglang_watchdog.common.errors import UserError
 from sglang_watchdog.forensics.rates import Rate
 from sglang_watchdog.forensics.replay.conclusion import ReplayOutcome, conclude
-from sglang_watchdog.forensics.replay.conditions import Condition, Factor, every_combination
+from sglang_watchdog.forensics.trials.conditions import Condition, Factor, every_combination
 
 BASE = Condition("http://old", concurrency=80, temperature=1.0)
 LEVELS = {

@@ -7,7 +7,7 @@ import pytest
 
 from sglang_watchdog.common.errors import UserError
 from sglang_watchdog.forensics.replay.scope import choose_ranks, temperatures
-from sglang_watchdog.forensics.replay.workload import CHAT_PATH, Workload
+from sglang_watchdog.forensics.trials.workload import CHAT_PATH, Workload
 from support.product import cli
 from support.real_router import NEEDS_ROUTER, RealRouter
 from support.simulator import Simulator

@@ -4,12 +4,12 @@ from functools import partial
 import pytest
 
 from sglang_watchdog.forensics.rates import Rate
-from sglang_watchdog.forensics.replay.conditions import Condition, Factor
 from sglang_watchdog.forensics.replay.plan import ReplayPlan
 from sglang_watchdog.forensics.replay.result import SweepResult, Tally
-from sglang_watchdog.forensics.replay.sender import Sender
 from sglang_watchdog.forensics.replay.sweep import apply_condition, run_sweep
-from sglang_watchdog.forensics.replay.workload import CHAT_PATH, agent_workload
+from sglang_watchdog.forensics.trials.conditions import Condition, Factor
+from sglang_watchdog.forensics.trials.sender import Sender
+from sglang_watchdog.forensics.trials.workload import CHAT_PATH, agent_workload
 from sglang_watchdog.inspection.settings import InspectionSettings
 from sglang_watchdog.wire.marks import Proofs
 from support.simulator import Simulator

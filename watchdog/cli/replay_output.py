@@ -6,11 +6,11 @@ import typer
 
 from ..forensics.rates import pooled
 from ..forensics.replay.conclusion import Conclusion, listed
-from ..forensics.replay.conditions import Condition, Factor, levels_of
 from ..forensics.replay.evidence import CLEARED_RATIO
 from ..forensics.replay.plan import ReplayPlan
 from ..forensics.replay.result import SweepResult
-from ..forensics.replay.workload import Workload
+from ..forensics.trials.conditions import Condition, Factor, levels_of
+from ..forensics.trials.workload import Workload
 from ..wire.cache_salt import Bypass
 from .output import RATE_HEAD, print_table, rate_cells, say
 

@@ -16,10 +16,10 @@ from ...common.errors import UserError
 from ...engine.command import option as engine_option
 from ...forensics.bisect.methods import Method, methods_for
 from ...forensics.prompts import PromptGone, with_request
-from ...forensics.replay.conditions import MAX_CONCURRENCY
-from ...forensics.replay.workload import MAX_TOKENS, Workload, captured_workload
 from ...forensics.report.document import find
 from ...forensics.report.markdown import visible_line
+from ...forensics.trials.conditions import MAX_CONCURRENCY
+from ...forensics.trials.workload import MAX_TOKENS, Workload, captured_workload
 from ...store.reader import Store
 from ...store.records import IncidentKind
 from ..options import AsJson, ConfigFile, StateDir, option, seconds, state_dir_of

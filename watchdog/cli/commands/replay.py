@@ -13,7 +13,9 @@ import typer
 
 from ...common.errors import UserError
 from ...forensics.prompts import PromptGone, with_request
-from ...forensics.replay.conditions import (
+from ...forensics.replay.plan import MAX_REQUESTS, ReplayPlan, full_round
+from ...forensics.report.document import find
+from ...forensics.trials.conditions import (
     MAX_CONCURRENCY,
     MAX_CONDITIONS,
     Condition,
@@ -21,15 +23,13 @@ from ...forensics.replay.conditions import (
     every_combination,
     levels_of,
 )
-from ...forensics.replay.plan import MAX_REQUESTS, ReplayPlan, full_round
-from ...forensics.replay.workload import Workload, agent_workload, captured_workload
-from ...forensics.report.document import find
+from ...forensics.trials.workload import Workload, agent_workload, captured_workload
 from ...store.reader import Store
 from ..options import AsJson, ConfigFile, StateDir, option, seconds, state_dir_of
 from ..output import console, print_json
 
 if TYPE_CHECKING:
-    from ...forensics.replay.sender import Sender
+    from ...forensics.trials.sender import Sender
 
 T = TypeVar("T")
 _CACHE = {"on": [True], "bypass": [False], "off": [False], "both": [True, False]}
@@ -102,8 +102,8 @@ def replay(
     from rich.progress import Progress
 
     from ...forensics.replay import scope
-    from ...forensics.replay.sender import Sender
     from ...forensics.replay.sweep import run_sweep
+    from ...forensics.trials.sender import Sender
     from ...service.config.proofs import stored_proofs
     from ...service.config.sources import load_config
     from ..replay_output import announce, show

@@ -9,7 +9,7 @@ from typing import Any
 from rich.text import Text
 
 from ...common.http import HttpError
-from ...forensics.replay.workload import MAX_TOKENS, agent_requests
+from ...forensics.trials.workload import MAX_TOKENS, agent_requests
 from ...wire import sse
 from ..output import say, word
 from .harness import DemoFailed, Harness, start_harness

@@ -9,7 +9,7 @@ from ...common.errors import UserError
 from ...engine.command import option, url_of
 from ...inspection.settings import InspectionSettings
 from ...wire.marks import Proofs
-from ..replay.workload import Workload
+from ..trials.workload import Workload
 from .command_line import secrets_in, shown
 from .methods import TRAITS, Method
 from .suspects import Features, SuspectSetting, built_in_suspects

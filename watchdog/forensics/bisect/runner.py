@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 
 from ...common.durations import describe_duration
 from ...common.errors import UserError
-from ..replay.sender import Sender
+from ..trials.sender import Sender
 from . import wording
 from .job import Bisection
 from .launch import DidNotStart, Engine, MakeProcess, launched

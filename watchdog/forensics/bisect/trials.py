@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from ...checks.cache.check import check
 from ...checks.cache.reads import ReadCounts
 from ...common.errors import UserError
-from ..replay.mass_cancel import cancel_streams
-from ..replay.sender import Sender
-from ..replay.workload import CHAT_PATH, Request, agent_workload, chat_request
+from ..trials.mass_cancel import cancel_streams
+from ..trials.sender import Sender
+from ..trials.workload import CHAT_PATH, Request, agent_workload, chat_request
 from .job import Bisection
 from .launch import Engine
 from .methods import Method

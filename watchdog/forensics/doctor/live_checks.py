@@ -12,8 +12,8 @@ from ...engine.roles import Role
 from ...inspection.settings import InspectionSettings
 from ...wire.marks import Proofs
 from ..identity import identify
-from ..replay.sender import Sender
-from ..replay.workload import CHAT_PATH, tool
+from ..trials.sender import Sender
+from ..trials.workload import CHAT_PATH, tool
 from .flag_checks import Check, Level, Setup, check_flags
 from .salt_check import check_salt
 

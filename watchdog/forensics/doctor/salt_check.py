@@ -4,8 +4,8 @@ import secrets
 
 from ...wire.cache_salt import Bypass
 from ..replay.bypass import COUNT_FIX, SALT_FIX, CacheCounts, overall
-from ..replay.sender import Sender
-from ..replay.workload import CHAT_PATH
+from ..trials.sender import Sender
+from ..trials.workload import CHAT_PATH
 from .flag_checks import Check, Level
 
 _NAME = "cache_salt"

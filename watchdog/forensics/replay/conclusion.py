@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Any
 
 from ..rates import Rate, percent, pooled
-from .conditions import Condition, Factor, levels_of
+from ..trials.conditions import Condition, Factor, levels_of
 from .evidence import Round, Weighed, weigh
 
 _CACHE_UNTESTED = "The KV cache is not ruled out, since its bypass was not confirmed."

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..rates import Rate, pooled
-from .conditions import Condition, Factor
+from ..trials.conditions import Condition, Factor
 
 Round = Mapping[Condition, Rate]
 _Stratum = dict[Any, Rate]

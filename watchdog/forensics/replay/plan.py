@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ...common.errors import UserError
+from ..trials.conditions import Condition, Factor
 from .conclusion import Conclusion, ReplayOutcome, by_level, totals
-from .conditions import Condition, Factor
 from .evidence import Round
 
 MAX_REQUESTS = 2000

@@ -6,12 +6,12 @@ from typing import Any
 
 from ...wire.cache_salt import Bypass
 from ..rates import Rate
+from ..trials.conditions import Condition, Factor
+from ..trials.sender import Sent
 from .bypass import CacheCounts, doubts, overall
 from .conclusion import Conclusion, conclude
-from .conditions import Condition, Factor
 from .evidence import Round
 from .plan import ReplayPlan
-from .sender import Sent
 
 
 @dataclass(slots=True)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from ...common.errors import UserError
 from ...engine.client import EngineClient
 from ...engine.loads import parse_loads
-from .sender import Sender
-from .workload import Workload
+from ..trials.sender import Sender
+from ..trials.workload import Workload
 
 _REFUSALS = ("HTTP 400", "HTTP 422")
 

@@ -8,12 +8,12 @@ from random import Random
 from typing import Any
 
 from ..rates import Rate
-from .conditions import Condition, Factor, levels_of
-from .mass_cancel import cancel_streams
+from ..trials.conditions import Condition, Factor, levels_of
+from ..trials.mass_cancel import cancel_streams
+from ..trials.sender import Sender
+from ..trials.workload import CHAT_PATH, Request, Workload, chat_request
 from .plan import ReplayPlan, next_round
 from .result import SweepResult, Tally
-from .sender import Sender
-from .workload import CHAT_PATH, Request, Workload, chat_request
 
 Advance = Callable[[], None]
 _GIVE_UP_AFTER = 10
