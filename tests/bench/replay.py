@@ -8,7 +8,7 @@ from collections import Counter
 from random import Random
 from statistics import median
 
-from sglang_watchdog.forensics.rates import Rate
+from sglang_watchdog.common.rate import Rate
 from sglang_watchdog.forensics.replay.conclusion import conclude, totals
 from sglang_watchdog.forensics.replay.plan import ReplayPlan, next_round
 from sglang_watchdog.forensics.trials.conditions import Condition, Factor, every_combination

@@ -1,16 +1,16 @@
 """`replay` and `doctor` believe in a cache bypass only if the counts of cached tokens show it."""
 
-from contextlib import nullcontext
 from itertools import count
 
 import pytest
 
+from sglang_watchdog.common.rate import Rate
 from sglang_watchdog.forensics.doctor.salt_check import check_salt
-from sglang_watchdog.forensics.rates import Rate
 from sglang_watchdog.forensics.replay.conclusion import conclude
 from sglang_watchdog.forensics.replay.plan import ReplayPlan
-from sglang_watchdog.forensics.replay.sweep import apply_condition, run_sweep
+from sglang_watchdog.forensics.replay.sweep import run_sweep
 from sglang_watchdog.forensics.trials.conditions import Condition
+from sglang_watchdog.forensics.trials.load import apply_condition
 from sglang_watchdog.forensics.trials.sender import Sent
 from sglang_watchdog.forensics.trials.workload import CHAT_PATH, agent_workload
 from sglang_watchdog.inspection.judge.judgement import Judgement
@@ -39,7 +39,7 @@ class Replicas:
 
 async def replay(sender, *conditions):
     plan, workload = ReplayPlan(conditions, 20), agent_workload("m", 8)
-    result = await run_sweep(lambda: nullcontext(sender), workload, plan, lambda: None, None)
+    result = await run_sweep(sender, workload, plan, lambda: None, None)
     return result.to_json(0.01)
 
 

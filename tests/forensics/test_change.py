@@ -2,8 +2,8 @@ from random import Random
 
 import pytest
 
+from sglang_watchdog.common.rate import Rate
 from sglang_watchdog.forensics.compare.change import ChangeOutcome, decide, judge_change
-from sglang_watchdog.forensics.rates import Rate
 from support.traffic_rows import traffic
 
 CLAIMS = (ChangeOutcome.BETTER, ChangeOutcome.WORSE)

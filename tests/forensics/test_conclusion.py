@@ -1,7 +1,7 @@
 import pytest
 
 from sglang_watchdog.common.errors import UserError
-from sglang_watchdog.forensics.rates import Rate
+from sglang_watchdog.common.rate import Rate
 from sglang_watchdog.forensics.replay.conclusion import ReplayOutcome, conclude
 from sglang_watchdog.forensics.trials.conditions import Condition, Factor, every_combination
 

@@ -6,7 +6,7 @@ import pytest
 from bench.replay import CAUSES, DEFAULT_PLAN, measure, simulate
 
 from sglang_watchdog.common.errors import UserError
-from sglang_watchdog.forensics.rates import Rate
+from sglang_watchdog.common.rate import Rate
 from sglang_watchdog.forensics.replay.conclusion import conclude, totals
 from sglang_watchdog.forensics.replay.plan import ReplayPlan, next_round
 

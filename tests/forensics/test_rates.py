@@ -2,7 +2,8 @@ from math import comb
 
 import pytest
 
-from sglang_watchdog.forensics.rates import Rate, p_value, percent
+from sglang_watchdog.common.rate import Rate, percent
+from sglang_watchdog.forensics.rates import p_value
 
 
 @pytest.mark.parametrize(

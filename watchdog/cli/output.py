@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ..forensics.rates import Rate, percent
+from ..common.rate import Rate, percent
 from ..forensics.report.markdown import visible_line
 
 RATE_HEAD = ("bad", "rate", "95% interval")

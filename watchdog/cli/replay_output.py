@@ -9,12 +9,11 @@ from ..forensics.replay.conclusion import Conclusion, listed
 from ..forensics.replay.evidence import CLEARED_RATIO
 from ..forensics.replay.plan import ReplayPlan
 from ..forensics.replay.result import SweepResult
-from ..forensics.trials.conditions import Condition, Factor, levels_of
+from ..forensics.trials.conditions import Condition, Factor, levels_of, varied_in
 from ..forensics.trials.workload import Workload
-from ..wire.cache_salt import Bypass
 from .output import RATE_HEAD, print_table, rate_cells, say
 
-_DOUBTED = {Bypass.CONTRADICTED: "not bypassed", Bypass.UNKNOWN: "unconfirmed"}
+_DOUBTED = {"contradicted": "not bypassed", "unknown": "unconfirmed"}
 _MAX_ROWS = 16
 """With more conditions than this, the table has a row for each level instead."""
 
@@ -25,7 +24,7 @@ def announce(plan: ReplayPlan, workload: Workload, *, mass_cancel: bool) -> None
         f"This sends {'' if plan.times else 'at most '}{plan.bound:,} requests to {urls}, "
         f"up to {plan.peak} at once: {workload.description}."
     )
-    if varied := [f for f in Factor if len(levels_of(plan.conditions, f)) > 1]:
+    if varied := varied_in(plan.conditions):
         text += f" It varies {listed(varied, 'and')}."
     if mass_cancel:
         text += f" Then {plan.peak} streams are dropped at once, which can wedge an engine."
@@ -33,25 +32,26 @@ def announce(plan: ReplayPlan, workload: Workload, *, mass_cancel: bool) -> None
 
 
 def _show_table(result: SweepResult, conclusion: Conclusion) -> None:
+    rates = result.rates
+
     def label(factor: Factor, conditions: list[Condition]) -> str:
         doubted = [_DOUBTED[b] for c in conditions if (b := result.bypass(c)) in _DOUBTED]
         return doubted[0] if factor is Factor.CACHE and doubted else conditions[0].label(factor)
 
     def figures(conditions: list[Condition]) -> list[str]:
-        tallies = [result.tallies[condition] for condition in conditions]
-        seen = sum((tally.causes + tally.problems for tally in tallies), Counter[str]())
-        rate = pooled(tally.rate for tally in tallies)
+        seen = sum((result.causes[c] + result.errors[c] for c in conditions), Counter[str]())
+        rate = pooled(rates[condition] for condition in conditions)
         return [*rate_cells(rate), ", ".join(f"{n} {what}" for what, n in seen.most_common(3))]
 
     head = (*RATE_HEAD, "causes and errors")
-    varied = [f for f in Factor if len(levels_of(result.tallies, f)) > 1] or [Factor.CONCURRENCY]
-    if len(result.tallies) <= _MAX_ROWS:
-        rows = [(*(label(f, [c]) for f in varied), *figures([c])) for c in result.tallies]
+    varied = varied_in(rates) or [Factor.CONCURRENCY]
+    if len(rates) <= _MAX_ROWS:
+        rows = [(*(label(f, [c]) for f in varied), *figures([c])) for c in rates]
         print_table((*varied, *head), rows)
         return
     rows = []
     for factor in varied:
-        among = [c for c in result.tallies if conclusion.points_to(c, but_for=factor)]
+        among = [c for c in rates if conclusion.points_to(c, but_for=factor)]
         for level in levels_of(among, factor):
             chosen = [c for c in among if getattr(c, factor) == level]
             rows.append((factor, label(factor, chosen), *figures(chosen)))

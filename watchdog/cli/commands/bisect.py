@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import signal
-import sys
 from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -20,10 +20,12 @@ from ...forensics.report.document import find
 from ...forensics.report.markdown import visible_line
 from ...forensics.trials.conditions import MAX_CONCURRENCY
 from ...forensics.trials.workload import MAX_TOKENS, Workload, captured_workload
+from ...service.config.sources import load_config
 from ...store.reader import Store
 from ...store.records import IncidentKind
 from ..options import AsJson, ConfigFile, StateDir, option, seconds, state_dir_of
 from ..output import print_json, say
+from ..trial_options import MaxTokens, Timeout, base_url, confirm, engine_access
 
 if TYPE_CHECKING:
     from ...forensics.bisect.launch import Process
@@ -75,11 +77,11 @@ def bisect(
             help="The most on one launch; by default 300 reads, 600 requests or 30 mass cancels.",
         ),
     ] = None,
-    max_tokens: Annotated[int, typer.Option(min=1, help="For the built-in workload.")] = MAX_TOKENS,
+    max_tokens: MaxTokens = MAX_TOKENS,
     router: Annotated[
         str | None, option("URL", "For a prefill or decode server: the router to send through.")
     ] = None,
-    timeout: Annotated[str, option("DURATION", "For each request.")] = "5m",
+    timeout: Timeout = "5m",
     start_timeout: Annotated[str, option("DURATION", "For each launch to serve.")] = "30m",
     folder: Annotated[
         Path | None, option("DIR", "For the progress and the report; by default ./bisect-HASH.")
@@ -98,13 +100,10 @@ def bisect(
     from ...forensics.bisect.runner import Runner
     from ...forensics.bisect.search import Result
     from ...forensics.bisect.suspects import named_suspects
-    from ...service.config.proofs import stored_proofs
-    from ...service.config.sources import load_config
 
     if not (command := context.meta[_COMMAND]):
         raise UserError(_USAGE)
-    settings = load_config(config)
-    key = settings.engines[0].api_key
+    access = engine_access(load_config(config), timeout, state_dir)
     needed = Method.CAPTURE in (reproduce or ())
     kind, capture = _look_up(identifier, state_dir, config, needed) if identifier else (None, None)
     if needed and capture is None:
@@ -114,15 +113,12 @@ def bisect(
         methods=tuple(dict.fromkeys(reproduce or methods_for(kind, has_request=bool(capture)))),
         named=tuple(named_suspects(command, suspect or (), without or ())),
         capture=capture,
-        router=_router(router) if router else None,
-        api_key=engine_option(command, "--api-key") or (key.get_secret_value() if key else None),
+        router=base_url(router, "--router") if router else None,
+        access=replace(access, api_key=engine_option(command, "--api-key") or access.api_key),
         concurrency=concurrency,
         max_tokens=max_tokens,
         trials=trials,
-        timeout=seconds(timeout, "--timeout"),
         start_timeout=seconds(start_timeout, "--start-timeout"),
-        inspection=settings.inspection,
-        proofs=stored_proofs(settings, state_dir),
     )
     kept = Folder(folder or Path(f"bisect-{job.fingerprint}"))
     progress = SavedProgress(fingerprint=job.fingerprint) if fresh else kept.load(job.fingerprint)
@@ -130,8 +126,7 @@ def bisect(
         (say if plan else _tell)(line)
     if plan:
         return
-    if not yes and sys.stdin.isatty():
-        typer.confirm("Go on?", abort=True, err=True)
+    confirm(yes)
     # Only now, so that a watchdog which held the request, and its engine, can be stopped meanwhile.
     require_free_port(job.url)
     with kept.locked():
@@ -179,15 +174,6 @@ def _look_up(
                 raise
             _tell(f"Other requests are sent, since {error}.")
     return incident.kind if incident else IncidentKind.LEAK_SPIKE, workload
-
-
-def _router(url: str) -> str:
-    from ...common.setting_types import check_url
-
-    try:
-        return check_url(url).rstrip("/").removesuffix("/v1")
-    except ValueError as error:
-        raise UserError(f"--router: {error}") from None
 
 
 def _engine(command: Sequence[str], on_output: Callable[[bytes], None]) -> "Process":

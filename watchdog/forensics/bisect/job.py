@@ -7,9 +7,8 @@ from itertools import pairwise
 
 from ...common.errors import UserError
 from ...engine.command import option, url_of
-from ...inspection.settings import InspectionSettings
-from ...wire.marks import Proofs
-from ..trials.workload import Workload
+from ..trials.sender import EngineAccess
+from ..trials.workload import MAX_TOKENS, Workload
 from .command_line import secrets_in, shown
 from .methods import TRAITS, Method
 from .suspects import Features, SuspectSetting, built_in_suspects
@@ -22,15 +21,12 @@ class Bisection:
     named: tuple[SuspectSetting, ...] = ()
     capture: Workload | None = None
     router: str | None = None
-    api_key: str | None = field(default=None, repr=False)
+    access: EngineAccess = field(default_factory=EngineAccess)
     concurrency: int = 80
-    max_tokens: int = 512
+    max_tokens: int = MAX_TOKENS
     trials: int | None = None
     """The most trials of one method on one launch. None leaves it to the method."""
-    timeout: float = 300.0
     start_timeout: float = 1800.0
-    inspection: InspectionSettings = field(default_factory=InspectionSettings)
-    proofs: Proofs = field(default_factory=Proofs, repr=False)
 
     def __post_init__(self) -> None:
         command = self.command
@@ -55,7 +51,8 @@ class Bisection:
     @property
     def secrets(self) -> set[str]:
         named = [w for s in self.named for w in (*s.edit.variables, *s.edit.add)]
-        return secrets_in([*self.command, *named]) | ({self.api_key} if self.api_key else set())
+        key = self.access.api_key
+        return secrets_in([*self.command, *named]) | ({key} if key else set())
 
     @property
     def fingerprint(self) -> str:

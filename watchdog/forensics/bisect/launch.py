@@ -14,9 +14,10 @@ from ...common.address import Address, listen_on
 from ...common.durations import format_duration
 from ...common.errors import UserError
 from ...common.masking import mask, one_line
-from ...engine.client import Answer, CanaryForm, EngineClient, Identity
+from ...engine.client import Answer, CanaryForm, Identity
 from ...engine.roles import Role
 from ..identity import identify
+from ..trials.sender import SET_KEY, Sender
 from .job import NEEDS_ROUTER, Bisection
 
 LOG_LINES = 200
@@ -57,8 +58,9 @@ class DidNotStart(Exception):
 class Engine:
     """An engine that serves."""
 
-    client: EngineClient
-    """For requests. It leads to the router, if there is one."""
+    sender: Sender
+    url: str
+    """Where requests go: to the router, if there is one."""
     identity: Identity
     version: str | None
     arguments: dict[str, Any]
@@ -91,17 +93,14 @@ async def launched(
         log.extend(line[:_LONGEST_LINE] for line in mask(text, secrets).splitlines())
 
     process = make_process(command, keep)
-    own = EngineClient(job.url, job.api_key)
-    front = EngineClient(job.router, job.api_key) if job.router else own
-    try:
-        await process.start()
-        engine = await _wait_for(job, process, own, front)
-        if isinstance(engine, Engine):
-            yield engine
-    finally:
-        await _end(process)
-        await own.close()
-        await front.close()
+    async with Sender(job.access) as sender:
+        try:
+            await process.start()
+            engine = await _wait_for(job, process, sender)
+            if isinstance(engine, Engine):
+                yield engine
+        finally:
+            await _end(process)
     if isinstance(engine, str):
         raise DidNotStart(engine, list(log))
 
@@ -118,14 +117,12 @@ async def _end(process: Process) -> None:
             )
 
 
-async def _wait_for(
-    job: Bisection, process: Process, own: EngineClient, front: EngineClient
-) -> Engine | str:
+async def _wait_for(job: Bisection, process: Process, sender: Sender) -> Engine | str:
     """The engine once it serves, or else why it does not."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(job.start_timeout):
             while process.status is None:
-                if engine := await _serving(own, front):
+                if engine := await _serving(job, sender):
                     return engine
                 await asyncio.sleep(_POLL)
             how = f"with status {process.status}" if process.status >= 0 else "on a signal"
@@ -134,13 +131,14 @@ async def _wait_for(
     return f"it did not serve at {where} within {format_duration(job.start_timeout)}"
 
 
-async def _serving(own: EngineClient, front: EngineClient) -> Engine | None:
+async def _serving(job: Bisection, sender: Sender) -> Engine | None:
+    own, front = sender.client(job.url), sender.client(job.router or job.url)
     if not (await own.call("/health", timeout=30)).ok:
         return None
     identity = await identify(front, Role.REGULAR)
     if isinstance(identity, Answer):
         if identity.key_refused:
-            raise UserError(f"{front.url} refuses the key; set SGLANG_WATCHDOG_API_KEY")
+            raise UserError(f"{front.url} refuses the key; {SET_KEY}")
         return None
     if identity.role.is_disaggregated:
         raise UserError(NEEDS_ROUTER)
@@ -150,4 +148,4 @@ async def _serving(own: EngineClient, front: EngineClient) -> Engine | None:
     if (settings := await own.settings()) is None:
         return None
     model = await own.call_with_legacy_fallback("model_info")
-    return Engine(front, identity, settings[0], model.document | settings[1])
+    return Engine(sender, front.url, identity, settings[0], model.document | settings[1])

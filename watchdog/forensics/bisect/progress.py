@@ -13,7 +13,7 @@ from ...common.errors import UserError
 from ...common.private_files import write_private
 from .methods import Method
 from .search import Step
-from .soundness import Count, LaunchVerdict
+from .soundness import LaunchVerdict, TrialOutcome
 from .suspects import Features
 
 _PROGRESS = "progress.json"
@@ -24,7 +24,7 @@ class TriedLaunch(Struct, frozen=True, kw_only=True):
 
     step: Step
     verdict: LaunchVerdict
-    count: Count
+    count: TrialOutcome
     seconds: float
     ignored: list[str] = []
     """The suspects that the engine still ran with, although their flags were changed."""
@@ -36,7 +36,7 @@ class SavedProgress(Struct, kw_only=True):
     fingerprint: str
     version: str | None = None
     features: Features = Features()
-    attempts: dict[Method, Count] = {}
+    attempts: dict[Method, TrialOutcome] = {}
     """What each method has shown on the unchanged command."""
     first_seconds: float = 0.0
     launches: list[TriedLaunch] = []

@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Callable, Sequence
 
 from ...common.durations import describe_duration
 from ...common.errors import UserError
-from ..trials.sender import Sender
 from . import wording
 from .job import Bisection
 from .launch import DidNotStart, Engine, MakeProcess, launched
@@ -15,7 +14,7 @@ from .methods import TRAITS, Method
 from .outcome import BisectOutcome, standard_of
 from .progress import Folder, SavedProgress, TriedLaunch
 from .search import Result, SearchResult, Step, next_step
-from .soundness import FAILS_AT, MEASURED_AT, Count, LaunchVerdict
+from .soundness import FAILS_AT, MEASURED_AT, LaunchVerdict, TrialOutcome
 from .suspects import SuspectSetting, changed_command, reported_features, unchanged
 from .trials import NEVER, Trials
 
@@ -56,13 +55,13 @@ class Runner:
         began = time.monotonic() - progress.first_seconds
         self._say("Launch 1: the command as it is")
         try:
-            async with self._engine(job.command) as (engine, sender):
+            async with self._engine(job.command) as engine:
                 progress.version = engine.version
                 progress.features = reported_features(engine.arguments)
                 for method in job.methods:
                     if method in progress.attempts:
                         continue
-                    trials, most = Trials(job, engine, sender, method), job.most_trials(method)
+                    trials, most = Trials(job, engine, method), job.most_trials(method)
                     self._announce(trials, method, most)
                     progress.attempts[method] = count = await trials.run(most, MEASURED_AT)
                     progress.first_seconds = time.monotonic() - began
@@ -80,18 +79,18 @@ class Runner:
         changed = [suspect for suspect in suspects if suspect.name in step.changes]
         number, standard = len(progress.launches) + 2, standard_of(job, progress, method)
         self._say(f"Launch {number}: {wording.step(step, suspects)}")
-        count, ignored = Count(), []
+        count, ignored = TrialOutcome(), []
         try:
-            async with self._engine(changed_command(job.command, changed)) as (engine, sender):
+            async with self._engine(changed_command(job.command, changed)) as engine:
                 ignored = unchanged(changed, progress.features, reported_features(engine.arguments))
-                trials = Trials(job, engine, sender, method)
+                trials = Trials(job, engine, method)
                 while (verdict := standard.verdict(count)) is None:
                     total = standard.trials(standard.counted(count))
                     self._announce(trials, method, total)
                     count = await trials.run(total, NEVER if standard.seeks_stop else FAILS_AT)
         except DidNotStart as error:
             log = self._folder.write(f"launch-{number}.log", error.log)
-            verdict, count = LaunchVerdict.NONE, Count(problem=f"{error}; see {log.name}")
+            verdict, count = LaunchVerdict.NONE, TrialOutcome(problem=f"{error}; see {log.name}")
         seconds = time.monotonic() - began
         launch = TriedLaunch(
             step=step, verdict=verdict, count=count, seconds=seconds, ignored=ignored
@@ -104,18 +103,15 @@ class Runner:
     def _announce(self, trials: Trials, method: Method, total: int) -> None:
         title, unit, *_ = TRAITS[method]
         self._say(f"  Trying {title}, up to {total:,} {unit}")
-        self._news = lambda: wording.count(trials.count, method) or f"no {unit} yet"
+        self._news = lambda: wording.count(trials.outcome(), method) or f"no {unit} yet"
 
     @contextlib.asynccontextmanager
-    async def _engine(self, command: Sequence[str]) -> AsyncIterator[tuple[Engine, Sender]]:
+    async def _engine(self, command: Sequence[str]) -> AsyncIterator[Engine]:
         job, self._news = self._job, lambda: "the engine is starting"
         reporter = asyncio.create_task(self._report_news())
         try:
-            async with (
-                launched(job, command, self._make_process) as engine,
-                Sender(job.api_key, job.timeout, job.inspection, job.proofs) as sender,
-            ):
-                yield engine, sender
+            async with launched(job, command, self._make_process) as engine:
+                yield engine
                 reporter.cancel()
         finally:
             reporter.cancel()

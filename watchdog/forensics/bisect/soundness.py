@@ -5,9 +5,7 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from enum import StrEnum
 
-from msgspec import Struct
-
-from ..rates import Rate, percent
+from ...common.rate import Rate, percent
 
 RISK = 0.01
 """The chance that a launch which still has the fault is called sound."""
@@ -24,18 +22,14 @@ class LaunchVerdict(StrEnum):
     NONE = "no verdict"
 
 
-class Count(Struct, frozen=True):
-    """What the trials on one launch have shown."""
+@dataclass(frozen=True, slots=True)
+class TrialOutcome(Rate):
+    """How many of the trials on one launch have failed, and how they ended."""
 
-    bad: int = 0
-    total: int = 0
     stopped: bool = False
     """The engine hung or exited in the last of them."""
     problem: str = ""
     """Why the trials could not go on."""
-
-    def __add__(self, later: "Count") -> "Count":
-        return Count(self.bad + later.bad, self.total + later.total, later.stopped, later.problem)
 
     @property
     def reproduces(self) -> bool:
@@ -46,7 +40,7 @@ class Count(Struct, frozen=True):
 class Standard:
     """What later launches are held to. They fail only in the way that the first one did."""
 
-    first: Count
+    first: TrialOutcome
     least: int
     most: int
 
@@ -63,7 +57,7 @@ class Standard:
         """How many trials to run in all, once `bad` of them have failed."""
         return min(self.most, max(self._enough(bad), self.least))
 
-    def verdict(self, count: Count) -> LaunchVerdict | None:
+    def verdict(self, count: TrialOutcome) -> LaunchVerdict | None:
         """None if more trials are needed."""
         bad = self.counted(count)
         if count.stopped if self.seeks_stop else bad >= FAILS_AT:
@@ -77,7 +71,7 @@ class Standard:
             LaunchVerdict.FAILS if bad and count.total < self._enough(bad) else LaunchVerdict.SOUND
         )
 
-    def counted(self, count: Count) -> int:
+    def counted(self, count: TrialOutcome) -> int:
         return 0 if self.seeks_stop else count.bad
 
     def describe(self, unit: str) -> str:

@@ -9,7 +9,7 @@ from .methods import TRAITS, Method
 from .outcome import BisectOutcome, standard_of
 from .progress import SavedProgress, TriedLaunch
 from .search import Result, Step, Suspects, step_for, usual_launches
-from .soundness import FAILS_AT, Count, LaunchVerdict
+from .soundness import FAILS_AT, LaunchVerdict, TrialOutcome
 from .suspects import SuspectSetting, expected_features
 
 
@@ -59,7 +59,7 @@ def step(launch: Step, suspects: Sequence[SuspectSetting]) -> str:
     return _changes([suspect for suspect in suspects if suspect.name in launch.changes])
 
 
-def count(seen: Count, method: Method) -> str:
+def count(seen: TrialOutcome, method: Method) -> str:
     unit = TRAITS[method].unit
     parts = []
     if seen.total and (seen.bad or not seen.stopped):

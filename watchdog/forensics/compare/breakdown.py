@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ...common.rate import Rate
 from ...store import clients
 from ...store.records import ResponseRow
-from ..rates import Rate
 from .change import load_differs, usual_load
 from .periods import MAX_RESPONSES, Period, clearest_gap, label, rates_by_epoch
 from .splits import MAX_SEGMENTS, Difference, Dimension, Rows, Split, narrow_down, rate_of, split

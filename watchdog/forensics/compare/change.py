@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 from statistics import fmean
 
+from ...common.rate import Rate, percent
 from ...store.records import ResponseRow
-from ..rates import Rate, p_value, percent, ratio_floor
+from ..rates import p_value, ratio_floor
 from .splits import FALSE_CLAIM_RISK, Rows, rate_of
 
 LOAD_TOLERANCE = 1.1

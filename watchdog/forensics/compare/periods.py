@@ -11,9 +11,10 @@ from dataclasses import replace
 from itertools import combinations
 
 from ...common.errors import UserError
+from ...common.rate import Rate
 from ...store.reader import Selection, Store
 from ...store.records import Epoch, ResponseRow
-from ..rates import Rate, p_value
+from ..rates import p_value
 from .splits import FALSE_CLAIM_RISK, Rows, rate_of
 
 MAX_RESPONSES = 50_000

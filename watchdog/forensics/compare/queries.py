@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...common.errors import UserError
+from ...common.rate import Rate
 from ...store.reader import Selection, Store
 from ...store.records import Epoch
-from ..rates import Rate
 from . import periods
 from .breakdown import Breakdown, break_down
 from .change import ChangeOutcome, ChangeResult, judge_change

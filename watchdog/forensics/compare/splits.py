@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
+from ...common.rate import Rate
 from ...store import clients
 from ...store.records import CLEAN, ResponseRow
-from ..rates import Rate, contrast, p_value, pooled
+from ..rates import contrast, p_value, pooled
 
 FALSE_CLAIM_RISK = 0.01
 """The significance level of one comparison. It is below 5% so that asking again stays safe."""

@@ -3,17 +3,16 @@
 import asyncio
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...engine import stacks
-from ...engine.client import Answer, ConnectionFailure, EngineClient, Identity
+from ...engine.client import Answer, ConnectionFailure, Identity
 from ...engine.processes import find_engine
 from ...engine.roles import Role
-from ...inspection.settings import InspectionSettings
 from ...wire.marks import Proofs
 from ..identity import identify
-from ..trials.sender import Sender
-from ..trials.workload import CHAT_PATH, tool
+from ..trials.sender import EngineAccess, Sender
+from ..trials.workload import CHAT_PATH, chat_request, tool
 from .flag_checks import Check, Level, Setup, check_flags
 from .salt_check import check_salt
 
@@ -35,29 +34,20 @@ async def examine(
     proofs: Proofs | None = None,
 ) -> Examination:
     """For a router, `behind` has the version of each engine behind it."""
-    client = EngineClient(url, api_key)
-    try:
+    async with Sender(EngineAccess(api_key, timeout, proofs=proofs or Proofs())) as sender:
+        client = sender.client(url)
         identity = await identify(client, role)
         if isinstance(identity, Answer):
             return Examination([_unreachable(identity, url)])
-        settings, info = (
-            await client.settings(),
-            await client.call_with_legacy_fallback("model_info"),
-        )
-    finally:
-        await client.close()
-    version, flags = settings or (None, {})
-    if identity.role is Role.ROUTER:
-        checks = [_router(url, identity, behind)]
-    else:
-        summary = f"{url} serves {identity.model}, with version {version or 'unknown'}."
-        checks = [Check("engine", Level.OK, summary)]
-    if settings is None:
-        summary = "/server_info does not answer, as happens when a scheduler hangs."
-        fix = "Look at `sglang-watchdog status`."
-        checks.append(Check("server_info", Level.ERROR, summary, fix))
-    checks += check_flags(Setup(info.document | flags, load_time))
-    async with Sender(api_key, timeout, InspectionSettings(), proofs or Proofs()) as sender:
+        settings = await client.settings()
+        version, flags = settings or (None, {})
+        checks = [_what_serves(url, identity, version, behind)]
+        if settings is None:
+            summary = "/server_info does not answer, as happens when a scheduler hangs."
+            fix = "Look at `sglang-watchdog status`."
+            checks.append(Check("server_info", Level.ERROR, summary, fix))
+        model_info = await client.call_with_legacy_fallback("model_info")
+        checks += check_flags(Setup(model_info.document | flags, load_time))
         checks += await _tool_calls(sender, url, identity)
         if not identity.role.is_disaggregated:
             checks.append(await check_salt(sender, url, identity.model))
@@ -66,7 +56,12 @@ async def examine(
     return Examination(checks, version)
 
 
-def _router(url: str, identity: Identity, behind: Mapping[str, str | None]) -> Check:
+def _what_serves(
+    url: str, identity: Identity, version: str | None, behind: Mapping[str, str | None]
+) -> Check:
+    if identity.role is not Role.ROUTER:
+        summary = f"{url} serves {identity.model}, with version {version or 'unknown'}."
+        return Check("engine", Level.OK, summary)
     summary = f"{url} is a router that serves {identity.model}"
     if not behind:
         summary += ", and it shows neither the versions nor the flags of its engines."
@@ -109,13 +104,8 @@ async def _tool_call(sender: Sender, url: str, identity: Identity, *, stream: bo
             "A prefill or decode server cannot answer alone, so tool calls are tried at a router."
         )
         return Check(name, Level.SKIPPED, summary)
-    request: dict[str, Any] = {
-        "model": identity.model,
-        "messages": [{"role": "user", "content": "Use the tool to get the weather in Oslo."}],
-        "tools": [_WEATHER],
-        "max_tokens": 256,
-        "stream": stream,
-    }
+    prompt = "Use the tool to get the weather in Oslo."
+    request = chat_request(identity.model, prompt, tools=[_WEATHER], max_tokens=256, stream=stream)
     sent = await sender.send(url, CHAT_PATH, request)
     if (judgement := sent.judgement) is None:
         summary = f"A request with a tool failed: {sent.problem}."

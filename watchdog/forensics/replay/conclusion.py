@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from ..rates import Rate, percent, pooled
-from ..trials.conditions import Condition, Factor, levels_of
-from .evidence import Round, Weighed, weigh
+from ...common.rate import Rate, percent
+from ..rates import pooled, pooled_by
+from ..trials.conditions import Condition, Factor, levels_of, varied_in
+from .evidence import Effect, Round, weigh
 
 _CACHE_UNTESTED = "The KV cache is not ruled out, since its bypass was not confirmed."
 _ONE_LEVEL = "it had only one setting"
@@ -21,21 +22,11 @@ class ReplayOutcome(StrEnum):
 
 
 @dataclass(frozen=True, slots=True)
-class Effect:
-    """A factor that the bad rate was shown to depend on."""
-
-    factor: Factor
-    worse: tuple[Any, ...]
-    better: tuple[Any, ...]
-    only: bool
-    """The better levels had no bad response at all."""
-
-
-@dataclass(frozen=True, slots=True)
 class Conclusion:
     outcome: ReplayOutcome
     sentence: str
     effects: tuple[Effect, ...] = ()
+    """Those of the factors that the bad rate was shown to depend on."""
     cleared: tuple[Factor, ...] = ()
     """Their levels were shown to be alike."""
     undecided: tuple[Factor, ...] = ()
@@ -63,7 +54,7 @@ def conclude(
     if not overall.total:
         sentence = "No request was answered, so nothing was learned."
         return Conclusion(ReplayOutcome.NO_ANSWERS, sentence)
-    varied = [factor for factor in Factor if len(levels_of(rates, factor)) > 1]
+    varied = varied_in(rates)
     proven = [{c: rate for c, rate in each.items() if c not in unproven} for each in rounds]
     weighed = {f: weigh(proven if f is Factor.CACHE else rounds, f, len(varied)) for f in varied}
     untested = _untested(rates, weighed, unproven) | dict(left_out)
@@ -72,7 +63,7 @@ def conclude(
         return Conclusion(ReplayOutcome.NOT_REPRODUCED, sentence, untested=untested)
 
     compared = {factor: found for factor, found in weighed.items() if len(found.rates) > 1}
-    effects = tuple(_effect(factor, found) for factor, found in compared.items() if found.worse)
+    effects = tuple(found for found in compared.values() if found.worse)
     cleared = tuple(f for f, found in compared.items() if found.settled and not found.worse)
     undecided = tuple(factor for factor, found in compared.items() if not found.settled)
     if effects:
@@ -94,19 +85,11 @@ def conclude(
 
 
 def totals(rounds: Iterable[Round]) -> dict[Condition, Rate]:
-    rates: dict[Condition, Rate] = {}
-    for counted in rounds:
-        for condition, rate in counted.items():
-            rates[condition] = rates.get(condition, Rate()) + rate
-    return rates
+    return pooled_by(pair for counted in rounds for pair in counted.items())
 
 
 def by_level(rates: Round) -> dict[tuple[Factor, Any], Rate]:
-    found: dict[tuple[Factor, Any], Rate] = {}
-    for condition, rate in rates.items():
-        for level in condition.levels:
-            found[level] = found.get(level, Rate()) + rate
-    return found
+    return pooled_by((level, rate) for c, rate in rates.items() for level in c.levels)
 
 
 def listed(factors: Iterable[Factor], joint: str) -> str:
@@ -115,7 +98,7 @@ def listed(factors: Iterable[Factor], joint: str) -> str:
 
 
 def _untested(
-    rates: Round, weighed: Mapping[Factor, Weighed], unproven: Collection[Condition]
+    rates: Round, weighed: Mapping[Factor, Effect], unproven: Collection[Condition]
 ) -> dict[Factor, str]:
     """The rank and the engine are not missed here, since there may be only one of each."""
     always = (Factor.CONCURRENCY, Factor.CACHE, Factor.TEMPERATURE)
@@ -142,13 +125,8 @@ def _not_reproduced(rates: Round, overall: Rate) -> str:
     return f"{sentence}."
 
 
-def _effect(factor: Factor, found: Weighed) -> Effect:
-    better = tuple(level for level in found.rates if level not in found.worse)
-    return Effect(factor, found.worse, better, not any(found.rates[b].bad for b in better))
-
-
 def _where(effect: Effect) -> str:
-    degree = "only" if effect.only else "more often"
+    degree = "more often" if any(effect.rates[level].bad for level in effect.better) else "only"
     labels = ", ".join(map(effect.factor.label, effect.worse))
     match effect.factor:
         case Factor.CONCURRENCY if _heavier(effect):

@@ -12,7 +12,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..rates import Rate, pooled
+from ...common.rate import Rate
+from ..rates import pooled
 from ..trials.conditions import Condition, Factor
 
 Round = Mapping[Condition, Rate]
@@ -27,7 +28,10 @@ _RATIOS = (2.5, 8.0, 1000.0)
 
 
 @dataclass(frozen=True, slots=True)
-class Weighed:
+class Effect:
+    """What the rounds show of one factor."""
+
+    factor: Factor
     rates: dict[Any, Rate]
     """For each level that had an answer."""
     worse: tuple[Any, ...]
@@ -35,8 +39,12 @@ class Weighed:
     settled: bool
     """More requests are not expected to change `worse`."""
 
+    @property
+    def better(self) -> list[Any]:
+        return [level for level in self.rates if level not in self.worse]
 
-def weigh(rounds: Sequence[Round], factor: Factor, factors: int) -> Weighed:
+
+def weigh(rounds: Sequence[Round], factor: Factor, factors: int) -> Effect:
     """`factors` is how many factors are weighed in all, since they share the risk."""
     strata: dict[object, _Stratum] = {}
     rates: dict[Any, Rate] = {}
@@ -49,13 +57,13 @@ def weigh(rounds: Sequence[Round], factor: Factor, factors: int) -> Weighed:
                 strata.setdefault(key, {})[level] = rate
                 rates[level] = rates.get(level, Rate()) + rate
     if len(rates) < 2:
-        return Weighed(rates, (), settled=False)
+        return Effect(factor, rates, (), settled=False)
     telling = [s for s in strata.values() if any(rate.bad for rate in s.values())]
     worse = tuple(level for level in rates if _is_worse(telling, level, rates, RISK / factors))
     rest = [level for level in rates if level not in worse]
     if worse and (len(rest) < 2 or not any(rates[level].bad for level in rest)):
-        return Weighed(rates, worse, settled=True)
-    return Weighed(rates, worse, all(_is_like(telling, level, rest) for level in rest))
+        return Effect(factor, rates, worse, settled=True)
+    return Effect(factor, rates, worse, all(_is_like(telling, level, rest) for level in rest))
 
 
 def _is_worse(

@@ -1,93 +1,118 @@
 """What a replay has counted."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import asdict
 from typing import Any
 
-from ...wire.cache_salt import Bypass
-from ..rates import Rate
-from ..trials.conditions import Condition, Factor
+from ...common.rate import Rate
+from ...wire.cache_use import CacheReporting, CacheUse
+from ...wire.deltas import Usage
+from ...wire.routes import ApiFormat
+from ..rates import pooled, pooled_by
+from ..trials.cache import COUNT_FIX, SALT_FIX
+from ..trials.conditions import Condition, Factor, levels_of
 from ..trials.sender import Sent
-from .bypass import CacheCounts, doubts, overall
-from .conclusion import Conclusion, conclude
-from .evidence import Round
+from .conclusion import Conclusion, conclude, totals
 from .plan import ReplayPlan
 
 
-@dataclass(slots=True)
-class Tally:
-    rate: Rate = field(default_factory=Rate)
-    causes: Counter[str] = field(default_factory=Counter)
-    problems: Counter[str] = field(default_factory=Counter)
-    cache: CacheCounts = field(default_factory=CacheCounts)
-
-    def add(self, sent: Sent) -> None:
-        if sent.judgement is None:
-            self.problems[sent.problem] += 1
-        else:
-            self.rate += Rate(sent.judgement.bad, 1)
-            self.cache.add(sent.judgement.usage)
-            self.causes.update(finding.cause.value for finding in sent.judgement.findings[:1])
-
-
-@dataclass(slots=True)
 class SweepResult:
-    plan: ReplayPlan
-    tallies: dict[Condition, Tally]
-    after_mass_cancel: dict[str, str] = field(default_factory=dict)
-    """For each upstream, how it failed after the mass cancel. Empty if it still answers."""
-    not_cancelled: dict[str, str] = field(default_factory=dict)
-    """Why the mass cancel did not take place, for each upstream at which it did not."""
-    rounds: list[Round] = field(default_factory=list)
-    counting: set[str] = field(default_factory=set)
-    """The upstreams that were seen to give a count of cached tokens."""
+    def __init__(self, plan: ReplayPlan, api: ApiFormat) -> None:
+        self.plan, self._api = plan, api
+        self.rounds: list[dict[Condition, Rate]] = []
+        self.causes: defaultdict[Condition, Counter[str]] = defaultdict(Counter)
+        self.errors: defaultdict[Condition, Counter[str]] = defaultdict(Counter)
+        self.reporting: defaultdict[str, CacheReporting] = defaultdict(CacheReporting)
+        self.after_mass_cancel: dict[str, str] = {}
+        """For each upstream, how it failed after the mass cancel. Empty if it still answers."""
+        self.not_cancelled: dict[str, str] = {}
+        """Why the mass cancel did not take place, for each upstream at which it did not."""
+        self._usages: defaultdict[Condition, Counter[Usage]] = defaultdict(Counter)
 
-    def bypass(self, condition: Condition) -> Bypass | None:
-        """Whether the condition bypassed the cache. None if it was not meant to."""
-        return None if condition.cache else overall(self._bypasses(condition))
+    def add(self, condition: Condition, sent: Sent) -> None:
+        """Count a result in the last round."""
+        if (judgement := sent.judgement) is None:
+            self.errors[condition][sent.problem] += 1
+            return
+        self.rounds[-1][condition] += Rate(judgement.bad, 1)
+        self.causes[condition].update(finding.cause.value for finding in judgement.findings[:1])
+        # A later response may show how to read a missing count. So each usage is kept, with its
+        # counts reduced to absent, 0 or 1.
+        prompt, cached = judgement.usage.prompt_tokens, judgement.usage.cached_tokens
+        self._usages[condition][Usage(prompt and 1, cached and 1)] += 1
+        self.reporting[condition.upstream].read(self._api, judgement.usage)
 
-    def _bypasses(self, condition: Condition) -> Counter[Bypass]:
-        counts = condition.upstream in self.counting
-        return self.tallies[condition].cache.judge(engine_counts=counts)
+    @property
+    def rates(self) -> dict[Condition, Rate]:
+        return dict.fromkeys(self.plan.conditions, Rate()) | totals(self.rounds)
+
+    def bypass(self, condition: Condition) -> str | None:
+        """A bypass is confirmed only if every response confirms it. None if none was meant."""
+        if condition.cache:
+            return None
+        if CacheUse.HIT in (uses := self._cache_uses([condition])):
+            return "contradicted"
+        return "confirmed" if uses.keys() == {CacheUse.MISS} else "unknown"
+
+    def _cache_uses(self, conditions: list[Condition]) -> Counter[CacheUse]:
+        uses: Counter[CacheUse] = Counter()
+        for condition in conditions:
+            for usage, number in self._usages[condition].items():
+                uses[self.reporting[condition.upstream].read(self._api, usage)] += number
+        return uses
+
+    def _cache_uses_at(self, upstream: str, *, cache: bool) -> Counter[CacheUse]:
+        conditions = self.plan.conditions
+        return self._cache_uses(
+            [c for c in conditions if (c.upstream, c.cache) == (upstream, cache)]
+        )
 
     @property
     def warnings(self) -> list[str]:
-        by_upstream: dict[str, Counter[Bypass]] = {}
-        for condition in self.tallies:
-            if not condition.cache:
-                found = by_upstream.setdefault(condition.upstream, Counter())
-                found.update(self._bypasses(condition))
-        return [doubt for url, found in by_upstream.items() for doubt in doubts(url, found)]
+        """Why a bypass cannot be trusted, and what to do about it."""
+        found = []
+        for url in levels_of(self.plan.conditions, Factor.UPSTREAM):
+            uses = self._cache_uses_at(url, cache=False)
+            among = f"of {uses.total():,} salted requests to {url}"
+            if hits := uses[CacheUse.HIT]:
+                found.append(
+                    f"The cache was not bypassed: {hits:,} {among} had cached tokens. {SALT_FIX}"
+                )
+            if unknown := uses[CacheUse.UNKNOWN]:
+                found.append(
+                    f"The bypass is not confirmed: {unknown:,} {among} had no count of cached "
+                    f"tokens. {COUNT_FIX}"
+                )
+        return found
 
     @property
     def conclusion(self) -> Conclusion:
-        hit = {c.upstream for c, tally in self.tallies.items() if c.cache and tally.cache.hit}
+        never_cached = {
+            url
+            for url, reporting in self.reporting.items()
+            if reporting.reports(self._api)
+            and not self._cache_uses_at(url, cache=True)[CacheUse.HIT]
+        }
         unproven = {
-            condition
-            for condition, tally in self.tallies.items()
-            if tally.rate.total
-            and (
-                condition.upstream in self.counting - hit
-                if condition.cache
-                else self.bypass(condition) is not Bypass.CONFIRMED
-            )
+            c
+            for c, rate in self.rates.items()
+            if rate.total
+            and (c.upstream in never_cached if c.cache else self.bypass(c) != "confirmed")
         }
         return conclude(self.rounds, unproven, self.plan.left_out)
 
     @property
     def problems(self) -> Counter[str]:
-        return sum((tally.problems for tally in self.tallies.values()), Counter())
+        return sum(self.errors.values(), Counter())
 
     @property
     def requests(self) -> int:
-        return sum(tally.rate.total for tally in self.tallies.values()) + self.problems.total()
+        return pooled(self.rates.values()).total + self.problems.total()
 
     def passed(self, max_bad: float) -> bool:
         """Factors that the user did not name are pooled, as they split the counts too finely."""
         named = [factor for factor in Factor if factor not in self.plan.added]
-        rates: defaultdict[object, Rate] = defaultdict(Rate)
-        for condition, tally in self.tallies.items():
-            rates[tuple(getattr(condition, factor) for factor in named)] += tally.rate
+        rates = pooled_by((tuple(getattr(c, f) for f in named), r) for c, r in self.rates.items())
         failed = self.problems or any(rate.share > max_bad for rate in rates.values())
         return not (failed or self.not_cancelled or any(self.after_mass_cancel.values()))
 
@@ -95,11 +120,11 @@ class SweepResult:
         conclusion = self.conclusion
         return {
             "conditions": [
-                {factor.value: getattr(condition, factor) for factor in Factor}
-                | tally.rate.to_json()
-                | {"causes": dict(tally.causes), "errors": dict(tally.problems)}
+                asdict(condition)
+                | rate.to_json()
+                | {"causes": dict(self.causes[condition]), "errors": dict(self.errors[condition])}
                 | {"bypass": self.bypass(condition)}
-                for condition, tally in self.tallies.items()
+                for condition, rate in self.rates.items()
             ],
             "result": conclusion.outcome,
             "sentence": conclusion.sentence,

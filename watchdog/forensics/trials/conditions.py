@@ -1,6 +1,6 @@
-"""The conditions that a replay sends its requests under, and how they are combined."""
+"""The conditions under which requests are sent, and how they are combined."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from itertools import product
@@ -62,6 +62,10 @@ class Condition:
 
 def levels_of(conditions: Iterable[Condition], factor: Factor) -> list[Any]:
     return list(dict.fromkeys(getattr(condition, factor) for condition in conditions))
+
+
+def varied_in(conditions: Collection[Condition]) -> list[Factor]:
+    return [factor for factor in Factor if len(levels_of(conditions, factor)) > 1]
 
 
 def every_combination(base: Condition, levels: Mapping[Factor, Sequence[Any]]) -> list[Condition]:

@@ -1,10 +1,12 @@
 """Sends a generation request to an engine, and judges the answer as the relay would."""
 
 import asyncio
+import math
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from ...common.http import HttpClient, HttpError
-from ...engine.client import EngineClient, Identity
+from ...engine.client import Answer, EngineClient, Identity
 from ...engine.roles import Role
 from ...inspection.judge.judgement import Judgement
 from ...inspection.judge.observer import Judge
@@ -15,32 +17,57 @@ from ...wire.decoding import encode
 from ...wire.marks import REPLAY_HEADER, Proofs
 from ...wire.routes import api_for
 
+SET_KEY = "set SGLANG_WATCHDOG_API_KEY"
+
+
+@dataclass(frozen=True, slots=True)
+class EngineAccess:
+    """What it takes to send requests to an engine, and to judge its answers."""
+
+    api_key: str | None = field(default=None, repr=False)
+    timeout: float = 300.0
+    inspection: InspectionSettings = field(default_factory=InspectionSettings)
+    proofs: Proofs = field(default_factory=Proofs, repr=False)
+
 
 class Sent(NamedTuple):
     judgement: Judgement | None = None
     problem: str = ""
     """Why there is no verdict. It never quotes the engine's response."""
+    unanswered: bool = False
+    """The engine itself said nothing, not even a refusal."""
 
 
 class Sender:
-    def __init__(
-        self, api_key: str | None, timeout: float, settings: InspectionSettings, proofs: Proofs
-    ) -> None:
-        self._api_key = api_key
-        self._timeout = timeout
-        self._settings = settings
+    def __init__(self, access: EngineAccess) -> None:
+        self.access = access
         self._judges: dict[str, asyncio.Task[Judge]] = {}
+        self._clients: dict[str, EngineClient] = {}
         # If the requests pass through a relay, it neither counts them in a spike nor repairs them.
-        self._http = HttpClient({REPLAY_HEADER.decode(): proofs.value.decode()})
+        self._http = HttpClient({REPLAY_HEADER.decode(): access.proofs.value.decode()})
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self._http.aclose()
+        for client in self._clients.values():
+            await client.close()
+
+    def client(self, upstream: str) -> EngineClient:
+        """For the calls that are not judged. It is closed with the sender."""
+        if upstream not in self._clients:
+            self._clients[upstream] = EngineClient(upstream, self.access.api_key)
+        return self._clients[upstream]
 
     async def send(
-        self, upstream: str, path: str, request: dict[str, Any], *, salted: bool = False
+        self,
+        upstream: str,
+        path: str,
+        request: dict[str, Any],
+        *,
+        salted: bool = False,
+        timeout: float = math.inf,
     ) -> Sent:
         """A `salted` request asks to bypass the prefix cache. Its usage says whether it did."""
         api, url, body = api_for("POST", path), upstream + path, encode(request)
@@ -51,18 +78,20 @@ class Sender:
         if salted:
             body = with_fresh_salt(body)
             headers[SALT_HEADER.decode()] = (own_salt(body) or b"").decode()
+        timeout = min(timeout, self.access.timeout)
         try:
             async with self._http.stream(
-                "POST", url, body, timeout=self._timeout, token=self._api_key, headers=headers
+                "POST", url, body, timeout=timeout, token=self.access.api_key, headers=headers
             ) as response:
                 if response.status != 200:
-                    hint = "; set SGLANG_WATCHDOG_API_KEY" if response.status in (401, 403) else ""
-                    return Sent(problem=f"HTTP {response.status}{hint}")
+                    answer = Answer(response.status)
+                    hint = f"; {SET_KEY}" if answer.key_refused else ""
+                    return Sent(None, f"HTTP {answer.status}{hint}", answer.from_proxy)
                 observer = judge.observer(api, body, response.content_type)
                 async for data in response.content.iter_any():
                     observer.feed(data)
         except HttpError as error:
-            return Sent(problem=str(error))
+            return Sent(problem=str(error), unanswered=True)
         judgement = observer.finish(complete=True)
         if not judgement.verdict:
             return Sent(problem=str(judgement.skipped).replace("_", " "))
@@ -70,10 +99,6 @@ class Sender:
 
     async def _judge_for(self, upstream: str) -> Judge:
         """The engine is asked once which model it serves, since that decides what is markup."""
-        client = EngineClient(upstream, self._api_key)
-        try:
-            found = await client.identify(Role.REGULAR)
-        finally:
-            await client.close()
+        found = await self.client(upstream).identify(Role.REGULAR)
         model = ServedModel.of([found.model_facts] if isinstance(found, Identity) else [])
-        return Judge(self._settings, lambda _: model)
+        return Judge(self.access.inspection, lambda _: model)

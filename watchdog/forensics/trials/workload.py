@@ -1,4 +1,4 @@
-"""What a replay sends: a captured request, or the requests of a built-in coding agent.
+"""What a trial sends: a captured request, or the requests of a built-in coding agent.
 
 The agent's history is scripted: the model's answers are judged, but not fed back. So every run
 sends the same text, one bad turn cannot spoil the next, and each turn extends a cached prefix as
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from ...common.errors import UserError
 from ...store.records import Capture
+from ...wire.routes import ApiFormat, api_for
 
 Request = dict[str, Any]
 CHAT_PATH = "/v1/chat/completions"
@@ -119,6 +120,16 @@ class Workload(NamedTuple):
     """Given a worker's number and the number of workers, yields its requests without end."""
     description: str
 
+    @property
+    def api(self) -> ApiFormat:
+        api = api_for("POST", self.path)
+        assert api is not None
+        return api
+
+    @property
+    def first_request(self) -> Request:
+        return next(self.requests(0, 1))
+
 
 def agent_workload(model: str, max_tokens: int) -> Workload:
     description = f"the built-in agent workload (up to {max_tokens} tokens an answer)"
@@ -135,5 +146,5 @@ def captured_workload(capture: Capture) -> Workload:
     return Workload(capture.path, lambda *_: repeat(request), description)
 
 
-def chat_request(model: str, text: str, **options: object) -> Request:
+def chat_request(model: str | None, text: str, **options: object) -> Request:
     return {"model": model, "messages": [{"role": "user", "content": text}], **options}
