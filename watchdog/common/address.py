@@ -59,7 +59,10 @@ def listen_on(address: Address, purpose: str) -> socket.socket:
         # `localhost` has both families, and clients that try only one try IPv4.
         family, _, _, _, where = min(found, key=lambda entry: entry[0] != socket.AF_INET)
         both = address.host == "::" and socket.has_dualstack_ipv6()
-        return socket.create_server(where, family=family, backlog=BACKLOG, dualstack_ipv6=both)
+        server = socket.create_server(where, family=family, backlog=BACKLOG, dualstack_ipv6=both)
+        # Accepted sockets inherit this. uvloop sets it on them anyway, but asyncio does not.
+        server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return server
     except (socket.gaierror, UnicodeError):
         cause = "the host name is unknown"
     except OSError as error:
