@@ -34,7 +34,7 @@ def test_a_stale_cache_pages_once_across_a_restart_and_resolves(engine):
         product.wait_metric("integrity_reads_total", 4, outcome="wrong")
         engine.set(stale_share=0)
         resolve = hook.wait_for_page("corruption", "resolved")
-        assert "uncached reads were sound" in resolve["summary"]
+        assert "uncached reads were correct" in resolve["summary"]
         assert [each["id"] for each in hook.pages(status="firing")] == [resolve["id"]]
 
 

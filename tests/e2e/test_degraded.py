@@ -10,7 +10,7 @@ from support.clients import CHAT, http
 from support.product import Product
 from support.receiver import Receiver
 from support.simulator import Simulator
-from support.waiting import in_background
+from support.waiting import in_background, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(240)]
 QUESTION = {"messages": [{"role": "user", "content": "Tell a story."}], "stream": True}
@@ -37,6 +37,11 @@ def watched(*flags, config=None):
         assert engine.state()["pid"] == pid
 
 
+def wait_for_record(product):
+    """The ratio is exactly 1 until a step has been compared with a record."""
+    wait_for(lambda: product.metric("slowdown_ratio") != 1, 60, "a record of the pace")
+
+
 def page_after(receiver):
     began = time.monotonic()
     page = receiver.wait_for_page("degraded", timeout=90)
@@ -49,7 +54,7 @@ def test_errors_and_aborts_page_and_neither_4xx_nor_a_full_queue_does():
     shed = {"simulate": {"status": 503, "content": "The request queue is full."}}
     with watched() as (engine, product, receiver), traffic(product, {}, {}, refused, shed):
         engine.set(token_delay=0.002)
-        time.sleep(5)
+        wait_for_record(product)  # By then it has sampled the failures three times too.
         assert product.metric("failed_ratio") == 0
         engine.set(error_share=0.1, abort_share=0.11)
         page = page_after(receiver)
@@ -60,7 +65,7 @@ def test_errors_and_aborts_page_and_neither_4xx_nor_a_full_queue_does():
 def test_a_tenfold_slowdown_pages_and_resolves():
     with watched("--no-loads") as (engine, product, receiver), traffic(product, *[{}] * 4):
         engine.set(token_delay=0.02)
-        time.sleep(12)
+        wait_for_record(product)
         engine.set(slowdown=10)
         assert page_after(receiver)["reason_code"] == "slow"
         engine.set(slowdown=1)
@@ -73,6 +78,6 @@ def test_a_slow_rank_is_named_although_no_response_is_streamed():
     with watched("--dp-size", 2, config=config) as (engine, product, receiver):
         engine.set(token_delay=0.02)
         with traffic(product, *whole):
-            time.sleep(10)
+            wait_for_record(product)
             engine.set(slowdown=10, slow_rank=1)
             assert "DP rank 1 is slow" in page_after(receiver)["summary"]

@@ -55,7 +55,7 @@ def test_a_bypass_gives_clients_the_right_answer_from_a_stale_engine(tmp_path, m
         product.wait_state("healthy")
         right, _ = complete(product.url)
         assert complete(product.url)[1] > 32
-        wait_for(lambda: product.status()["integrity"]["cached"] >= 2, 90, "sound probes")
+        wait_for(lambda: product.status()["integrity"]["cached"] >= 2, 90, "correct probes")
         fault.write_text(json.dumps({"share": 1, "part": 0.9}))
         wait_for(lambda: bypass().get("outcome") == "helped", 150, "a bypass that has helped")
 

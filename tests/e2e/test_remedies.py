@@ -25,7 +25,7 @@ def wait_outcome(product, name, outcome, engine=None):
 
 
 def go_stale(product, engine, name=None):
-    wait_for(lambda: product.status(name)["integrity"]["cached"] >= 5, 60, "sound probes")
+    wait_for(lambda: product.status(name)["integrity"]["cached"] >= 5, 60, "correct probes")
     engine.set(stale_share=0.3)
 
 

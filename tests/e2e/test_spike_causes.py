@@ -1,7 +1,5 @@
 """A spike is made of the engine's own faults, and names the cause of most of them."""
 
-import time
-
 import pytest
 
 from support.clients import CHAT, WITH_TOOLS, block, dsml, http
@@ -34,11 +32,12 @@ def test_what_clients_bring_on_themselves_is_counted_and_sets_off_nothing(engine
         for _ in range(10):
             hang_up_inside_a_leak(product)
         wait_for(lambda: product.status()["quality"]["bad"] == 30, what="the verdicts")
-        time.sleep(2)
         assert product.metric("findings_total", cause="markup_interrupted") == 10
         assert (product.incidents(), pager.pages(), engine.calls("/flush_cache")) == ([], [], [])
         send(product, 10, simulate="leak")
-        assert pager.wait_for_page("leak_spike")["reason_code"] == "unparsed_call"
+        page = pager.wait_for_page("leak_spike")
+        assert page["reason_code"] == "unparsed_call" and page["figures"]["bad"] <= 10
+        assert page["figures"]["responses"] >= 65
         wait_for(lambda: engine.calls("/flush_cache"), what="the remedy")
 
 

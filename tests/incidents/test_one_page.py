@@ -3,14 +3,17 @@
 import asyncio
 import contextlib
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 from prometheus_client import CollectorRegistry
 
+from sglang_watchdog.api import inspect_text
 from sglang_watchdog.checks.cache.reads import Corruption, Fault, ReadCounts, Source
 from sglang_watchdog.checks.rates.settings import SpikeSettings
 from sglang_watchdog.common.errors import Unavailable
+from sglang_watchdog.common.traffic import RequestMeta
 from sglang_watchdog.forensics.report.document import write_report
 from sglang_watchdog.incidents import ledger, service
 from sglang_watchdog.incidents.diagnosis import describe_probes
@@ -18,10 +21,13 @@ from sglang_watchdog.paging.settings import PagingSettings
 from sglang_watchdog.recovery.interfaces import EventKind, RecoveryEvent
 from sglang_watchdog.store.reader import Store
 from sglang_watchdog.store.settings import CaptureSettings
+from support.clients import WITH_TOOLS, block, dsml
 from support.receiver import Receiver
 from support.waiting import eventually
 
 ENGINES = ("router", "prefill", "other")
+LEAK = block(dsml("read", path="a"))
+META = RequestMeta("chat", 1, None, False, b"")
 NO_PATTERN = {"causes": [], "overall": {"bad": 10}, "more_needed": 60}
 
 
@@ -62,9 +68,10 @@ async def running(state_dir, *receivers, split=lambda engine, since: NO_PATTERN)
     for name in ENGINES:
         incidents.watch_probes(name, probes[name])
 
-    def spike(cause="unparsed_call"):
+    def spike():
+        judgement = inspect_text(LEAK, WITH_TOOLS)
         for _ in range(10):
-            incidents._spikes["router"].detector.add(time.monotonic(), True, ("leak", cause))
+            incidents.on_response("router", judgement, b"{}", META, dict)
 
     def corrupt(engine="prefill", fault=Fault.CACHE):
         found = Corruption(
@@ -73,7 +80,7 @@ async def running(state_dir, *receivers, split=lambda engine, since: NO_PATTERN)
         probes[engine].corruption = found
 
     def end_spike():
-        incidents._spikes["router"].detector.reconfigure(SpikeSettings(enabled=False))
+        incidents.reconfigure(replace(options, spikes=SpikeSettings(enabled=False)))
 
     await incidents.start()
     task = asyncio.create_task(incidents.run())
@@ -123,7 +130,7 @@ async def test_one_fault_is_one_page_across_a_restart_and_ends_with_its_last_par
 async def test_a_corruption_that_cannot_explain_a_spike_has_its_own_page(tmp_path):
     with Receiver() as hook:
         async with running(tmp_path, {"url": hook.url}) as rig:
-            rig.spike("loop")
+            rig.spike()
             await eventually(hook.pages)
             rig.corrupt("other")
             await eventually(lambda: hook.pages("corruption", "firing"))
@@ -248,5 +255,5 @@ async def test_a_spike_that_cannot_be_split_pages_and_its_timeline_says_why(tmp_
         async with running(tmp_path, {"url": hook.url}, split=split) as rig:
             rig.spike()
             await eventually(hook.pages)
-            [incident] = rig.incidents.ledger._recent.values()
+            [incident] = rig.incidents.ledger.recent()
             await eventually(lambda: "not compared: its process could" in str(incident.timeline))

@@ -10,13 +10,13 @@ from sglang_watchdog.checks.cache.verdict import Setting, judge
 from sglang_watchdog.checks.pace.detector import STREAMS, Detector
 from sglang_watchdog.checks.pace.pace import BatchLoad, PaceSample
 from sglang_watchdog.checks.pace.settings import DegradedSettings
-from sglang_watchdog.checks.rates.failures import Count
 from sglang_watchdog.checks.rates.settings import SpikeSettings
-from sglang_watchdog.checks.rates.spikes import SpikeDetector
+from sglang_watchdog.checks.rates.spikes import SpikeDetector, TrafficKind
+from sglang_watchdog.common.rate import Rate
 from support.scoring_engine import Rig, ScoringEngine
 
 HOUR, STEP = 3600, 2
-LEAK = ("leak", "unparsed_call")
+LEAK = "unparsed_call"
 TRAFFIC = {
     "sparse": lambda now: 0.2,
     "even": lambda now: 2,
@@ -64,7 +64,7 @@ class Degraded(Watched):
 
     def step(self, share=0, traffic=TRAFFIC["even"], steps=None, batch=8, noise=0.2):
         bad = self.outcomes(share, traffic)
-        self.detector.add_requests(Count(self.now, sum(bad), len(bad)))
+        self.detector.add_requests(self.now, Rate(sum(bad), len(bad)))
         for series, step in (steps or {}).items():
             if series == STREAMS or self.now % 10 == 0:
                 noisy = step * self.random.lognormvariate(0, noise)
@@ -83,9 +83,9 @@ class Spiking(Watched):
     def is_open(self):
         return self.detector.uncured is not None
 
-    def step(self, share=0, traffic=TRAFFIC["even"], tools=True, **more):
+    def step(self, share=0, traffic=TRAFFIC["even"], tools=True, dp_rank=None, **more):
         for bad in self.outcomes(share, traffic):
-            self.detector.add(self.now, tools, LEAK if bad else None, **more)
+            self.detector.add(self.now, TrafficKind(tools, dp_rank), LEAK if bad else None, **more)
         self.detector.judge(self.now)
 
 
@@ -177,7 +177,7 @@ def test_a_rarely_stale_cache_is_one_incident(seed):
     assert rig.run(12 * HOUR) and rig.pages == 1
 
 
-def test_each_corrupt_rank_and_tier_needs_sound_reads_of_its_own():
+def test_each_corrupt_rank_and_tier_needs_correct_reads_of_its_own():
     places = (Source.DEVICE, Source.HOST), (1, 2)
     before = Corruption(Fault.CACHE, "Earlier.", -math.inf, tiers=places[0], dp_ranks=places[1])
 

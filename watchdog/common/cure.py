@@ -1,14 +1,16 @@
-"""Decides when a fault that hits a share of the work is shown to be gone. The time is passed in."""
+"""Decides when a fault that hits a share of the work has ended. The time is passed in."""
 
 import math
 
-from .statistics import exceeds, interval
+from .rate import Rate
+from .statistics import interval
 
-_FLUKE = 1e-6
-"""The chance that a fault which goes on looks as sound as ends it. It gets many such chances."""
+_FALSE_CURE = 1e-6
+"""The chance of ending a fault that goes on. It is small because the test is repeated so often."""
 _REMEMBERED_BAD = 30
+"""The fault's share is estimated from about this many of its latest bad cases."""
 _MOST_CREDIT = 10.0
-"""This many bad ones beyond the calm share are the fault again, however long it has been away."""
+"""This many bad cases beyond the calm share end a lull, however long it has lasted."""
 _IDLE_AFTER = 10.0
 _RELAPSE_WITHIN, _LONGEST_LULL = 900.0, 1800.0
 
@@ -22,43 +24,50 @@ class Cure:
     """
 
     def __init__(self) -> None:
-        self.bad = self.total = 0
-        """The counts of the present lull."""
+        self.lull = Rate()
         self._fault = (0.0, 0.0)
-        self._credit = self._lull = self._longest_lull = self._lull_began = 0.0
-        self._added_at = self._shown_at = -math.inf
+        """The bad and total counts from before the lull, scaled down to `_REMEMBERED_BAD`."""
+        self._credit = 0.0
+        """How many more bad cases the lull can take."""
+        self._lull_seconds = self._longest_lull = self._lull_began = 0.0
+        self._added_at = self._ended_at = -math.inf
 
-    def begin(self, now: float, bad: int, total: int) -> None:
+    def begin(self, now: float, fault: Rate) -> None:
         """A fault has been found in these counts."""
-        is_relapse = now - self._shown_at < _RELAPSE_WITHIN
-        self._longest_lull = max(self._longest_lull, self._lull) if is_relapse else 0.0
-        self._shown_at = -math.inf
-        self._restart(now, bad, max(bad, total))
+        is_relapse = now - self._ended_at < _RELAPSE_WITHIN
+        self._longest_lull = max(self._longest_lull, self._lull_seconds) if is_relapse else 0.0
+        self._ended_at = -math.inf
+        self._begin_lull(now, fault.bad, fault.total)
 
-    def add(self, now: float, bad: int, total: int, calm: float) -> None:
-        if not total:
+    def add(self, now: float, work: Rate, calm: float) -> None:
+        if not work.total:
             return
-        self._lull += min(now - self._added_at, _IDLE_AFTER) if self._added_at > -math.inf else 0
+        if self._added_at > -math.inf:
+            self._lull_seconds += min(now - self._added_at, _IDLE_AFTER)
         self._added_at = now
-        self.bad, self.total = self.bad + bad, self.total + total
-        self._credit = min(self._credit + calm * total - bad, _MOST_CREDIT)
+        self.lull += work
+        self._credit = min(self._credit + calm * work.total - work.bad, _MOST_CREDIT)
         if self._credit < 0:
-            self._longest_lull = max(self._longest_lull, self._lull)
-            self._restart(now, self._fault[0] + self.bad, self._fault[1] + self.total)
+            self._longest_lull = max(self._longest_lull, self._lull_seconds)
+            self._begin_lull(now, self._fault[0] + self.lull.bad, self._fault[1] + self.lull.total)
 
-    def is_shown(self, now: float, threshold: float, hold: float) -> bool:
-        """The fault's share is taken to be `threshold`, unless it is surely more."""
-        if now - self._lull_began < hold or self._lull < 2 * min(self._longest_lull, _LONGEST_LULL):
+    def try_to_end(self, now: float, threshold: float, hold: float) -> bool:
+        """End the fault if a lull of at least `hold` seconds shows that it is gone.
+
+        The fault's share is taken to be `threshold`, unless it is surely more.
+        """
+        too_short = self._lull_seconds < 2 * min(self._longest_lull, _LONGEST_LULL)
+        if too_short or now - self._lull_began < hold:
             return False
-        surely, _ = interval(round(self._fault[0]), round(self._fault[1]), 0.99)
-        sound_share = 1 - max(surely, threshold)
-        return exceeds(self.total - self.bad, self.total, sound_share, 1 - 2 * _FLUKE)
+        at_least, _ = interval(round(self._fault[0]), round(self._fault[1]), 0.99)
+        clean = Rate(self.lull.total - self.lull.bad, self.lull.total)
+        if not clean.exceeds(1 - max(at_least, threshold), 1 - 2 * _FALSE_CURE):
+            return False
+        self._ended_at = now
+        return True
 
-    def end(self, now: float) -> None:
-        self._shown_at = now
-
-    def _restart(self, now: float, bad: float, total: float) -> None:
+    def _begin_lull(self, now: float, bad: float, total: float) -> None:
         weight = min(1.0, _REMEMBERED_BAD / max(bad, 1))
         self._fault = bad * weight, total * weight
-        self.bad = self.total = 0
-        self._credit, self._lull, self._lull_began = 0.0, 0.0, now
+        self.lull = Rate()
+        self._credit, self._lull_seconds, self._lull_began = 0.0, 0.0, now

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from .rate import Rate
 
+BUCKETS = 300
+
 
 @dataclass(slots=True)
 class TimeBucket:
@@ -19,7 +21,7 @@ class TimeBucket:
 class Window:
     """Counts what was bad in the last `seconds`, to within one bucket. Adding takes fixed time."""
 
-    def __init__(self, seconds: float, buckets: int = 300) -> None:
+    def __init__(self, seconds: float, buckets: int = BUCKETS) -> None:
         self.seconds = seconds
         self._size = buckets
         self._buckets: deque[TimeBucket] = deque(maxlen=buckets + 1)

@@ -43,11 +43,11 @@ def describe_probes(tallies: Mapping[str, ReadCounts], why_none: str | None) -> 
     if not cached + uncached:
         return f"No probe could check the cache. {why_none or ''}".strip()
     if not cached:
-        return f"{uncached} uncached probes were sound, and none was read from the cache."
+        return f"{uncached} uncached probes were correct, and none was read from the cache."
     # Each engine has a cache of its own, so the one that was read least sets the bound.
     fewest = min(tally.cached for tally in tallies.values() if tally.total)
-    sound = f"Probes found no fault in {cached} cached and {uncached} uncached reads"
+    no_fault = f"Probes found no fault in {cached} cached and {uncached} uncached reads"
     if not fewest:
-        return f"{sound}, but did not reach every engine's cache."
+        return f"{no_fault}, but did not reach every engine's cache."
     missed = 1 - _DOUBT ** (1 / fewest)
-    return f"{sound}, though they could miss one that hits under {missed:.0%} of reads."
+    return f"{no_fault}, though they could miss one that hits under {missed:.0%} of reads."

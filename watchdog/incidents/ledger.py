@@ -6,7 +6,9 @@ import time
 from collections.abc import Callable, Iterable
 from itertools import product
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import structlog
 from msgspec.structs import replace
 from prometheus_client import CollectorRegistry
@@ -18,7 +20,7 @@ from ..paging.pager import Pager
 from ..paging.settings import PagingSettings
 from ..store.records import Event, Figures, Incident, IncidentKind, new_id
 from ..store.writer import StoreWriter
-from .remedies import action_of, with_step
+from .condition import ConditionSource, EngineCondition
 
 MAX_RECENT = 200
 MAX_EVENTS = 100
@@ -63,6 +65,8 @@ class Ledger:
             for family in self._open_now, self._opened, self._pages_now, self._pages:
                 family.labels(*labels)
         self._updated_at: dict[str, float] = {}
+        self._conditions: dict[str, EngineCondition[Any] | None] = {}
+        """What the source of each open incident said last."""
 
     def recent(self) -> list[Incident]:
         """Newest first."""
@@ -79,6 +83,9 @@ class Ledger:
             and engine in (None, incident.engine)
             and (not kinds or incident.kind in kinds)
         ]
+
+    def open_incident(self, engine: str, *kinds: IncidentKind) -> Incident | None:
+        return next(iter(self.unresolved(engine, *kinds)), None)
 
     def sharing(self, incident: Incident) -> list[Incident]:
         """The incidents of the same fault, oldest first, this one among them."""
@@ -103,6 +110,52 @@ class Ledger:
             self.pager.send(page, [name])
         self.announce_all()
 
+    def hand_over(self, source: ConditionSource[Any]) -> None:
+        """Give a source the condition that the previous process left open, if it left one."""
+        if (incident := self.open_incident(source.engine, source.kind)) is None:
+            return
+        try:
+            earlier = EngineCondition(
+                code=incident.reason_code,
+                reason=incident.reason,
+                figures=msgspec.convert(incident.figures, source.figures_type),
+                began_at=time.monotonic() - max(0.0, time.time() - incident.began_at),
+                diagnosis=incident.diagnosis,
+                suspect=incident.suspect,
+            )
+            source.resume(earlier)
+        except (ValueError, TypeError):
+            self.resolve(incident, "Its stored figures cannot be read, so the fault may remain.")
+        else:
+            self._conditions[incident.id] = source.current()
+
+    def reconcile(self, source: ConditionSource[Any]) -> None:
+        """Open, restate or resolve the source's incident, so that it says what the source does."""
+        found, incident = source.current(), self.open_incident(source.engine, source.kind)
+        if found is None:
+            if incident:
+                self.resolve(incident, source.resolution())
+        elif incident is None:
+            incident = self.open(
+                source.kind,
+                source.engine,
+                headline=found.headline,
+                reason=found.reason,
+                details=found.details,
+                reason_code=found.code,
+                action=source.action,
+                figures=msgspec.to_builtins(found.figures),
+                lasted=max(0.0, time.monotonic() - found.began_at),
+                joins=source.same_fault(),
+            )
+            self._conditions[incident.id] = found
+        elif found != (before := self._conditions.get(incident.id)):
+            self._restate(incident, found)
+            if not before or (before.code, before.update_key) != (found.code, found.update_key):
+                if not before or before.reason != found.reason:
+                    self.note(incident, "state", incident.summary)
+                self.update(incident)
+
     def open(
         self,
         kind: IncidentKind,
@@ -114,7 +167,7 @@ class Ledger:
         action: str,
         figures: Figures,
         lasted: float = 0.0,
-        advice: str = "",
+        details: str = "",
         joins: Incident | None = None,
     ) -> Incident:
         """Open an incident. It is paged after `ACTION_WAIT`, or sooner by a call to `announce`.
@@ -127,10 +180,10 @@ class Ledger:
             kind=kind,
             engine=engine,
             severity=self.pager.settings.severities[kind],
-            summary=self._as_sentence(f"{headline}: {reason} {advice}"),
-            reason=self._as_sentence(reason),
+            summary=self.as_sentence(f"{headline}: {reason} {details}"),
+            reason=self.as_sentence(reason),
             reason_code=reason_code,
-            action=self._as_sentence(action),
+            action=self.as_sentence(action),
             figures=figures,
             began_at=now - lasted,
             opened_at=now,
@@ -166,7 +219,7 @@ class Ledger:
             self.announce(incident)
 
     def update(self, incident: Incident) -> None:
-        """Tell those who have its page what it says now. News that comes together goes together."""
+        """Send its page again to the receivers that have it. Close changes share one update."""
         for each in self.sharing(incident):
             if each.receivers and not each.update_due and each.updates < MAX_UPDATES:
                 each.update_due = True
@@ -175,8 +228,9 @@ class Ledger:
 
     def resolve(self, incident: Incident, resolution: str) -> None:
         self.announce(incident)
+        self._conditions.pop(incident.id, None)
         incident.resolved_at = max(time.time(), incident.opened_at)
-        incident.resolution = self._as_sentence(resolution)
+        incident.resolution = self.as_sentence(resolution)
         self._open_now.labels(incident.engine, incident.kind).dec()
         self.note(incident, "resolved", resolution)
         _log.info("incident resolved", id=incident.id, summary=incident.resolution)
@@ -188,41 +242,40 @@ class Ledger:
         for each in sharing:
             self.pager.send(self._page(each), each.receivers or ())
 
-    def restate(self, incident: Incident, headline: str, reason: str, *known: str) -> None:
-        incident.summary = self._as_sentence(" ".join([f"{headline}:", reason, *known]))
-        incident.reason = self._as_sentence(reason)
-        self._writer.keep_incident(incident)
-
     def add_to_summary(self, incident: Incident, text: str) -> None:
         """The text is never cut off, and those who have the page are told."""
-        text = self._as_sentence(text)
+        text = self.as_sentence(text)
         incident.summary = f"{one_line(incident.summary, max(MAX_TEXT - len(text) - 1, 80))} {text}"
         self.note(incident, "diagnosis", text)
         self.update(incident)
 
     def set_action(self, incident: Incident, action: str) -> None:
-        incident.action = self._as_sentence(action)
+        incident.action = self.as_sentence(action)
         self._writer.keep_incident(incident)
 
-    def add_step(self, incident: Incident, kind: str, text: str) -> None:
-        """Add to the action of a spike or a corruption, and update its page."""
-        before, step = incident.action, Event(time.time(), str(kind), self._as_sentence(text))
-        incident.remedies = with_step(incident.remedies, step)
-        self.set_action(incident, action_of(incident.remedies))
-        if incident.action != before:
-            self.update(incident)
-
     def note(self, incident: Incident, kind: str, text: str) -> None:
-        incident.timeline.append(Event(time.time(), kind, self._as_sentence(text)))
+        incident.timeline.append(Event(time.time(), kind, self.as_sentence(text)))
         if len(incident.timeline) > MAX_EVENTS:
             # Drop from the middle, since the first and the latest events matter most.
             del incident.timeline[MAX_EVENTS // 2]
         self._writer.keep_incident(incident)
 
+    def as_sentence(self, text: str) -> str:
+        line = one_line(self._mask(text), MAX_TEXT)
+        return line if line.endswith((".", "…", "!", "?")) else f"{line}."
+
     def store_again(self) -> None:
         for incident in self._recent.values():
             self._writer.keep_incident(incident)
         self.pager.store_again()
+
+    def _restate(self, incident: Incident, found: EngineCondition[Any]) -> None:
+        self._conditions[incident.id] = found
+        incident.summary = self.as_sentence(f"{found.headline}: {found.reason} {found.details}")
+        incident.reason, incident.reason_code = self.as_sentence(found.reason), found.code
+        incident.figures = msgspec.to_builtins(found.figures)
+        incident.diagnosis, incident.suspect = found.diagnosis, found.suspect
+        self._writer.keep_incident(incident)
 
     def _leads(self, incident: Incident) -> bool:
         return self.sharing(incident)[0] is incident
@@ -264,7 +317,3 @@ class Ledger:
 
     def _page(self, incident: Incident) -> Page:
         return page_for(incident, self.sharing(incident), self.pager.settings, self.state_dir)
-
-    def _as_sentence(self, text: str) -> str:
-        line = one_line(self._mask(text), MAX_TEXT)
-        return line if line.endswith((".", "…", "!", "?")) else f"{line}."

@@ -6,7 +6,6 @@ import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from ..checks.cache.interfaces import Probes
 from ..checks.health.assessment import Assessment
 from ..checks.pace.detector import Detector
 from ..checks.rates.settings import SpikeSettings
+from ..checks.rates.spikes import SpikeDetector, TrafficKind
 from ..common.culprits import Culprit
 from ..common.errors import UserError
 from ..common.masking import mask, mask_value, one_line
@@ -27,26 +27,30 @@ from ..inspection.judge.blame import engine_fault
 from ..inspection.judge.judgement import Judgement
 from ..paging.page import Page
 from ..paging.settings import PagingSettings
-from ..recovery.interfaces import EventKind, RecoveryEvent
+from ..recovery.interfaces import RecoveryEvent
 from ..store import clients, database
 from ..store.epochs import LaunchRecord
 from ..store.reader import Store
 from ..store.recorder import Recorder
-from ..store.records import Incident, IncidentKind
+from ..store.records import Incident
 from ..store.settings import CaptureSettings
 from ..store.writer import StoreWriter
+from ..wire.cache_use import CacheReporting, CacheUse
+from ..wire.deltas import Usage
 from .captures import capture_of, client_name, row_of
-from .corruptions import CorruptionTracker
+from .condition import ConditionSource
+from .corruptions import CorruptionSource
 from .culprits import name_culprit
-from .degradations import DegradationTracker
+from .degradations import DegradationSource
 from .diagnosis import Splitter
-from .earlier_responses import EarlierResponses
 from .joining import Joining
 from .ledger import MAX_RECENT, Ledger
 from .outages import OutageTracker
-from .remedies import REMEDY_EVENTS, STEP_EVENTS
-from .spike_tracker import JUDGE_INTERVAL, DiagnosisSources, SpikeTracker
+from .quality import RecentQuality
+from .remedies import REMEDY_EVENTS, note_recovery
+from .spikes import DiagnosisSources, SpikeSource
 
+JUDGE_INTERVAL = 0.5
 MAX_EVIDENCE = 8
 _MAX_REQUEST_ID = 100
 _REPAIRS = "Repair mode fixes what it can."
@@ -97,37 +101,36 @@ class IncidentService:
             "requests",
         )
         self._outages = {name: OutageTracker(name, self.ledger) for name in upstreams}
-        self._corruptions: dict[str, CorruptionTracker] = {}
-        self._degradations: dict[str, DegradationTracker] = {}
         self._joining = Joining(self.ledger, behind)
         self._probes: dict[str, Probes] = {}
         self._flags: dict[str, Mapping[str, Any]] = {}
-        self._counts_cached: dict[str, set[str]] = {name: set() for name in upstreams}
-        """The APIs in which each engine has given a count of cached tokens since it started."""
-        self._began_at = time.time()
-        self._earlier = dict.fromkeys(upstreams, EarlierResponses())
-        sources = DiagnosisSources(self._split, self._probes, self._flags)
+        self._cache_reporting = {name: CacheReporting() for name in upstreams}
+        self._quality = {name: RecentQuality(options.spikes.window) for name in upstreams}
+        sources = DiagnosisSources(self._split, self._probes, self._flags_serving)
         self._spikes = {
-            name: SpikeTracker(name, options.spikes, self.ledger, self._joining, sources)
+            name: SpikeSource(
+                name, SpikeDetector(options.spikes), self.ledger, self._joining, sources
+            )
             for name in upstreams
         }
+        self._sources: list[ConditionSource[Any]] = []
+        """All but the spikes."""
         for name in upstreams:
-            for requests in ("all", "tools"):
-                self._bad_share.labels(name, requests)
+            self._show_bad_share(name)
+        self.reconfigure(options)
         self._watch_engines()
 
     def watch_probes(self, engine: str, probes: Probes) -> None:
         """Call it for each engine before `start`."""
         self._probes[engine] = probes
-        self._corruptions[engine] = CorruptionTracker(engine, probes, self.ledger, self._joining)
+        self._sources.append(CorruptionSource(engine, probes, self._joining))
 
     def watch_pace(self, engine: str, detector: Detector) -> None:
         """Call it for each engine before `start`."""
-        tracker = DegradationTracker(engine, detector, self.ledger, self._joining)
-        self._degradations[engine] = tracker
+        self._sources.append(DegradationSource(engine, detector, self._joining))
 
     def place(self, behind: Mapping[str, Sequence[str]], *, all_known: bool) -> None:
-        """Follow the roles that the engines tell. Epochs wait for all, or each would begin one."""
+        """Epochs are told only once every role is known, or each new role would begin an epoch."""
         self._joining.behind = behind
         if all_known and behind != self._behind:
             self._behind = behind
@@ -136,8 +139,10 @@ class IncidentService:
     def reconfigure(self, options: IncidentOptions) -> None:
         self._options, self._recorder.settings = options, options.captures
         self.ledger.pager.reconfigure(options.paging)
-        for tracker in self._spikes.values():
-            tracker.detector.reconfigure(options.spikes)
+        for name, spikes in self._spikes.items():
+            spikes.detector.reconfigure(options.spikes)
+            spikes.action = _REPAIRS if options.repairs else _OBSERVES
+            self._quality[name].resize(options.spikes.window)
 
     async def start(self) -> None:
         """Load the incidents and undelivered pages that the previous process left."""
@@ -148,7 +153,6 @@ class IncidentService:
             )
         try:
             incidents, outbox = await asyncio.to_thread(self._load)
-            self._earlier = await asyncio.to_thread(self._load_responses)
         except database.NewerStoreError:
             raise
         except (UserError, msgspec.MsgspecError) as error:
@@ -158,12 +162,8 @@ class IncidentService:
         for incident in self.ledger.unresolved():
             if incident.engine not in self._spikes:
                 self.ledger.resolve(incident, f"Engine {incident.engine} is no longer watched.")
-            elif incident.kind is IncidentKind.LEAK_SPIKE:
-                self._spikes[incident.engine].resume(incident)
-            elif incident.kind is IncidentKind.CORRUPTION:
-                self._corruptions[incident.engine].resume(incident)
-            elif incident.kind is IncidentKind.DEGRADED:
-                self._degradations[incident.engine].resume(incident)
+        for source in (*self._sources, *self._spikes.values()):
+            self.ledger.hand_over(source)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -171,12 +171,13 @@ class IncidentService:
                 group.create_task(work)
             while True:
                 await asyncio.sleep(JUDGE_INTERVAL)
-                for tracker in self._corruptions.values():
-                    tracker.poll()
-                for degradation in self._degradations.values():
-                    degradation.poll()
-                for name in self._spikes:
-                    self._judge_spike(name, group)
+                for source in self._sources:
+                    self.ledger.reconcile(source)
+                # Spikes come last, so that a corruption found at the same time leads the page.
+                for name, spikes in self._spikes.items():
+                    spikes.judge(group)
+                    self.ledger.reconcile(spikes)
+                    self._show_bad_share(name)
 
     async def finish(self) -> None:
         """Call it while `run` still runs, so that the last pages go out."""
@@ -203,15 +204,12 @@ class IncidentService:
             outages.on_recovery(event)
             if was_out or outages.incidents:
                 return  # It concerns the outage, and not a spike that is also open.
-        for incident in self._concerned_by(event):
-            self.ledger.note(incident, "recovery", f"{event.summary} {event.output}")
-            if event.kind in STEP_EVENTS:
-                self.ledger.add_step(incident, event.kind, event.summary)
+        note_recovery(self.ledger, self._joining, event)
 
     def on_engine_start(self, engine: str, version: str | None, arguments: dict[str, Any]) -> None:
         self._flags[engine] = arguments
         for name in self._joining.served_by(engine):
-            self._counts_cached[name].clear()
+            self._cache_reporting[name] = CacheReporting()
         self._recorder.add_launch(
             engine, LaunchRecord(time.time(), version, mask_value(arguments, self._options.secrets))
         )
@@ -229,19 +227,16 @@ class IncidentService:
         name = client_name(judgement, meta, self._options.captures.client_header)
         client = clients.client_hash(self._client_key, name)
         row = row_of(engine, judgement, meta, time.time(), client)
-        if row.cached_tokens is not None:
-            self._counts_cached[engine].add(row.api)
-        elif row.prompt_tokens and row.api in self._counts_cached[engine]:
-            row = row._replace(cached_tokens=0)  # Some releases leave out a count of zero.
-        fault = engine_fault(judgement) if row.cause else None
-        has_calls = not row.cause and any(choice.output.calls for choice in judgement.choices)
+        if (use := self.cache_use(engine, meta.api, judgement.usage)) is not CacheUse.HIT:
+            row = row._replace(cached_tokens=0 if use is CacheUse.MISS else None)
+        now, fault = time.monotonic(), engine_fault(judgement) if row.cause else None
+        self._quality[engine].add(now, is_bad=judgement.bad, has_tools=row.tools > 0)
         self._spikes[engine].detector.add(
-            time.monotonic(),
-            row.tools > 0,
-            (fault.verdict.value, fault.cause.value) if fault else None,
-            has_calls,
+            now,
+            TrafficKind(row.tools > 0, row.dp_rank),
+            fault.cause.value if fault else None,
+            has_calls=not row.cause and any(choice.output.calls for choice in judgement.choices),
             excused=bool(row.cause and not fault),
-            dp_rank=row.dp_rank,
         )
         self._recorder.add_row(row)
         if row.cause:
@@ -252,6 +247,10 @@ class IncidentService:
             )
             held = sum(len(piece) for each in meta.openings if each for piece in each.pieces)
             self._recorder.add_capture(len(request) + held, make, request, secrets)
+
+    def cache_use(self, engine: str, api: str, usage: Usage) -> CacheUse:
+        has_flag = all(flags.get("enable_cache_report") for flags in self._flags_serving(engine))
+        return self._cache_reporting[engine].read(api, usage, has_flag=has_flag)
 
     def on_culprit(self, engine: str, culprit: Culprit) -> None:
         request_id = one_line(self._mask(culprit.request.request_id), _MAX_REQUEST_ID)
@@ -286,43 +285,22 @@ class IncidentService:
         }
 
     def quality(self, engine: str) -> dict[str, Any]:
-        detector = self._spikes[engine].detector
-        window, earlier = self._options.spikes.window, self._earlier[engine]
-        since = time.time() - window
-        before, with_tools = earlier.since(since), earlier.since(since, tools_only=True)
-        return {
-            "window": window,
-            "responses": detector.all.total + before.total,
-            "bad": detector.all.bad + detector.all.excused + before.bad,
-            "tool_responses": detector.tools.total + with_tools.total,
-            "tool_bad": detector.tools.bad + detector.tools.excused + with_tools.bad,
-            "spiking": detector.firing,
-        }
+        return {**self._quality[engine].status(time.monotonic()), "spiking": self.spiking(engine)}
 
-    def _judge_spike(self, engine: str, group: asyncio.TaskGroup) -> None:
-        tracker = self._spikes[engine]
-        tracker.judge(group, _REPAIRS if self._options.repairs else _OBSERVES)
-        self._bad_share.labels(engine, "all").set(tracker.detector.all.share)
-        self._bad_share.labels(engine, "tools").set(tracker.detector.tools.share)
+    def _show_bad_share(self, engine: str) -> None:
+        detector, now = self._spikes[engine].detector, time.monotonic()
+        for requests, alarm in ("all", detector.all), ("tools", detector.tools):
+            self._bad_share.labels(engine, requests).set(alarm.window.rate(now).share)
 
     async def _split(self, engine: str, since: float) -> Mapping[str, Any]:
         async with self._one_split:  # Spikes on many engines must not take all the threads.
             await asyncio.shield(self._recorder.flush())
             return await asyncio.to_thread(self._splitter, engine, since)
 
-    def _concerned_by(self, event: RecoveryEvent) -> list[Incident]:
-        """The spikes and corruptions that an event is about."""
-        kinds = IncidentKind.LEAK_SPIKE, IncidentKind.CORRUPTION
-        own = self.ledger.unresolved(event.engine, *kinds)
-        if own or event.kind not in REMEDY_EVENTS:
-            return own
-        # A remedy may be applied at the router for a fault behind it, or the other way round.
-        near = (*self._joining.serving(event.engine), *self._joining.served_by(event.engine))
-        if found := self._joining.open_on(near, *kinds):
-            return found
-        # A remedy outlasts its incident, whose report should still say how it ended.
-        treated = (each for each in self.ledger.recent() if each.remedies and each.engine in near)
-        return [] if event.kind is EventKind.REMEDY_APPLIED else list(islice(treated, 1))
+    def _flags_serving(self, engine: str) -> tuple[Mapping[str, Any], ...]:
+        """The engine's flags, or for a router those of each engine behind it."""
+        own, *behind = self._joining.serving(engine)
+        return tuple(self._flags.get(name, {}) for name in behind or [own])
 
     def _keep_evidence(self, incident: Incident, slot: int, assessment: Assessment) -> None:
         details = mask_value(assessment.as_json(), self._options.secrets)
@@ -340,16 +318,10 @@ class IncidentService:
         for name in sorted(self._upstreams, key=lambda name: name in self._behind):
             self._recorder.watch(name, self._upstreams[name], self._behind.get(name, ()))
 
-    def _load_responses(self) -> dict[str, EarlierResponses]:
-        window = self._options.spikes.window
-        with Store.open(self._state_dir) as store:
-            return {
-                name: EarlierResponses.read(store, name, window, self._began_at)
-                for name in self._upstreams
-            }
-
     def _load(self) -> tuple[list[Incident], list[tuple[str, Page]]]:
         with Store.open(self._state_dir) as store:
+            for name, quality in self._quality.items():
+                quality.load(store, name)
             found = [*store.incidents(MAX_RECENT), *store.incidents(only_open=True)]
             joined = {each.joined for each in found if each.joined and each.resolved_at is None}
             found += filter(None, map(store.incident, joined))

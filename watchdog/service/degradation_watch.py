@@ -13,8 +13,8 @@ from ..checks.health.monitor import Monitor
 from ..checks.pace.detector import STREAMS, Detector
 from ..checks.pace.pace import BatchLoad, PaceSample
 from ..checks.pace.settings import DegradedSettings
-from ..checks.rates.failures import Count
 from ..common.metrics import Families
+from ..common.rate import Rate
 from ..common.traffic import Traffic
 from ..engine.loads import MAX_RANKS
 from ..relay.backends.backend import Backend
@@ -27,7 +27,8 @@ _SMALL_PROMPTS = 4096
 _SMALL_CONTEXT = 1024
 """The same in tokens."""
 _ABORTING_CALLS = ("/abort_request", "/pause")
-_NO_EXCUSE = (HealthReason.QUEUE_FULL, HealthReason.TOOL_CALL, HealthReason.LONG_PREFILL)
+_ORDINARY_WORK = (HealthReason.QUEUE_FULL, HealthReason.TOOL_CALL, HealthReason.LONG_PREFILL)
+"""An engine that is busy for these reasons should still decode at its usual pace."""
 
 
 class DegradationMetrics:
@@ -66,7 +67,7 @@ class DegradationWatch:
 
     def status(self) -> dict[str, object] | None:
         found = self.detector.degradation
-        return {"reason_code": found.symptom, "summary": found.summary.strip()} if found else None
+        return {"reason_code": found.symptom, "summary": found.summary} if found else None
 
     async def run(self) -> None:
         while True:
@@ -81,13 +82,13 @@ class DegradationWatch:
 
     def _sample(self, now: float) -> None:
         assessment, traffic = self._monitor.assessment, self._backend.traffic()
-        failed, aborted, sound = self._backend.take_outcomes()
+        failed, aborted, succeeded = self._backend.take_outcomes()
         if not assessment.ready or self._partner_is_out():
             self.detector.note_outage()
-        elif assessment.state is not State.BUSY or assessment.reason in _NO_EXCUSE:
+        elif assessment.state is not State.BUSY or assessment.reason in _ORDINARY_WORK:
             if not _aborted_on_purpose(traffic, self._sampled_at - _INTERVAL):
                 failed += aborted
-            self.detector.add_requests(Count(now, failed, failed + sound))
+            self.detector.add_requests(now, Rate(failed, failed + succeeded))
             self._sample_ranks()
             self._sample_streams(traffic, now)
             return

@@ -5,7 +5,7 @@ import pytest
 from sglang_watchdog.checks.pace.detector import STREAMS, Detector
 from sglang_watchdog.checks.pace.pace import BatchLoad, PaceSample
 from sglang_watchdog.checks.pace.settings import DegradedSettings
-from sglang_watchdog.checks.rates.failures import Count
+from sglang_watchdog.common.rate import Rate
 from sglang_watchdog.wire.endings import reports_failure, sheds_load
 
 LOAD = BatchLoad(8, 8000)
@@ -21,7 +21,7 @@ class Engine:
         for _ in range(seconds // 2):
             self.now += 2
             failed = sum(self.random.random() < failing for _ in range(2 * rate))
-            self.detector.add_requests(Count(self.now, failed, 2 * rate))
+            self.detector.add_requests(self.now, Rate(failed, 2 * rate))
             for series, step in (steps or {}).items():
                 noisy = step * self.random.lognormvariate(0, 0.2)
                 self.detector.add_sample(series, PaceSample(self.now, load, noisy))
@@ -43,7 +43,7 @@ def test_a_fifth_failing_opens_within_a_minute_once_and_resolves(seed):
 def test_one_failed_batch_among_stray_errors_is_no_state_of_the_engine():
     engine = Engine()
     for failed in 1, 80, 1:
-        engine.detector.add_requests(Count(engine.now, failed, failed))
+        engine.detector.add_requests(engine.now, Rate(failed, failed))
         engine.run(20, rate=5)
     assert engine.opened == 0
 

@@ -3,9 +3,10 @@ import random
 import pytest
 
 from sglang_watchdog.checks.rates.settings import SpikeSettings
-from sglang_watchdog.checks.rates.spikes import SpikeDetector
+from sglang_watchdog.checks.rates.spikes import SpikeDetector, TrafficKind
 
-FAULT = ("leak", "unparsed_call")
+FAULT = "unparsed_call"
+TOOLS, PLAIN = TrafficKind(has_tools=True), TrafficKind()
 
 
 def play(detector, share, seconds, *, start=0, per_second=10, seed=0, plain=0):
@@ -13,10 +14,12 @@ def play(detector, share, seconds, *, start=0, per_second=10, seed=0, plain=0):
     dice, fired = random.Random(seed), []
     for second in range(start, start + seconds):
         for _ in range(per_second):
-            detector.add(second, True, FAULT if dice.random() < share else None)
+            detector.add(second, TOOLS, FAULT if dice.random() < share else None)
         for _ in range(plain):
-            detector.add(second, False, None)
-        fired += [second] if detector.judge(second) else []
+            detector.add(second, PLAIN, None)
+        was_open = detector.spike is not None
+        detector.judge(second)
+        fired += [second] if detector.spike and not was_open else []
     return fired
 
 
@@ -50,6 +53,6 @@ def test_a_spike_that_began_with_tools_follows_the_faults_of_other_requests_too(
     play(detector, 1, 1)
     assert detector.spike.tools_only
     for _ in range(300):
-        detector.add(1, False, ("degenerate", "flood"))
-    assert detector.spike.faults == {FAULT: 10, ("degenerate", "flood"): 300}
+        detector.add(1, PLAIN, "flood")
+    assert detector.spike.causes == {FAULT: 10, "flood": 300}
     assert (detector.spike.tools_only, detector.spike.total) == (False, 310)

@@ -5,13 +5,23 @@ from collections.abc import Collection
 from enum import StrEnum
 from typing import NamedTuple
 
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ...common.cure import Cure
 from ...common.durations import describe_duration
-from ..rates.failures import Count, Failures
+from ...common.rate import Rate
+from ..rates.alarm import CALM, AlarmLimits, RateAlarm
 from .pace import BatchLoad, Pace, PaceSample, Slow
 from .settings import DegradedSettings
 
 STREAMS = -1
 """Stands for the relay's streams where a DP rank's number is expected."""
+_FAILURE_WINDOW, _METRIC_WINDOW = 300.0, 60.0
+_MIN_FAILURE_SPAN = 10.0
+"""One bad batch fails many requests at once. Only failures that go on are a state of the engine."""
+_RESOLVE_TIME, _RESOLVE_REQUESTS = 30.0, 50
+_MAX_NAMED_RANKS = 64
 
 
 class Symptom(StrEnum):
@@ -19,19 +29,37 @@ class Symptom(StrEnum):
     SLOW = "slow"
 
 
+class DegradedFigures(Struct, frozen=True, omit_defaults=True):
+    """They are stored with the incident, and another process resumes from them."""
+
+    failed: int = 0
+    requests: int = 0
+    gap_seconds: float = 0.0
+    usual_gap_seconds: float = 0.0
+    load: str = ""
+    """The `BatchLoad` at which the gaps were measured. Lists are joined by commas."""
+    slow_dp_ranks: str = ""
+    """Set only while other ranks keep their pace."""
+    series: int | None = None
+    """The rank, or `STREAMS`, that the gaps are from."""
+    slow_series: str = ""
+    """Those that must be seen at their usual pace again."""
+    model: str = ""
+
+
 class Degradation(NamedTuple):
     symptom: Symptom
     summary: str
     began_at: float
-    figures: dict[str, str | int | float | bool]
+    figures: DegradedFigures
 
 
 class Detector:
     def __init__(self, settings: DegradedSettings) -> None:
         self.settings = settings
-        self.resolution = ""
+        self.resolution = "it has not been seen since the watchdog started"
         """A clause on why the last degradation ended."""
-        self._failures = Failures()
+        self._failures, self._failures_cure = RateAlarm(_FAILURE_WINDOW), Cure()
         self._paces: defaultdict[int, Pace] = defaultdict(Pace)
         self._found: dict[Symptom, Degradation] = {}
         self._model = ""
@@ -40,38 +68,42 @@ class Detector:
     @property
     def degradation(self) -> Degradation | None:
         """Both symptoms as one, led by the errors."""
-        found = [self._found[symptom] for symptom in Symptom if symptom in self._found]
-        if len(found) < 2:
-            return next(iter(found), None)
-        errors, slow = found
-        summary, began_at = f"{errors.summary} {slow.summary}", min(f.began_at for f in found)
-        return Degradation(errors.symptom, summary, began_at, errors.figures | slow.figures)
+        errors, slow = self._found.get(Symptom.ERRORS), self._found.get(Symptom.SLOW)
+        if not (errors and slow):
+            return errors or slow
+        return Degradation(
+            errors.symptom,
+            f"{errors.summary} {slow.summary}".strip(),
+            min(errors.began_at, slow.began_at),
+            replace(slow.figures, failed=errors.figures.failed, requests=errors.figures.requests),
+        )
 
     def failed_share(self, now: float) -> float:
-        return self._failures.share(now)
+        return self._failures.window.rate(now, since=now - _METRIC_WINDOW).share
 
     def slowdown(self, now: float) -> float:
         return max(filter(None, (pace.ratio(now) for pace in self._paces.values())), default=1.0)
 
-    def add_requests(self, count: Count) -> None:
-        self._failures.add(count, self.settings.failed_share)
+    def add_requests(self, now: float, failed: Rate) -> None:
+        self._failures.add(now, failed.bad, failed.total)
+        self._failures_cure.add(now, failed, CALM * self.settings.failed_share)
 
     def add_sample(self, series: int, sample: PaceSample) -> None:
         self._paces[series].add(sample, self.settings.slowdown)
 
     def note_outage(self) -> None:
         """An outage has its own incident, which explains what led up to it too."""
-        self._failures.clear()
+        self._failures.window.clear()
         for pace in self._paces.values():
             pace.clear_recent()
 
     def forget_record(self) -> None:
-        """Other flags may rightly have another pace."""
+        """Call it when the engine's flags change, since its usual pace may change with them."""
         for pace in self._paces.values():
             pace.forget_record()
 
     def note_engine(self, model: str, dp_ranks: Collection[int]) -> None:
-        """A model or a rank that no longer runs cannot be seen to work."""
+        """A slowdown ends with its model or its rank, since nothing could show its cure then."""
         kept = (STREAMS, *dp_ranks) if self._model in ("", model) else ()
         self._model = model
         gone = [self._paces.pop(series) for series in list(self._paces) if series not in kept]
@@ -81,20 +113,18 @@ class Detector:
     def resume(self, earlier: Degradation, now: float) -> None:
         """Take over what an earlier process found, with the record that it was judged by."""
         figures = earlier.figures
-        match figures:
-            case {"series": int(series), "load": str(load), "usual_gap_seconds": float(usual)}:
-                step = float(figures.get("gap_seconds", usual * self.settings.slowdown))
-                slow = Slow(now, step, usual, BatchLoad(*map(float, load.split(","))))
-                named = str(figures.get("slow_series", figures.get("slow_dp_ranks", series)))
-                for each in named.split(","):
-                    self._paces[int(each)].resume(slow, now)
-                self._model = str(figures.get("model", ""))
-                self._found[Symptom.SLOW] = earlier._replace(symptom=Symptom.SLOW)
+        if figures.load:
+            load = BatchLoad(*map(float, figures.load.split(",")))
+            slow = Slow(now, figures.gap_seconds, figures.usual_gap_seconds, load)
+            named = figures.slow_series or figures.slow_dp_ranks or str(figures.series)
+            for each in named.split(","):
+                self._paces[int(each)].resume(slow, now)
+            self._model = figures.model
+            self._found[Symptom.SLOW] = earlier._replace(symptom=Symptom.SLOW)
         if earlier.symptom is Symptom.ERRORS:
-            both = Symptom.SLOW in self._found
-            self._found[Symptom.ERRORS] = earlier._replace(summary="") if both else earlier
-            counts = int(figures.get("failed", 0)), int(figures.get("requests", 0))
-            self._failures.cure.begin(now, *counts)
+            # One summary tells of both symptoms.
+            self._found[Symptom.ERRORS] = earlier._replace(summary="") if figures.load else earlier
+            self._failures_cure.begin(now, Rate(figures.failed, figures.requests))
 
     def judge(self, now: float) -> None:
         if not self.settings.enabled:
@@ -106,70 +136,72 @@ class Detector:
         self._judge_pace(now)
 
     def _judge_failures(self, now: float) -> None:
-        threshold, cure = self.settings.failed_share, self._failures.cure
-        if Symptom.ERRORS in self._found and self._failures.recovered(threshold, now):
-            self._end(Symptom.ERRORS, f"{cure.bad} of the last {cure.total} requests failed")
-            cure.end(now)
-            self._failures.clear()
-        elif failing := self._failures.failing(threshold, now):
-            failed, total, since = failing
-            if Symptom.ERRORS not in self._found:
-                cure.begin(now, failed, total)
+        limits = AlarmLimits(self.settings.failed_share, min_span=_MIN_FAILURE_SPAN)
+        cure, is_open = self._failures_cure, Symptom.ERRORS in self._found
+        may_end = is_open and cure.lull.total >= _RESOLVE_REQUESTS
+        if may_end and cure.try_to_end(now, limits.threshold, _RESOLVE_TIME):
+            why = f"{cure.lull.bad} of the last {cure.lull.total} requests failed"
+            self._end(Symptom.ERRORS, why)
+            self._failures.window.clear()
+        elif rise := self._failures.judge(now, limits):
+            rate = self._failures.window.rate(now, since=rise.began_at)
+            if not is_open:
+                cure.begin(now, rate)
             summary = (
-                f"{failed} of {total} requests ({failed / total:.0%}) in "
-                f"{describe_duration(now - since)} got a server error or were aborted."
+                f"{rate.bad} of {rate.total} requests ({rate.share:.0%}) in "
+                f"{describe_duration(now - rise.began_at)} got a server error or were aborted."
             )
-            self._keep(Symptom.ERRORS, summary, since, {"failed": failed, "requests": total})
+            figures = DegradedFigures(failed=rate.bad, requests=rate.total)
+            self._keep(Degradation(Symptom.ERRORS, summary, rise.began_at, figures))
 
     def _judge_pace(self, now: float) -> None:
         limits = self.settings.slowdown, self.settings.slow_for, now
         slow = {n: found for n, pace in self._paces.items() if (found := pace.judge(*limits))}
         uncured = {n for n, pace in self._paces.items() if pace.found}
         self._ranks_were_slow |= bool(uncured - {STREAMS})
-        if not slow:
-            # The streams may have gone elsewhere, while the ranks show that it has ended.
-            only_streams = uncured == {STREAMS} and self._ranks_were_slow
-            if only_streams and self._paces[STREAMS].ratio(now) is None:
-                self._paces[uncured.pop()].found = None
-            if not uncured:
-                self._ranks_were_slow = False
-                self._end(Symptom.SLOW, "its tokens come at their usual pace again")
+        if slow:
+            self._keep(self._slowness(slow, uncured, now))
             return
-        series = max(slow, key=lambda n: (n != STREAMS, slow[n].step / slow[n].usual))
-        ratios = {n: pace.ratio(now) for n, pace in self._paces.items() if n != STREAMS}
-        normal = [n for n, ratio in ratios.items() if ratio and ratio < self.settings.slowdown / 2]
-        at_fault = sorted(slow.keys() - {STREAMS}) if normal else []
-        summary, figures = _describe(slow[series], at_fault)
-        # A rank's load has other units than the streams', so one record cannot serve both.
-        alike = sorted(uncured - {STREAMS})[:64]
-        figures |= {"series": series, "model": self._model}
-        figures["slow_series"] = ",".join(map(str, [series] if series == STREAMS else alike))
-        self._keep(Symptom.SLOW, summary, slow[series].since, figures)
+        # The streams may have gone elsewhere, while the ranks show that it has ended.
+        only_streams = uncured == {STREAMS} and self._ranks_were_slow
+        if only_streams and self._paces[STREAMS].ratio(now) is None:
+            self._paces[uncured.pop()].found = None
+        if not uncured:
+            self._ranks_were_slow = False
+            self._end(Symptom.SLOW, "its tokens come at their usual pace again")
 
-    def _keep(
-        self, symptom: Symptom, summary: str, since: float, figures: dict[str, str | int | float]
-    ) -> None:
-        began_at = self._found[symptom].began_at if symptom in self._found else since
-        self._found[symptom] = Degradation(symptom, summary, began_at, figures)
+    def _slowness(self, slow: dict[int, Slow], uncured: set[int], now: float) -> Degradation:
+        """It is told by the slowest rank, or by the streams if no rank is slow."""
+        series = max(slow, key=lambda n: (n != STREAMS, slow[n].step / slow[n].usual))
+        since, step, usual, load = slow[series]
+        ratios = (pace.ratio(now) for n, pace in self._paces.items() if n != STREAMS)
+        others_keep_pace = any(ratio and ratio < self.settings.slowdown / 2 for ratio in ratios)
+        ranks = sorted(slow.keys() - {STREAMS}) if others_keep_pace else []
+        named = ", ".join(map(str, ranks[:_MAX_NAMED_RANKS]))
+        summary = (
+            f"A token takes {step * 1000:,.0f} ms, which is {step / usual:,.0f} times the "
+            f"{usual * 1000:,.0f} ms that its record allows in a batch of {load.batch:,.0f}."
+        )
+        if ranks:
+            which = f"ranks {named} are" if ranks[1:] else f"rank {named} is"
+            summary += f" DP {which} slow, while others keep their pace."
+        # A rank's load has other units than the streams', so one record cannot serve both.
+        alike = [STREAMS] if series == STREAMS else sorted(uncured - {STREAMS})
+        figures = DegradedFigures(
+            gap_seconds=round(step, 4),
+            usual_gap_seconds=round(usual, 4),
+            load=",".join(f"{figure:.0f}" for figure in load),
+            slow_dp_ranks=named,
+            series=series,
+            slow_series=",".join(map(str, alike[:_MAX_NAMED_RANKS])),
+            model=self._model,
+        )
+        return Degradation(Symptom.SLOW, summary, since, figures)
+
+    def _keep(self, found: Degradation) -> None:
+        began_at = self._found.get(found.symptom, found).began_at
+        self._found[found.symptom] = found._replace(began_at=began_at)
 
     def _end(self, symptom: Symptom, why: str) -> None:
         if self._found.pop(symptom, None):
             self.resolution = why
-
-
-def _describe(slow: Slow, ranks: list[int]) -> tuple[str, dict[str, str | int | float]]:
-    summary = (
-        f"A token takes {slow.step * 1000:,.0f} ms, which is {slow.step / slow.usual:,.0f} times "
-        f"the {slow.usual * 1000:,.0f} ms that its record allows "
-        f"in a batch of {slow.load.batch:,.0f}."
-    )
-    figures: dict[str, str | int | float] = {
-        "gap_seconds": round(slow.step, 4),
-        "usual_gap_seconds": round(slow.usual, 4),
-        "load": ",".join(f"{figure:.0f}" for figure in slow.load),
-    }
-    if ranks:
-        figures["slow_dp_ranks"] = named = ", ".join(map(str, ranks[:64]))
-        which = f"ranks {named} are" if ranks[1:] else f"rank {named} is"
-        summary += f" DP {which} slow, while others keep their pace."
-    return summary, figures

@@ -1,4 +1,4 @@
-"""Compares the time between tokens with the engine's own record at like load."""
+"""Compares the time between tokens with the engine's record: its usual time at a similar load."""
 
 import math
 from collections import deque
@@ -7,6 +7,7 @@ from statistics import median
 from typing import NamedTuple
 
 from ...common.cure import Cure
+from ...common.rate import Rate
 
 _FASTEST = 0.002
 """Below this many seconds, a step cannot be told from the delays of the host."""
@@ -30,6 +31,7 @@ class BatchLoad(NamedTuple):
 
     @property
     def band(self) -> tuple[int, ...]:
+        """Loads within about a factor of two are in one band, and share a record."""
         return tuple(round(math.log2(figure)) for figure in self)
 
     def allowance(self, lighter: "BatchLoad") -> float:
@@ -78,7 +80,7 @@ class Pace:
         """Start from what an earlier process knew, or a slow engine would become the record."""
         self.found = found
         self._remember(found)
-        self._cure.begin(now, 0, 0)
+        self._cure.begin(now, Rate())
 
     def add(self, sample: PaceSample, slowdown: float) -> None:
         usual = self._usual(sample.load)
@@ -86,12 +88,12 @@ class Pace:
         if usual is not None:
             self._recent.append((sample, usual))
         if is_slow or not self.found or _shows_cure(sample, self.found, slowdown):
-            self._cure.add(sample.at, is_slow, 1, 1 - _MOSTLY)
+            self._cure.add(sample.at, Rate(is_slow, 1), 1 - _MOSTLY)
         if not self.found and (usual is None or sample.step < usual * slowdown):
             self._learn(sample, usual, slowdown)
 
     def forget_record(self) -> None:
-        """What a slowdown is judged by stays, since other flags may or may not have cured it."""
+        """The record of an open slowdown is kept, or the slow pace would become the new record."""
         self._bands.clear()
         self._recent.clear()
         if self.found:
@@ -102,7 +104,7 @@ class Pace:
 
     def ratio(self, now: float) -> float | None:
         """How many times longer than usual the last steps took."""
-        last = [pair for pair in list(self._recent)[-_FEWEST_RECENT:] if _counts(pair[0], now)]
+        last = [pair for pair in list(self._recent)[-_FEWEST_RECENT:] if _is_recent(pair[0], now)]
         return median(sample.step / usual for sample, usual in last) if last else None
 
     def judge(self, slowdown: float, seconds: float, now: float) -> Slow | None:
@@ -110,10 +112,9 @@ class Pace:
         if slow := self._slow(slowdown, seconds, now):
             if not self.found:
                 count = sum(sample.at >= slow.since for sample, _ in self._recent)
-                self._cure.begin(now, round(_MOSTLY * count), count)
+                self._cure.begin(now, Rate(round(_MOSTLY * count), count))
             self.found = slow
-        elif self.found and self._cure.is_shown(now, _STILL_SLOW, seconds):
-            self._cure.end(now)
+        elif self.found and self._cure.try_to_end(now, _STILL_SLOW, seconds):
             self.found = None
         return slow
 
@@ -133,7 +134,7 @@ class Pace:
         """The fewest last samples that span this time, or none if there are too few."""
         last: list[tuple[PaceSample, float]] = []
         for pair in reversed(self._recent):
-            if not _counts(pair[0], now):
+            if not _is_recent(pair[0], now):
                 break
             last.insert(0, pair)
             spans = last[-1][0].at - pair[0].at >= seconds or len(last) == _MAX_RECENT
@@ -162,9 +163,11 @@ class Pace:
 
 
 def _shows_cure(sample: PaceSample, slow: Slow, slowdown: float) -> bool:
-    """A heavier load excuses no step here, and a lighter one is quicker even on a slow engine.
+    """Whether this step is fast enough, for its load, to be evidence that the slowdown has ended.
 
-    A far lighter one shows nothing, but requests pile up by as much as the engine is slow.
+    A heavier load gets no allowance. A lighter one is faster even on a slow engine, so it must meet
+    a stricter limit. A cure shrinks the batch by about the factor of the slowdown, so only a batch
+    that is smaller still is no evidence.
     """
     lighter, margin = slow.load.batch / sample.load.batch, _nearly_normal(slowdown)
     if lighter > 2 * slow.step / slow.usual:
@@ -176,5 +179,5 @@ def _nearly_normal(slowdown: float) -> float:
     return (1 + slowdown) / 2
 
 
-def _counts(sample: PaceSample, now: float) -> bool:
+def _is_recent(sample: PaceSample, now: float) -> bool:
     return now - sample.at < _FORGET_AFTER
