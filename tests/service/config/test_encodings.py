@@ -1,5 +1,7 @@
 """A settings file reads the same however an editor has saved it."""
 
+from itertools import product
+
 import pytest
 
 from sglang_watchdog.common.errors import UserError
@@ -29,11 +31,24 @@ def load(tmp_path, data):
     return load_config(tmp_path / "c.yaml")
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize(
+    ("encoding", "layout"),
+    [pair for pair in product(ENCODINGS, LAYOUTS) if pair != ("cp1252", "cr")],
+)
 def test_the_encoding_and_the_white_space_change_no_value(tmp_path, encoding, layout):
     config = load(tmp_path, ENCODINGS[encoding](LAYOUTS[layout](TEXT.format("Zürich – €5"))))
     assert (config.mode, config.paging.labels) == ("repair", {"site": "Zürich – €5"})
+
+
+def test_a_file_with_the_line_ends_of_the_old_mac_os_has_its_code_page(tmp_path):
+    data = LAYOUTS["cr"](TEXT.format("Zürich")).encode("mac-roman")
+    assert load(tmp_path, data).paging.labels == {"site": "Zürich"}
+
+
+@pytest.mark.parametrize("value", ["Ã©", "ÜÖ", "É»", "한국", "a+AGE-b", "~{ab~}"])
+def test_valid_utf_8_is_never_taken_for_another_encoding(tmp_path, value):
+    config = load(tmp_path, f"# coding: cp1252\nadmin_token: {value}".encode())
+    assert config.admin_token.get_secret_value() == value
 
 
 @pytest.mark.parametrize("value", ["€5", "±", "é", "ÅÄÖ"])
@@ -57,9 +72,10 @@ def test_an_empty_file_gives_the_defaults(tmp_path, caplog, encoding):
     assert not caplog.records
 
 
-def test_a_binary_file_is_refused(tmp_path):
+@pytest.mark.parametrize("data", [bytes(range(256)), "mode: repair".encode("utf-16")[:-1]])
+def test_a_binary_or_truncated_file_is_refused(tmp_path, data):
     with pytest.raises(UserError, match="not a YAML text file"):
-        load(tmp_path, bytes(range(256)))
+        load(tmp_path, data)
 
 
 def test_a_byte_that_cp1252_lacks_changes_no_letter(tmp_path):

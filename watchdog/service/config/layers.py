@@ -1,7 +1,6 @@
 """Settings as people give them (a YAML file, the environment), before they are validated."""
 
 import json
-import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -87,7 +86,7 @@ def from_file(path: Path) -> Layer:
             problem = "it is indented with a tab; use spaces"
         place = f"{path}:{mark.line + 1}" if mark else str(path)
         raise UserError(f"{place}: not valid YAML: {problem}") from None
-    except (yaml.YAMLError, RecursionError):
+    except (yaml.YAMLError, UnicodeError, RecursionError):
         raise UserError(f"{path}: not a YAML text file") from None
     if root is None or root.tag == _NULL:
         return Layer()
@@ -106,17 +105,14 @@ def _read_text(path: Path) -> str:
     if len(data) > MAX_FILE:
         raise UserError(f"{path} is larger than 1 MiB, so it is no settings file")
     # Imported here, so that a watchdog without a settings file does not spend memory on it.
-    from bs4.dammit import UnicodeDammit
+    from ftfy import guess_bytes
 
-    logging.getLogger("bs4.dammit").disabled = True  # It warns about an empty file.
-    # The first encoding that fits is used. The last one fits any bytes, so a comment in some
-    # other encoding changes no ASCII value.
-    encodings = [json.detect_encoding(data), "cp1252", "latin-1"]
-    text = UnicodeDammit(data, user_encodings=encodings).unicode_markup or ""
-    # Such a comment leaves control characters, text from web pages is indented with no-break
-    # spaces, and editors leave tabs or a Ctrl-Z at the ends of lines. YAML accepts none of them.
+    text, _ = guess_bytes(data)
+    # YAML accepts none of these: the control characters that a comment in another encoding leaves,
+    # the no-break spaces of text from web pages, and a tab or a Ctrl-Z at the end of a line.
+    # In a Windows code page, ftfy reads Ctrl-Z as U+FFFD.
     lines = re.split(r"\r\n?|\n", re.sub("[\x80-\xa0]", " ", text))
-    return "\n".join(line.rstrip(" \t\x1a") for line in lines)
+    return "\n".join(line.rstrip(" \t\x1a\ufffd") for line in lines)
 
 
 class _NodeReader:
