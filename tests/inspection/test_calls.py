@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from sglang_watchdog.inspection.calls.schemas import Uncheckable, find_violation
+from sglang_watchdog.inspection.calls.schema_normal_form import Uncheckable
+from sglang_watchdog.inspection.calls.schemas import read_schema
 from support.clients import HELLO, block, dsml, tool
 from support.judging import cause, judge, salvaged
 from support.receiver import Receiver
@@ -85,18 +86,23 @@ BOMB = {f"n{n}": {"anyOf": [{"$ref": f"#/$defs/n{n + 1}"}] * 2} for n in range(6
         ({"pattern": "((a{999}){999}){999}"}, "a"),
         ({"$defs": BOMB, "$ref": "#/$defs/n0"}, 1),
         ({"$ref": "#"}, 1),
+        ({"items": {"enum": list(range(50_000))}}, [49_999] * 2_000),
+        ({"items": {"allOf": [{"type": "string", "nullable": True}] * 60}}, [None] * 2_000),
+        ({"properties": {f"p{n}": {"type": "string"} for n in range(20_000)}}, {}),
         ({"type": "nonsense"}, 1),
     ],
 )
 def test_a_schema_that_would_stall_or_crash_is_given_up(schema, value):
     with pytest.raises(Uncheckable):
-        find_violation(json.dumps(schema).encode(), value)
+        read_schema(json.dumps(schema).encode()).violation(value)
 
 
 @pytest.mark.parametrize(
     ("schema", "good", "bad"),
     [
         ({"$defs": {"n": {"type": "integer"}}, "items": {"$ref": "#/$defs/n"}}, [1], ["1"]),
+        ({"$defs": {"n": {"$anchor": "n", "type": "integer"}}, "$ref": "#n"}, 1, "1"),
+        ({"$id": "Tree", "type": "array", "items": {"$ref": "Tree"}}, [[[]]], [[1]]),
         ({"type": "string", "nullable": True}, None, 1),
         ({"minimum": 0.1, "exclusiveMinimum": True}, 0.5, 0),
         ({"items": [{"type": "string"}]}, ["a"], [1]),
@@ -105,5 +111,5 @@ def test_a_schema_that_would_stall_or_crash_is_given_up(schema, value):
     ],
 )
 def test_schemas_as_tool_authors_write_them(schema, good, bad):
-    assert find_violation(json.dumps(schema).encode(), good) is None
-    assert find_violation(json.dumps(schema).encode(), bad)
+    assert read_schema(json.dumps(schema).encode()).violation(good) is None
+    assert read_schema(json.dumps(schema).encode()).violation(bad)

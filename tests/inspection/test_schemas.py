@@ -4,12 +4,8 @@ import json
 
 import pytest
 
-from sglang_watchdog.inspection.calls.schemas import (
-    Uncheckable,
-    declared_names,
-    declared_types,
-    find_violation,
-)
+from sglang_watchdog.inspection.calls.schema_normal_form import Uncheckable
+from sglang_watchdog.inspection.calls.schemas import read_schema
 from support.clients import HELLO, block, dsml, tool
 from support.judging import judge, salvaged
 
@@ -71,34 +67,34 @@ def request_for(schema):
 )
 def test_an_argument_is_read_as_meant(argument, good, bad):
     schema = encoded(needs(v=argument) | DEFINITIONS)
-    assert find_violation(schema, {"v": good}) is None
-    assert find_violation(schema, {"v": bad})
+    assert read_schema(schema).violation({"v": good}) is None
+    assert read_schema(schema).violation({"v": bad})
 
 
 @pytest.mark.parametrize(("draft", "applies"), [(DRAFT_7, False), (DRAFT_2020, True), ({}, True)])
 def test_the_draft_decides_whether_keywords_beside_a_reference_apply(draft, applies):
     schema = encoded(draft | DEFINITIONS | needs(v=TO_WHOLE | {"maximum": 1, "nullable": True}))
-    assert bool(find_violation(schema, {"v": 2})) == applies
-    assert find_violation(schema, {"v": None}) is None
-    assert find_violation(schema, {"v": "a"})
+    assert bool(read_schema(schema).violation({"v": 2})) == applies
+    assert read_schema(schema).violation({"v": None}) is None
+    assert read_schema(schema).violation({"v": "a"})
 
 
 @pytest.mark.parametrize("name", ["nullable", "required", "$schema", "type", "$ref", "default"])
 def test_a_property_may_have_the_name_of_a_keyword(name):
     schema = encoded(needs(**{name: TEXT, "other": True}))
-    assert find_violation(schema, {name: "a", "other": 1}) is None
-    assert find_violation(schema, {name: None, "other": 1})
-    assert find_violation(schema, {"other": 1})
-    assert declared_names(schema) == {name, "other"}
-    assert declared_types(schema, name) == {"string"}
+    assert read_schema(schema).violation({name: "a", "other": 1}) is None
+    assert read_schema(schema).violation({name: None, "other": 1})
+    assert read_schema(schema).violation({"other": 1})
+    assert read_schema(schema).names == {name, "other"}
+    assert read_schema(schema).types_of(name) == {"string"}
 
 
 def test_null_counts_as_absent_only_where_the_argument_is_optional():
     properties = {"properties": {"a": TEXT, "b": TEXT}}
     either = encoded(properties | {"oneOf": [{"required": ["a"]}, {"required": ["b"]}]})
-    assert find_violation(either, {"a": "x", "b": None}) is None
-    assert find_violation(either, {"a": "x", "b": "y"})
-    assert find_violation(encoded({"allOf": [properties, {"required": ["a"]}]}), {"a": None})
+    assert read_schema(either).violation({"a": "x", "b": None}) is None
+    assert read_schema(either).violation({"a": "x", "b": "y"})
+    assert read_schema(encoded({"allOf": [properties, {"required": ["a"]}]})).violation({"a": None})
 
 
 @pytest.mark.parametrize(
@@ -120,7 +116,7 @@ def test_null_counts_as_absent_only_where_the_argument_is_optional():
 )
 def test_an_invalid_schema_faults_no_call_and_salvages_none(schema):
     with pytest.raises(Uncheckable):
-        find_violation(encoded(schema), {"v": "x"})
+        read_schema(encoded(schema)).violation({"v": "x"})
     assert not judge(request=request_for(schema), calls=[("act", '{"v": "x"}')]).findings
     assert salvaged(judge(block(dsml("act", v="x")), request_for(schema))) == []
 
@@ -198,7 +194,7 @@ def test_a_doubtful_mismatch_still_refuses_a_leaked_call():
     ids=lambda value: str(value)[:20] if isinstance(value, bytes) else None,
 )
 def test_the_declared_names(schema, names):
-    assert declared_names(schema) == names
+    assert read_schema(schema).names == (names or set())
 
 
 @pytest.mark.parametrize(
@@ -213,4 +209,4 @@ def test_the_declared_names(schema, names):
     ],
 )
 def test_the_declared_types(schema, types):
-    assert declared_types(encoded(schema | DEFINITIONS), "v") == types
+    assert read_schema(encoded(schema | DEFINITIONS)).types_of("v") == types

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from .calls.schemas import ToolSchema, read_schema
 from .served_model import ServedModel
 
 
@@ -20,6 +21,9 @@ class DeclaredTools:
     """The client asked for a JSON answer, so bare JSON is never a call."""
     known: bool = True
     """False if the request is not available, so no tool name can be reported as undeclared."""
+
+    def schema(self, name: str) -> ToolSchema:
+        return read_schema(self.tools.get(name, b""))
 
     def permits(self, name: str) -> bool:
         """Whether a call to this tool may be delivered."""

@@ -7,11 +7,12 @@ from dataclasses import replace
 from ..context import DeclaredTools
 from ..degeneration.detector import DegenerationDetector
 from ..exemptions import PromptExemptions
-from ..markup.salvage import load_json
+from ..markup.strict_json import load_json
 from ..output import Call, Finish
 from ..verdicts import Cause, Excerpt, Finding, Place
 from .run_on import find_run_on
-from .schemas import Uncheckable, declared_names, find_violation, missing_argument
+from .schema_normal_form import Uncheckable
+from .schemas import ToolSchema
 
 MAX_ARGUMENTS = 8 << 20
 """Characters of arguments kept for one choice. Calls past it are checked only for degeneration."""
@@ -30,15 +31,15 @@ def _unescaped(escape: re.Match[str]) -> str:
     return _ESCAPED.get(escape[2], escape[2])
 
 
-def _mismatch(schema: bytes, arguments: dict[str, object]) -> str | None:
+def _mismatch(schema: ToolSchema, arguments: dict[str, object]) -> str | None:
     """How the arguments differ from the schema. A client may coerce them, or tell the model."""
     if len(arguments) == 1:
         [(key, value)] = arguments.items()
         wrapped = key in _WRAPPER_KEYS and isinstance(value, dict)
-        if wrapped and (names := declared_names(schema)) and key not in names:
+        if wrapped and schema.names and key not in schema.names:
             return f"the arguments are nested under '{key}'"
     try:
-        return find_violation(schema, arguments)
+        return schema.violation(arguments)
     except Uncheckable:
         return None
 
@@ -103,17 +104,17 @@ class CallInspector:
         if not isinstance(arguments, dict):
             yield self._finding(Cause.SCHEMA_MISMATCH, text, 0, "not an object")
             return
-        schema = declared.tools.get(name, b"")
-        if (missing := missing_argument(schema, arguments)) is not None:
+        schema = declared.schema(name)
+        if (missing := schema.missing_argument(arguments)) is not None:
             # Some parsers close the JSON of a call that the token limit has cut.
             cause = Cause.ARGUMENTS_CUT_OFF if cut else Cause.SCHEMA_MISMATCH
             yield self._finding(cause, text, 0, f"$ {missing[:96]!r} is a required property")
         elif mismatch := _mismatch(schema, arguments):
             yield replace(self._finding(Cause.SCHEMA_MISMATCH, text, 0, mismatch), doubtful=True)
         if "<" in text or "\\u003" in text:
-            yield from self._run_on_values(arguments, declared_names(schema))
+            yield from self._run_on_values(arguments, schema.names)
 
-    def _run_on_values(self, arguments: object, names: set[str] | None) -> Iterator[Finding]:
+    def _run_on_values(self, arguments: object, names: frozenset[str]) -> Iterator[Finding]:
         for value in _strings(arguments):
             if tag := find_run_on(value, names, self._exemptions.echoed):
                 yield self._finding(Cause.MARKUP_IN_ARGUMENTS, value, tag.start(), self.name)

@@ -7,7 +7,7 @@ tags that it writes about stand in quotes, in code or within a sentence.
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection
 from itertools import islice
 
 MAX_TAGS = 4096
@@ -38,11 +38,12 @@ _LINE_QUOTES = (("`", "`"), ('"', '"'), ("'", "'"), ("“", "”"), ("「", "」
 
 
 def find_run_on(
-    value: str, names: Container[str] | None, echoed: Callable[[str], bool]
+    value: str, names: Collection[str], echoed: Callable[[str], bool]
 ) -> re.Match[str] | None:
     """The first tag that shows the value to have run on, or None.
 
-    `names` are the tool's arguments, if known. `echoed` says whether the prompt holds a text.
+    `names` are the tool's arguments; empty if unknown.
+    `echoed` says whether the prompt holds a text.
     """
     tags = list(islice(_TAG.finditer(value), MAX_TAGS + 1))
     if not tags or len(tags) > MAX_TAGS:
@@ -81,14 +82,14 @@ def _ends_value(closer: re.Match[str]) -> bool:
     return following == len(closer.string) or bool(_TAG.match(closer.string, following))
 
 
-def _opens_value(opener: re.Match[str], names: Container[str] | None) -> bool:
+def _opens_value(opener: re.Match[str], names: Collection[str]) -> bool:
     """Whether this begins an argument. Ordinary XML has `<param name="x">` too, so that spelling
     must name an argument of the tool."""
     if not opener["argument"] or opener["argument"].endswith("_value"):
         return bool(opener["argument"])
     if not (key := _KEY.fullmatch(opener["rest"] or "")):
         return False
-    return not key["name"] or bool(key["typed"]) or names is None or key["name"] in names
+    return not key["name"] or bool(key["typed"]) or not names or key["name"] in names
 
 
 def _mentioned(tag: re.Match[str]) -> bool:

@@ -31,7 +31,8 @@ _NUMBER = (int, float)
 _SCHEMA = (dict, bool)
 _SHAPES: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("allOf", "anyOf", "oneOf", "enum", "prefixItems"), (list,)),
-    **dict.fromkeys(("properties", "patternProperties", "dependentRequired"), (dict,)),
+    **dict.fromkeys(("properties", "patternProperties"), (dict,)),
+    **dict.fromkeys(("dependentRequired", "dependentSchemas"), (dict,)),
     **dict.fromkeys(("additionalProperties", "contains", "propertyNames", "not", "if"), _SCHEMA),
     **dict.fromkeys(("minimum", "maximum", "multipleOf", "minLength", "maxLength"), _NUMBER),
     **dict.fromkeys(("minItems", "maxItems", "minProperties", "maxProperties"), _NUMBER),
@@ -72,6 +73,11 @@ def named_types(part: SchemaPart) -> set[str]:
     return set().union(*types) if all(types) else set()
 
 
+def json_type(value: object) -> str:
+    names = {str: "string", bool: "boolean", int: "number", float: "number", list: "array"}
+    return "null" if value is None else names.get(type(value), "object")
+
+
 def allows_null(part: SchemaPart) -> bool:
     """Whether the author says that null is allowed, which overrides `enum` and the rest."""
     flagged = part.get("nullable") is True or part.get("x-nullable") is True
@@ -82,6 +88,19 @@ def accepts_null(part: SchemaPart) -> bool:
     """Strict schemas require every argument, and mark the optional ones by accepting null."""
     choices = part.get("enum")
     return allows_null(part) or (isinstance(choices, list) and None in choices)
+
+
+def value_types(parts: list[SchemaPart]) -> set[str]:
+    """The JSON types of the values that these parts describe; empty if they do not say."""
+    types: set[str] = set()
+    for part in parts:
+        types |= named_types(part)
+        choices = part.get("enum") or ([part["const"]] if "const" in part else [])
+        if isinstance(choices, list) and "array" not in named_types(part):
+            types.update(map(json_type, choices))
+    if types and any(map(allows_null, parts)):
+        types.add("null")
+    return {"number" if kind == "integer" else kind for kind in types}
 
 
 def required_names(part: SchemaPart) -> list[str]:

@@ -1,16 +1,16 @@
 """Unwraps the arguments of a leaked call that the model has nested under a key. No I/O."""
 
-from ..calls.schemas import declared_names
 from ..context import DeclaredTools
-from .salvage import ParsedCall, load_json
+from .salvage import ParsedCall
+from .strict_json import load_json
 
 _WRAPPERS = frozenset({"arguments", "args", "input", "parameters", "params", "kwargs"})
 
 
 def unwrapped(call: ParsedCall, declared: DeclaredTools) -> ParsedCall | None:
     """None if arguments are nested and cannot be unwrapped: the tool would run without them."""
-    names = declared_names(declared.tools.get(call.name, b""))
-    while names is not None:
+    names = declared.schema(call.name).names
+    while names:
         undeclared = {key: value for key, value in call.arguments.items() if key not in names}
         wrappers = [
             key

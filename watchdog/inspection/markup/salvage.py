@@ -3,7 +3,8 @@
 import json
 from typing import Any, NamedTuple
 
-from ..calls.schemas import Uncheckable, find_violation
+from ..calls.schema_normal_form import Uncheckable
+from ..calls.schemas import ToolSchema
 from ..context import DeclaredTools
 from ..output import Call
 from .blocks import BlockPart
@@ -12,7 +13,6 @@ from .strict_json import STRICT, load_json
 from .syntax import Dialect, Notation
 from .tagged_values import read_elements, read_tags
 
-__all__ = ["ParsedCall", "call_key", "deliverable", "load_json", "parse_calls"]
 _LABELS = frozenset({"name", "tool_name", "id", "call_id", "tool_call_id", "type", "index"})
 """The keys of a call in JSON, other than the one that holds its arguments."""
 
@@ -32,9 +32,7 @@ def parse_calls(part: BlockPart, declared: DeclaredTools) -> list[ParsedCall]:
         if part.name is None:
             return _whole_calls(part.body, part.dialect.notation)
         name = _tool_name(part.name, part.dialect, declared)
-        return [
-            ParsedCall(name, _arguments(part.body, part.dialect, declared.tools.get(name, b"")))
-        ]
+        return [ParsedCall(name, _arguments(part.body, part.dialect, declared.schema(name)))]
     except (ValueError, RecursionError, TypeError, AttributeError):
         return []  # TypeError and AttributeError come from a malformed schema.
 
@@ -44,7 +42,7 @@ def deliverable(parsed: ParsedCall, declared: DeclaredTools) -> Call | None:
     if not declared.permits(parsed.name):
         return None
     try:
-        if find_violation(declared.tools[parsed.name], parsed.arguments):
+        if declared.schema(parsed.name).violation(parsed.arguments):
             return None
         arguments = json.dumps(parsed.arguments, ensure_ascii=False, allow_nan=False)
         arguments.encode()  # A lone surrogate cannot be sent.
@@ -77,7 +75,7 @@ def _tool_name(written: str, dialect: Dialect, declared: DeclaredTools) -> str:
     return function if doubled else name
 
 
-def _arguments(body: str, dialect: Dialect, schema: bytes) -> dict[str, Any]:
+def _arguments(body: str, dialect: Dialect, schema: ToolSchema) -> dict[str, Any]:
     if dialect.notation is Notation.GEMMA:
         return read_gemma_arguments(body)
     if dialect.body is None or (dialect.body.or_json and body.lstrip().startswith("{")):

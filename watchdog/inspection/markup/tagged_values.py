@@ -1,25 +1,22 @@
 """Reads arguments that are written between tags. Anything doubtful raises ValueError."""
 
-import json
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..calls.schemas import declared_types, json_type
+from ..calls.schema_spellings import SchemaPart, json_type, value_types
+from ..calls.schemas import ToolSchema
 from .literals import PYTHON_WORDS
 from .strict_json import STRICT, without_repeats
 from .syntax import Padding, TagSyntax
 
-MAX_ALTERNATIVES = 64
-"""How many parts of a schema are read to find the type of one nested value."""
 _NOT_SPACE = re.compile(r"\S")
 _CDATA = re.compile(r"<!\[CDATA\[((?:(?!\]\]>).)*+)\]\]>", re.S)
 _XML_ESCAPE = re.compile(r"&#?\w{1,8};|<!\[CDATA\[")
 _NOT_TEXT = {"number", "integer", "boolean", "null", "array", "object"}
 
 
-def read_tags(body: str, tags: TagSyntax, schema: bytes) -> dict[str, Any]:
+def read_tags(body: str, tags: TagSyntax, schema: ToolSchema) -> dict[str, Any]:
     """The arguments in a flat row of tags."""
     key, closer = re.compile(tags.key), re.compile(tags.key_closer)
     arguments: dict[str, Any] = {}
@@ -38,7 +35,7 @@ def read_tags(body: str, tags: TagSyntax, schema: bytes) -> dict[str, Any]:
         elif stated.get("string") == "false" or stated.get("type") in _NOT_TEXT:
             arguments[opened["key"]] = STRICT.decode(text)
         else:
-            arguments[opened["key"]] = _typed(text, declared_types(schema, opened["key"]))
+            arguments[opened["key"]] = _typed(text, schema.types_of(opened["key"]))
         position = closed.end()
     return arguments
 
@@ -87,7 +84,7 @@ class _Element:
     children: list["_Element"] = field(default_factory=list)
 
 
-def read_elements(body: str, tags: TagSyntax, schema: bytes) -> dict[str, Any]:
+def read_elements(body: str, tags: TagSyntax, schema: ToolSchema) -> dict[str, Any]:
     """The arguments in nested elements. An array's elements are called `item`."""
     marks = re.compile(f"{tags.key}|{tags.key_closer.replace('<key>', '<closed>')}")
     stack, position = [_Element("")], 0
@@ -104,58 +101,29 @@ def read_elements(body: str, tags: TagSyntax, schema: bytes) -> dict[str, Any]:
             raise ValueError("the wrong element is closed")
     if len(stack) > 1 or body[position:].strip():
         raise ValueError("an element is open, or text follows the last")
-    root = json.loads(schema or "{}")
-    return _members(stack[0], list(_alternatives(root, [root])), root)
+    return _members(stack[0], list(schema.parts([schema.root])), schema)
 
 
-def _members(element: _Element, schemas: list[dict[str, Any]], root: Any) -> dict[str, Any]:
+def _members(element: _Element, parts: list[SchemaPart], schema: ToolSchema) -> dict[str, Any]:
     pairs = []
     for child in element.children:
         own = [
-            schema.get("properties", {}).get(child.name, schema.get("additionalProperties"))
-            for schema in schemas
+            part.get("properties", {}).get(child.name, part.get("additionalProperties"))
+            for part in parts
         ]
-        pairs.append((child.name, _value(child, own, root)))
+        pairs.append((child.name, _value(child, own, schema)))
     return without_repeats(pairs)
 
 
-def _value(element: _Element, given: list[Any], root: Any) -> object:
-    schemas = list(_alternatives(root, given))
-    types = {kind for schema in schemas for kind in _types(schema)}
-    children = element.children
+def _value(element: _Element, described_by: list[Any], schema: ToolSchema) -> object:
+    parts = list(schema.parts(described_by))
+    types, children = value_types(parts), element.children
     if not children:
         if element.text.strip() or "string" in types or len(types & {"array", "object"}) != 1:
             return _typed(element.text, types)
         return [] if "array" in types else {}
     if any(child.name != "item" for child in children) or (types and "array" not in types):
-        return _members(element, schemas, root)
+        return _members(element, parts, schema)
     if len(children) == 1 and ("object" in types or not types):
         raise ValueError("one item may be an array or an object")
-    return [_value(child, [schema.get("items") for schema in schemas], root) for child in children]
-
-
-def _types(schema: dict[str, Any]) -> set[str]:
-    kind = schema.get("type") or []
-    kinds = set(kind) if isinstance(kind, list) else {kind}
-    kinds.update(map(json_type, schema.get("enum", [schema["const"]] if "const" in schema else [])))
-    if schema.get("nullable") is True:
-        kinds.add("null")
-    return {"number" if kind == "integer" else kind for kind in kinds}
-
-
-def _alternatives(root: Any, todo: list[Any]) -> Iterator[dict[str, Any]]:
-    """The given schemas, and those that they combine or refer to."""
-    for _ in range(MAX_ALTERNATIVES):
-        if not todo:
-            return
-        if isinstance(part := todo.pop(), dict):
-            yield part
-            for keyword in ("anyOf", "oneOf", "allOf"):
-                todo += part.get(keyword, ())
-            if (reference := str(part.get("$ref"))).startswith("#"):
-                target = root
-                for step in reference.split("/")[1:]:
-                    target = target.get(step) if isinstance(target, dict) else None
-                todo.append(target)
-    if todo:
-        raise ValueError("the schema has too many alternatives")
+    return [_value(child, [part.get("items") for part in parts], schema) for child in children]
