@@ -29,8 +29,7 @@ _BEFORE_FIRST_KEY = re.compile(rb'(?:\xef\xbb\xbf)?[ \t\r\n]{0,256}\{[ \t\r\n]{0
 MAX_PARSED = 4 << 20
 """The largest body that is parsed to find its own salt, since that holds up the event loop."""
 MAX_BATCH = 1024
-LOST_IN_ROUTER = (ApiFormat.CHAT, ApiFormat.RESPONSES)
-"""The formats from which SGLang's router drops every field that could carry a salt."""
+LOST_IN_ROUTER = frozenset(api for api in ApiFormat if api.spec.router_drops_salt)
 
 
 class Bypass(StrEnum):
@@ -53,19 +52,14 @@ def new_salt() -> str:
 
 def with_fresh_salt(body: bytes) -> bytes:
     """The request under a salt that no other request shares. Raises `Unreadable`."""
-    return _with_salt(fields_of(body), new_salt())
+    others = {name: value for name, value in fields_of(body).items() if name != "cache_salt"}
+    return encode({"cache_salt": new_salt(), **others})  # First, where `own_salt` looks for it.
 
 
 def bypassing(body: bytes, api: ApiFormat) -> bytes | None:
-    """A client's request under a salt that nobody shares, or None if it cannot take one.
-
-    SGLang's Messages route has no such field. Its router keeps `extra_key` on `/generate`, where
-    that field also separates cache entries.
-    """
-    if api is ApiFormat.MESSAGES:
-        return None
-    names = ("cache_salt", "extra_key") if api is ApiFormat.GENERATE else ("cache_salt",)
-    return _salted(body, names, new_salt(), replace=True)
+    """A client's request under a salt that nobody shares, or None if it cannot take one."""
+    names = api.spec.salt_fields
+    return _salted(body, names, new_salt(), replace=True) if names else None
 
 
 def own_salt(body: bytes) -> bytes | None:
@@ -96,12 +90,6 @@ def judge_bypass(usage: Usage, *, engine_counts: bool) -> Bypass:
         return Bypass.CONTRADICTED
     left_out = engine_counts and usage.prompt_tokens is not None
     return Bypass.CONFIRMED if usage.cached_tokens == 0 or left_out else Bypass.UNKNOWN
-
-
-def _with_salt(fields: dict[str, Raw], salt: str) -> bytes:
-    """The salt comes first, where `own_salt` looks for it."""
-    others = {name: value for name, value in fields.items() if name != "cache_salt"}
-    return encode({"cache_salt": salt, **others})
 
 
 def _salted(body: bytes, names: tuple[str, ...], salt: str, *, replace: bool) -> bytes | None:

@@ -1,5 +1,6 @@
 """Chat completions, and the older completions, which differ only in where the text is."""
 
+import re
 from typing import Any
 
 from msgspec import Struct
@@ -23,6 +24,10 @@ from .writing import Rewrite, Writer, fresh_id
 
 _TEXT_FIELDS = ("content", "reasoning_content", "reasoning")
 _IDS_EVENT = b"event: sglext_ids\n"
+_OUTPUT = re.compile(
+    rb'"(?:content|reasoning_content|reasoning|refusal|text|finish_reason)": ?"[^"]'
+    rb'|"tool_calls": ?\[[^\]]|"error"|\[DONE\]'
+)
 
 
 class _Function(Struct, gc=False):
@@ -274,3 +279,12 @@ def cut_completion(last_frame: bytes) -> bytes:
     chunk = decode(OBJECT, sse.payload(last_frame))
     chunk["choices"] = [{"index": 0, "text": "", "logprobs": None, "finish_reason": "length"}]
     return sse.frame(chunk) + sse.DONE_FRAME
+
+
+def has_output(frames: bytes) -> bool:
+    return _OUTPUT.search(frames) is not None
+
+
+def error(status: int, code: str, message: str) -> Json:
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}

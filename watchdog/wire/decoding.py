@@ -13,6 +13,7 @@ MAX_DOCUMENT = 8 << 20
 """The most bytes in one whole response or one stream event, after decompression."""
 
 Json = dict[str, Any]
+ANY: "msgspec.json.Decoder[Any]" = msgspec.json.Decoder()
 OBJECT = msgspec.json.Decoder(Json)
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 encode = msgspec.json.encode

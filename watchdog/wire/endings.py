@@ -12,7 +12,6 @@ _MAX_MESSAGE = 2000
 _FINAL = re.compile(
     rb'(?:^|\n)data: ?\[DONE\]|"type": ?"(?:message_stop|response\.(?:completed|incomplete))"'
 )
-_FRAME = re.compile(rb".*?\r?\n\r?\n", re.DOTALL)
 # In the model's own text these quotation marks would be escaped. A 4xx is the request's fault.
 _ABORTED = re.compile(
     rb'"finish_reason": ?(?:"abort"|\{"type": ?"abort"(?![^}]*"status_code": ?4))'
@@ -30,7 +29,7 @@ def server_error_at(data: bytes) -> int | None:
     if b'"error"' not in data and b'"abort"' not in data:
         return None
     position = 0
-    while frame := _FRAME.match(data, position):
+    while frame := sse.FRAME.match(data, position):
         try:
             if _is_server_error(sse.json_object(frame[0])):
                 return position

@@ -25,6 +25,15 @@ _OWN_REASONS = {
     FinishReason.TOOL_CALLS: "tool_use",
 }
 _REASONS = {own: ours for ours, own in _OWN_REASONS.items()} | {"stop_sequence": FinishReason.STOP}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
 
 
 class _Block(Struct, gc=False):
@@ -193,3 +202,8 @@ def _empty_block(kind: str) -> Json:
 def _call_block(call: WholeCall, arguments: Json) -> Json:
     identifier = call.id or fresh_id("toolu")
     return {"type": "tool_use", "id": identifier, "name": call.name, "input": arguments}
+
+
+def error(status: int, code: str, message: str) -> Json:
+    kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    return {"type": "error", "error": {"type": kind, "message": message, "code": code}}

@@ -1,17 +1,16 @@
 """The few fields of a request that the relay needs before it sends it on."""
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
-from .decoding import Unreadable, decode
+from .decoding import ANY, Unreadable, decode
 
 _NULL = Raw(b"null")
 _OBJECT_START = re.compile(rb"\{")
 _SHORT = 256
-_ANY: "Decoder[Any]" = Decoder()
 
 
 class Peek(NamedTuple):
@@ -67,4 +66,4 @@ def pinned_rank(routed: object, data_parallel: object) -> int | None:
 
 def _value(raw: Raw) -> object:
     """Of a long value it only matters that it is there."""
-    return None if raw is _NULL else raw if len(raw) > _SHORT else decode(_ANY, raw)
+    return None if raw is _NULL else raw if len(raw) > _SHORT else decode(ANY, raw)

@@ -5,14 +5,6 @@ import re
 from . import sse
 from .routes import ApiFormat
 
-_OUTPUT = re.compile(
-    rb'"(?:content|reasoning_content|reasoning|refusal|text|finish_reason)": ?"[^"]'
-    rb'|"tool_calls": ?\[[^\]]|"error"|\[DONE\]'
-)
-_OPENING = re.compile(
-    rb'"type": ?"(?:response\.(?:created|queued|in_progress)|message_start|ping)"'
-)
-_FRAME_END = re.compile(rb"\r?\n\r?\n")
 _DATA_LINE = re.compile(rb"^data:", re.MULTILINE)
 MAX_UNFINISHED = 1024 * 1024
 
@@ -21,12 +13,7 @@ def carries_output(api: ApiFormat, data: bytes) -> bool:
     """False only if `data` is complete frames of comments, roles or message-start events."""
     if b"\r" in data:
         data = data.replace(b"\r\n", b"\n")
-    if not data.endswith(b"\n\n"):
-        return True
-    if api is ApiFormat.CHAT or api is ApiFormat.COMPLETIONS:
-        return _OUTPUT.search(data) is not None
-    payloads = filter(None, map(sse.payload, sse.split(data)))
-    return any(api is ApiFormat.GENERATE or not _OPENING.search(payload) for payload in payloads)
+    return not data.endswith(b"\n\n") or api.spec.has_output(data)
 
 
 class PreambleFilter:
@@ -63,13 +50,12 @@ class PreambleFilter:
 
     def _drop_repeats(self, data: bytes) -> bytes:
         self._unfinished = b""
-        while self._to_drop and (end := _FRAME_END.search(data)):
-            frame = data[: end.end()]
-            if carries_output(self._api, frame):
+        while self._to_drop and (frame := sse.FRAME.match(data)):
+            if carries_output(self._api, frame[0]):
                 self._to_drop = 0
             else:
-                self._to_drop -= bool(_DATA_LINE.search(frame))
-                data = data[end.end() :]
+                self._to_drop -= bool(_DATA_LINE.search(frame[0]))
+                data = data[frame.end() :]
         if self._to_drop and len(data) < MAX_UNFINISHED:
             self._unfinished = data
             return b""

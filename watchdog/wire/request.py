@@ -10,7 +10,7 @@ from msgspec.json import Decoder
 from msgspec.structs import asdict
 
 from ..common.slices import needs_room, pause_point
-from .decoding import Json, TooLarge, decode, encode, fields_of
+from .decoding import ANY, Json, TooLarge, decode, encode, fields_of
 from .density import MAX_VALUES, count_values, is_dense
 from .peek import pinned_rank
 from .routes import ApiFormat
@@ -19,7 +19,6 @@ _ABSENT = Raw(b"null")
 _LARGE = 256 << 10
 _NUMBERS = frozenset((int, float, bool))
 _LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
-DEFAULT_LIMITS = {ApiFormat.COMPLETIONS: 16, ApiFormat.GENERATE: 128}
 
 
 class _Routing(Struct, gc=False):
@@ -100,7 +99,6 @@ class _Body(_Sampling, gc=False):
 _SAMPLING = [name for name in _Sampling.__struct_fields__ if name not in _Routing.__struct_fields__]
 _sampling = attrgetter(*_SAMPLING)
 _BODY = Decoder(_Body)
-_ANY: "Decoder[Any]" = Decoder()
 PROMPT_FIELDS = ("messages", "input", "system", "instructions", "prompt", "text")
 _DISPENSABLE = ("metadata", "user", "stop", "stop_sequences", "logit_bias", "prompt")
 """Any other field may say that a leaked call is an echo, or that it must not be made."""
@@ -150,7 +148,7 @@ class ApiRequest:
         """The response is only the rest of a turn, and may stand inside a quotation."""
         self.sampling = self._read_sampling()
         """The numeric parameters that the client set."""
-        self.has_builtin_tools = api is ApiFormat.RESPONSES and any(
+        self.has_builtin_tools = api.spec.has_builtin_tools and any(
             tool.type not in (None, "function") for tool in seen.tools or ()
         )
         self._functions = self._read_functions()
@@ -171,7 +169,8 @@ class ApiRequest:
     @property
     def token_limit(self) -> float:
         """0 if only the context's length limits the answer."""
-        return next(filter(None, map(self.sampling.get, _LIMITS)), DEFAULT_LIMITS.get(self._api, 0))
+        _, default = self._api.spec.default_limit or ("", 0)
+        return next(filter(None, map(self.sampling.get, _LIMITS)), default)
 
     @property
     def conversation(self) -> int | None:
@@ -193,7 +192,7 @@ class ApiRequest:
     @property
     def choices(self) -> int:
         """How many choices the response will have."""
-        prompt = decode(_ANY, self._raw_prompt)
+        prompt = decode(ANY, self._raw_prompt)
         batched = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
         return max(int(self.sampling.get("n", 1)), 1) * (len(prompt) if batched else 1)
 
@@ -204,7 +203,7 @@ class ApiRequest:
 
     @property
     def descriptions(self) -> list[str]:
-        given = (decode(_ANY, function.description) for function in self._functions.values())
+        given = (decode(ANY, function.description) for function in self._functions.values())
         return [text for text in given if isinstance(text, str)]
 
     @property
@@ -231,7 +230,7 @@ class ApiRequest:
     @property
     def structured(self) -> bool:
         """Whether the client asked for a JSON answer."""
-        text = decode(_ANY, self._body.text) if self._api is ApiFormat.RESPONSES else None
+        text = None if self._api.raw else decode(ANY, self._body.text)
         match self._body.response_format or text or self._body.output_config:
             case {"type": kind} | {"format": {"type": kind}}:
                 return kind in ("json_object", "json_schema")
@@ -256,12 +255,13 @@ class ApiRequest:
         for role, raw in sources:
             if raw is not _ABSENT:
                 pause_point()
-                _gather(decode(_ANY, raw), role, texts)
+                _gather(decode(ANY, raw), role, texts)
         return texts
 
     @property
     def _raw_prompt(self) -> Raw:
-        return self._body.text if self._api is ApiFormat.GENERATE else self._body.prompt
+        prompt: Raw = getattr(self._body, self._api.spec.prompt_field)
+        return prompt
 
     def _read_sampling(self) -> dict[str, float]:
         nested = self._body.sampling_params
@@ -278,8 +278,7 @@ class ApiRequest:
             declared += message.tools or ()
         if not declared:
             return {}
-        # Its other kinds of tool take no JSON arguments.
-        if self._api is ApiFormat.RESPONSES:
+        if self._api.spec.has_builtin_tools:
             declared = [tool for tool in declared if tool.type in (None, "function")]
         functions = [tool.function or tool for tool in declared]
         return {function.name: function for function in functions if function.name}

@@ -325,3 +325,9 @@ def next_sequence_number(frames: bytes) -> int:
     """The number of the event that follows these, which may be only the end of a stream."""
     numbers = _SEQUENCE.findall(frames)
     return int(numbers[-1]) + 1 if numbers else 0
+
+
+def error_frame(body: Json, sequence_number: int) -> bytes:
+    """The format's own error event is flat, but the openai SDK raises only on an `error` key."""
+    flat = {name: body["error"][name] for name in ("code", "message", "param")}
+    return sse.named_frame({"type": "error", **flat, **body, "sequence_number": sequence_number})

@@ -1,12 +1,16 @@
 """Server-sent events: cutting a byte stream into frames, and writing frames."""
 
+import re
 from codecs import BOM_UTF8
+from collections.abc import Callable
 
 from .decoding import MAX_DOCUMENT, OBJECT, Json, TooLarge, Unreadable, decode, encode
 
 DONE = b"[DONE]"
 DONE_FRAME = b"data: [DONE]\n\n"
 KEEP_ALIVE = b": keep-alive\n\n"
+FRAME = re.compile(rb".*?\r?\n\r?\n", re.DOTALL)
+"""One frame of a stream whose line endings are still the engine's."""
 
 
 def is_stream(content_type: str) -> bool:
@@ -100,6 +104,12 @@ def json_object(frame: bytes) -> Json:
     """The JSON object in a frame, or an empty one for a comment or the end marker."""
     data = payload(frame)
     return decode(OBJECT, data) if data[:1] == b"{" else {}
+
+
+def has_event_besides(*types: str) -> Callable[[bytes], bool]:
+    """Makes a test of whether complete frames hold an event of any other type."""
+    known = re.compile(f'"type": ?"(?:{"|".join(map(re.escape, types))})"'.encode())
+    return lambda frames: any(not known.search(p) for p in map(payload, split(frames)) if p)
 
 
 def is_whole(frame: bytes) -> bool:

@@ -2,7 +2,6 @@
 
 from ...common.slices import pause_point
 from ...wire import sse
-from ...wire.codecs import READERS
 from ...wire.compression import Inflater, is_plain
 from ...wire.decoding import MAX_DOCUMENT, TooLarge, Unreadable
 from ...wire.routes import ApiFormat
@@ -16,7 +15,7 @@ class Observer:
     def __init__(self, request: JudgedRequest, content_type: str, encoding: str = "") -> None:
         streamed = sse.is_stream(content_type)
         self.transcript = Transcript(request, streamed=streamed)
-        self.reader = READERS[request.api]()
+        self.reader = request.api.spec.reader()
         self.last_frames = b""
         self._inflater = None if is_plain(encoding) else Inflater(encoding)
         self._splitter = sse.Splitter() if streamed else None

@@ -8,12 +8,11 @@ from ...inspection.judge.observer import Judge
 from ...wire.decoding import Json, Unreadable, decode_request, encode
 from ...wire.request import ApiRequest
 from ...wire.routes import ApiFormat
-from .as_chat import from_messages, from_responses
 from .delivered import Delivered, PartialTurn
+from .extending import EXTENDERS
 from .joining import replayed
 from .obstacles import CannotContinue, Obstacle
 
-_AS_CHAT = {ApiFormat.MESSAGES: from_messages, ApiFormat.RESPONSES: from_responses}
 _GRAMMARS = (
     "regex", "ebnf", "json_schema", "structural_tag", "structured_outputs", "guided_json",
     "guided_regex", "guided_choice", "guided_grammar",
@@ -50,20 +49,20 @@ def examine(
 
     `api` is the format of `body`, which is not the client's if an earlier cut has translated it.
     """
-    turn = delivered.partial_turn()
-    # A model that is shown its own repeats goes on repeating, however sound its cache is.
+    turn, extender = delivered.partial_turn(), EXTENDERS[api]
+    # A model that is shown its own repeats goes on repeating, even with a correct cache.
     turn = turn._replace(answer=without_repeats(turn.answer, loop_period))
     try:
         pause_point()
         request = decode_request(body)
         pause_point()
-        if api in _AS_CHAT:
-            request = _AS_CHAT[api](request)
+        if extender.as_chat:
+            request = extender.as_chat(request)
             api, body = ApiFormat.CHAT, encode(request)
             pause_point()
         if ApiRequest(api, body).choices > 1 or (request.get("best_of") or 1) > 1:
             raise CannotContinue(Obstacle.SEVERAL_CHOICES)
-        if any(map(request.get, _NOT_CARRIED)) or not _has_room_for(turn, api, request):
+        if any(map(request.get, _NOT_CARRIED)) or not extender.has_room(request, turn):
             raise CannotContinue(Obstacle.UNSUPPORTED)
         if turn.answer and _is_constrained(request, turn, tool_parser):
             raise CannotContinue(Obstacle.GRAMMAR)
@@ -77,28 +76,6 @@ def examine(
     if any(not finding.doubtful for finding in observer.finish(complete=False).findings):
         raise CannotContinue(Obstacle.BAD_TEXT)
     return Cut(api, body, turn, delivered.api)
-
-
-def _has_room_for(turn: PartialTurn, api: ApiFormat, request: Json) -> bool:
-    """Whether the partial turn can be put at the end of this request's prompt."""
-    if api is ApiFormat.COMPLETIONS:
-        return isinstance(request["prompt"], str)
-    if api is ApiFormat.GENERATE:
-        if request.get("input_ids"):
-            return isinstance(request["input_ids"][0], int) and (
-                len(turn.token_ids) == turn.token_count > 0
-            )
-        return isinstance(request["text"], str) and turn.token_count > 0
-    if not (turn.answer or turn.reasoning):
-        return True
-    # The thought must be known, and known to be a thought.
-    if False in (request.get("include_reasoning"), request.get("separate_reasoning")):
-        return False
-    last = request["messages"][-1]
-    if last["role"] != "assistant":
-        return not request.get("input_ids")
-    extends_the_clients = request.get("continue_final_message") and not turn.reasoning
-    return bool(extends_the_clients) and isinstance(last["content"], str)
 
 
 def _is_constrained(request: Json, turn: PartialTurn, tool_parser: str) -> bool:
