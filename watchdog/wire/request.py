@@ -105,6 +105,34 @@ _DISPENSABLE = ("metadata", "user", "stop", "stop_sequences", "logit_bias", "pro
 _READ_FIELDS = Decoder(defstruct("_Read", [(n, Raw, _ABSENT) for n in _Body.__struct_fields__]))
 
 
+class RequestFacts(Struct, frozen=True, gc=False):
+    """Facts about the request that may explain a bad response. They hold no prompt."""
+
+    tools: int = 0
+    """How many functions were declared."""
+    rounds: int | None = None
+    """The number of this assistant turn in the conversation, from 1."""
+    sampling: dict[str, float] = {}
+    """The numeric sampling parameters that the client set, under the names that it used."""
+    dp_rank: int | None = None
+    conversation: int | None = None
+    """A 32-bit hash that the turns of one conversation share."""
+    user: str = ""
+    """The client's name for its user. Only a keyed hash of it is stored."""
+    token_limit: float = 0
+    """0 if only the context's length limits the answer."""
+    has_stop: bool = False
+    """It has stop strings of its own."""
+    keeps_thinking: bool = False
+    """It asks the engine to leave the thinking in the content."""
+    has_bias: bool = False
+    """It raises or lowers the odds of chosen tokens."""
+
+    @property
+    def temperature(self) -> float | None:
+        return self.sampling.get("temperature")
+
+
 def with_fields(body: bytes, fields: Json) -> bytes:
     """The request with these top-level fields set, or removed where the value is None."""
     merged = fields_of(body) | fields
@@ -134,14 +162,10 @@ class ApiRequest:
         if isinstance(seen.input, str):
             seen.input = [_Message(role="user", content=Raw(encode(seen.input)))]
         self._messages = seen.messages or seen.input or []
-        self.dp_rank = pinned_rank(seen.routed_dp_rank, seen.data_parallel_rank)
         self.model = seen.model[:256] if isinstance(seen.model, str) else ""
         self.paired = seen.bootstrap_room is not None
         """The request goes to both a prefill and a decode server, which pair it by its room."""
         self.hides_reasoning = seen.include_reasoning is False
-        self.keeps_thinking = seen.separate_reasoning is False
-        self.has_stop = bool(seen.stop or seen.stop_sequences)
-        self.has_bias = bool(seen.logit_bias)
         self.hides_history = bool(seen.previous_response_id or seen.conversation)
         """Earlier turns are stored in the engine, and are not in the request."""
         self.begins_the_turn = bool(seen.continue_final_message)
@@ -152,42 +176,26 @@ class ApiRequest:
             tool.type not in (None, "function") for tool in seen.tools or ()
         )
         self._functions = self._read_functions()
-        self.tool_count = len(self._functions)
 
     @property
-    def rounds(self) -> int | None:
-        """The number of the assistant turn that is requested, from 1. None if that is unknown."""
-        if self._api.raw or self.hides_history:
-            return None
-        rounds, was_model = 1, False
-        for message in self._messages:
-            is_model = message.role == "assistant" or message.type in _MODEL_ITEMS
-            rounds += is_model and not was_model
-            was_model = is_model
-        return rounds
-
-    @property
-    def token_limit(self) -> float:
-        """0 if only the context's length limits the answer."""
-        _, default = self._api.spec.default_limit or ("", 0)
-        return next(filter(None, map(self.sampling.get, _LIMITS)), default)
-
-    @property
-    def conversation(self) -> int | None:
-        """A 32-bit hash of the first user message, which all turns of a conversation share."""
-        for message in self._messages:
-            if message.role == "user":
-                content = memoryview(message.content)
-                return zlib.crc32(content[-1024:], zlib.crc32(content[:1024]))
-        return None
-
-    @property
-    def user(self) -> str:
-        """Whom the request is for, or "". The Messages API has that in `metadata`."""
-        user, metadata = self._body.user, self._body.metadata
-        if user is None and isinstance(metadata, dict):
-            user = metadata.get("user_id")
-        return user if isinstance(user, str) else ""
+    def facts(self) -> RequestFacts:
+        body, sampling = self._body, self.sampling
+        _, default_limit = self._api.spec.default_limit or ("", 0)
+        user = body.user
+        if user is None and isinstance(body.metadata, dict):  # The Messages API has it there.
+            user = body.metadata.get("user_id")
+        return RequestFacts(
+            tools=len(self._functions),
+            rounds=None if self._api.raw or self.hides_history else _round_of(self._messages),
+            sampling=sampling,
+            dp_rank=pinned_rank(body.routed_dp_rank, body.data_parallel_rank),
+            conversation=_hash_of_first_question(self._messages),
+            user=user if isinstance(user, str) else "",
+            token_limit=next(filter(None, map(sampling.get, _LIMITS)), default_limit),
+            has_stop=bool(body.stop or body.stop_sequences),
+            keeps_thinking=body.separate_reasoning is False,
+            has_bias=bool(body.logit_bias),
+        )
 
     @property
     def choices(self) -> int:
@@ -286,6 +294,23 @@ class ApiRequest:
 
 _MODEL_ITEMS = frozenset({"function_call", "custom_tool_call", "reasoning"})
 _ROLE_ALIASES: dict[str | None, str] = {"developer": "system", "function": "tool"}
+
+
+def _round_of(messages: list[_Message]) -> int:
+    rounds, was_model = 1, False
+    for message in messages:
+        is_model = message.role == "assistant" or message.type in _MODEL_ITEMS
+        rounds += is_model and not was_model
+        was_model = is_model
+    return rounds
+
+
+def _hash_of_first_question(messages: list[_Message]) -> int | None:
+    for message in messages:
+        if message.role == "user":
+            content = memoryview(message.content)
+            return zlib.crc32(content[-1024:], zlib.crc32(content[:1024]))
+    return None
 
 
 def _schema(function: _DeclaredFunction) -> bytes:

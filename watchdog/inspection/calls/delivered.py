@@ -20,7 +20,6 @@ MAX_ARGUMENTS = 8 << 20
 _ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|([^u]))", re.S)
 _UNFINISHED_ESCAPE = re.compile(r"(?<!\\)(?:\\\\)*(\\(?:u[0-9a-fA-F]{0,3})?)\Z")
 _ESCAPED = {"n": "\n", "t": "\t", "r": "\r"}
-_WRAPPER_KEYS = frozenset({"arguments", "input", "parameters", "args"})
 
 
 def _unescaped(escape: re.Match[str]) -> str:
@@ -33,11 +32,9 @@ def _unescaped(escape: re.Match[str]) -> str:
 
 def _mismatch(schema: ToolSchema, arguments: dict[str, object]) -> str | None:
     """How the arguments differ from the schema. A client may coerce them, or tell the model."""
-    if len(arguments) == 1:
-        [(key, value)] = arguments.items()
-        wrapped = key in _WRAPPER_KEYS and isinstance(value, dict)
-        if wrapped and schema.names and key not in schema.names:
-            return f"the arguments are nested under '{key}'"
+    key = schema.wrapper_in(arguments) if len(arguments) == 1 else None
+    if key is not None and isinstance(arguments[key], dict):
+        return f"the arguments are nested under '{key[:96]}'"
     try:
         return schema.violation(arguments)
     except Uncheckable:

@@ -1,6 +1,6 @@
 """What a tool's JSON schema says about a call's arguments."""
 
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from functools import cached_property, lru_cache
 
 from .schema_normal_form import Uncheckable, normal_form
@@ -11,6 +11,7 @@ from .schema_validator import first_error
 MAX_CACHED_SCHEMA = 64 << 10
 _MAX_ABSENT = 64
 """How many absent arguments are searched for a default."""
+_WRAPPERS = frozenset({"arguments", "args", "input", "parameters", "params", "kwargs"})
 
 
 class ToolSchema(Outline):
@@ -44,6 +45,14 @@ class ToolSchema(Outline):
         for name in sorted(absent & self.names if self.names else absent)[:_MAX_ABSENT]:
             if not any("default" in part or accepts_null(part) for part in self.argument(name)):
                 return name
+        return None
+
+    def wrapper_in(self, arguments: Mapping[str, object]) -> str | None:
+        """An undeclared key under which the model seems to have nested the real arguments."""
+        for key, value in arguments.items() if self.names else ():
+            holds_arguments = type(value) is dict and not self.names.isdisjoint(value)
+            if key not in self.names and (key in _WRAPPERS or holds_arguments):
+                return key
         return None
 
     def types_of(self, name: str) -> set[str]:

@@ -4,9 +4,10 @@ Every finding is counted and kept. Only one that is certain, and that the reques
 for, may page or set off a remedy.
 """
 
+from ...wire.request import RequestFacts
 from ..advice import FROM_THE_REQUEST
 from ..verdicts import Cause, Finding, Verdict
-from .judgement import JudgedChoice, Judgement, RequestFacts
+from .judgement import JudgedChoice, Judgement
 
 LOW_TOKEN_LIMIT = 1024
 """A correct list or repetition often outlasts a lower limit, and then looks like decay."""
@@ -18,7 +19,7 @@ _SALADS = (
 
 
 def engine_fault(judgement: Judgement) -> Finding | None:
-    """The most severe finding that is the engine's to answer for."""
+    """The most severe finding that is the engine's fault."""
     faults = (
         finding
         for choice in judgement.choices

@@ -5,6 +5,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from ...wire.deltas import Usage
+from ...wire.request import RequestFacts
 from ..output import Output
 from ..verdicts import Finding, Report, Verdict
 
@@ -20,34 +21,6 @@ class Skip(StrEnum):
     """The response, or the request, is not in the route's format."""
     TOO_LARGE = "too_large"
     UNKNOWN_ENCODING = "unknown_encoding"
-
-
-class RequestFacts(Struct, frozen=True, gc=False):
-    """Facts about the request that may explain a bad response. They hold no prompt."""
-
-    tools: int = 0
-    """How many functions were declared."""
-    rounds: int | None = None
-    """The number of this assistant turn in the conversation, from 1."""
-    sampling: dict[str, float] = {}
-    """The numeric sampling parameters that the client set, under the names that it used."""
-    dp_rank: int | None = None
-    conversation: int | None = None
-    """A 32-bit hash that the turns of one conversation share."""
-    user: str = ""
-    """The client's name for its user. Only a keyed hash of it is stored."""
-    token_limit: float = 0
-    """0 if it has none."""
-    has_stop: bool = False
-    """It has stop strings of its own."""
-    keeps_thinking: bool = False
-    """It asks the engine to leave the thinking in the content."""
-    has_bias: bool = False
-    """It raises or lowers the odds of chosen tokens."""
-
-    @property
-    def temperature(self) -> float | None:
-        return self.sampling.get("temperature")
 
 
 class JudgedChoice(Struct, frozen=True, gc=False):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ...wire.decoding import TooLarge, UnknownEncoding, Unreadable
 from ...wire.deltas import CallDelta, ChoiceStop, Delta, Done, Opaque, ReportedError, Text, Usage
 from ...wire.reading import NO_USAGE, merge_usage
-from ...wire.request import ApiRequest
+from ...wire.request import ApiRequest, RequestFacts
 from ...wire.routes import ApiFormat
 from .. import output
 from ..choice import ChoiceInspector
@@ -14,7 +14,7 @@ from ..output import Finish, Output
 from ..served_model import ServedModel
 from ..settings import InspectionSettings
 from ..verdicts import Place, Report, Verdict
-from .judgement import JudgedChoice, Judgement, RequestFacts, Skip
+from .judgement import JudgedChoice, Judgement, Skip
 
 MAX_CHOICES = 128
 MAX_KEPT = 256 << 10
@@ -65,18 +65,7 @@ class JudgedRequest:
             self.facts = RequestFacts()
         else:
             self.context = context_for(request, api, model)
-            self.facts = RequestFacts(
-                request.tool_count,
-                request.rounds,
-                request.sampling,
-                request.dp_rank,
-                request.conversation,
-                request.user,
-                request.token_limit,
-                request.has_stop,
-                request.keeps_thinking,
-                request.has_bias,
-            )
+            self.facts = request.facts
 
 
 class ChoiceTranscript:

@@ -12,9 +12,8 @@ from ..verdicts import Cause, Excerpt, Finding, Place
 from .blocks import Block, BlockPart, PartKind
 from .dialects import VERSIONS
 from .echoes import Held
-from .nesting import unwrapped
 from .position import Talk, TextAfterMarkup, is_enclosed
-from .salvage import ParsedCall, deliverable, parse_calls
+from .salvage import ParsedCall, deliverable, parse_calls, unwrapped
 from .scanner import Scanner, Segment, SpecialToken, TokenKind
 from .thinking import LOOKAHEAD, Thinking
 
@@ -123,7 +122,7 @@ class LeakDetector:
             segments.append(self._check(item, following[:LOOKAHEAD]))
         return segments
 
-    def _check(self, segment: Segment, following: str = "") -> CheckedSegment:
+    def _check(self, segment: Segment, following: str) -> CheckedSegment:
         if isinstance(segment, str):
             checked: CheckedSegment = segment
         elif isinstance(segment, SpecialToken):

@@ -37,6 +37,21 @@ def parse_calls(part: BlockPart, declared: DeclaredTools) -> list[ParsedCall]:
         return []  # TypeError and AttributeError come from a malformed schema.
 
 
+def unwrapped(call: ParsedCall, declared: DeclaredTools) -> ParsedCall | None:
+    """None if arguments are nested and cannot be unwrapped: the tool would run without them."""
+    schema, arguments = declared.schema(call.name), call.arguments
+    while (key := schema.wrapper_in(arguments)) is not None:
+        inner = arguments[key]
+        try:
+            inner = load_json(inner) if isinstance(inner, str) else inner
+        except ValueError:
+            return None
+        if len(arguments) > 1 or not isinstance(inner, dict):
+            return None
+        arguments = inner
+    return ParsedCall(call.name, arguments)
+
+
 def deliverable(parsed: ParsedCall, declared: DeclaredTools) -> Call | None:
     """The call to deliver, or None unless the request permits it and it matches its schema."""
     if not declared.permits(parsed.name):
