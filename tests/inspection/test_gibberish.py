@@ -197,4 +197,4 @@ def test_text_that_only_looks_odd_is_asked_for_again_and_never_cut(unit):
 def test_markup_that_decays_into_salad_is_cut_soon_and_keeps_its_calls():
     calls = block(dsml("read", path="a"))
     report = judge(calls + SALAD * 80, finish="length")
-    assert len(report.salvaged) == 1 and report.runaway.sound <= len(calls) + len(SALAD)
+    assert len(report.salvaged) == 1 and report.runaway.clean_length <= len(calls) + len(SALAD)

@@ -131,7 +131,7 @@ def test_repetition_past_the_bound_is_a_runaway_that_keeps_the_good_text(name):
     good = story(3000, seed=1) + INTRO
     output = Output(good + REPETITIONS[name], finish=Finish.LENGTH)
     report = judge_in_pieces(output, HELLO, [10**6])
-    assert len(good) - 2 <= report.runaway.sound <= len(good) + 6 * STRIDE
+    assert len(good) - 2 <= report.runaway.clean_length <= len(good) + 6 * STRIDE
     assert judge_in_pieces(output, HELLO, [7, 300]) == report
 
 
@@ -147,7 +147,7 @@ def test_a_loop_of_any_period_is_found_where_it_begins_and_keeps_one_copy(before
     report = judge(good + story(period) * (LONG // period + 2), finish="length")
     assert report.findings[0].cause == "loop"
     assert abs(report.findings[0].offset - len(good)) <= 2
-    assert abs(report.runaway.sound - len(good) - period) <= 2
+    assert abs(report.runaway.clean_length - len(good) - period) <= 2
 
 
 @pytest.mark.parametrize("language", CIRCLING)

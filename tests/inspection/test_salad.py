@@ -10,7 +10,7 @@ import uuid
 
 import pytest
 
-from sglang_watchdog.inspection.degeneration.salad import plainly_sound, salad_passages
+from sglang_watchdog.inspection.degeneration.salad import plainly_clean, salad_passages
 from sglang_watchdog.inspection.output import ChoiceUsage, Finish, Output
 from sglang_watchdog.inspection.verdicts import Cause
 from support.clients import WITH_TOOLS
@@ -139,7 +139,7 @@ def test_salad_after_prose_is_placed_however_the_text_is_split():
 
 
 @pytest.mark.parametrize("opening", [0, 100, 170, 260])
-def test_a_sound_opening_does_not_hide_salad(opening):
+def test_a_clean_opening_does_not_hide_salad(opening):
     assert cause(PROSE[:opening] + salad(POOLS["latin and chinese"], 400)) is Cause.TOKEN_SALAD
 
 
@@ -151,9 +151,9 @@ def test_salad_is_clean_only_if_it_is_quoted_from_the_prompt():
 
 
 def test_prose_is_spared_the_measure():
-    assert plainly_sound(PROSE)
-    assert plainly_sound("渡轮六点开，末班车在码头等。风大的时候，船要到早上才走。")
-    assert not plainly_sound(salad(LATIN, 400))
+    assert plainly_clean(PROSE)
+    assert plainly_clean("渡轮六点开，末班车在码头等。风大的时候，船要到早上才走。")
+    assert not plainly_clean(salad(LATIN, 400))
 
 
 @pytest.mark.parametrize("unit", [" ", "\n", "\ud800", "\U000e0041", "\0", "A", "\u0301"])

@@ -40,9 +40,9 @@ def test_a_broken_response_has_a_few_ids_or_none(envelope, is_stream):
 
 
 def test_a_broken_traceparent_has_a_whole_trace_id_or_none():
-    rng, sound = Random(0), b"00-%b-%b-01" % (b"4b" * 16, b"f0" * 8)
+    rng, valid = Random(0), b"00-%b-%b-01" % (b"4b" * 16, b"f0" * 8)
     for _ in range(1000):
-        header = damaged(sound, rng).decode("latin-1")
+        header = damaged(valid, rng).decode("latin-1")
         assert len(references.trace_id(header) or "4b" * 16) == 32 and references.digest(header)
 
 

@@ -46,7 +46,7 @@ def advice_for(cause: Cause, known: Known) -> str:
     if known.corrupt:
         return "The wrong data that probes have found can cause this, so cure that first."
     if parser == _TOOL_PARSER and known.parsed_calls:
-        cleared = f"The parser works: {known.parsed_calls} other responses had sound calls."
+        cleared = f"The parser works: {known.parsed_calls} other responses had valid calls."
         return f"{cleared} {known.suspect or _WHAT_VARIES}"
     if is_set and known.clean_share is not None and known.clean_share > _MOST:
         cleared = f"{option} is set, and {known.clean_share:.0%} of responses are clean."

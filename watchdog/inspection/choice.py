@@ -144,8 +144,8 @@ class ChoiceInspector:
     @property
     def runaway(self) -> Runaway | None:
         for place, text in self.texts.items():
-            if (sound := text.runaway_from) is not None:
-                return Runaway(place, sound)
+            if (clean_length := text.runaway_from) is not None:
+                return Runaway(place, clean_length)
         for call in self._calls.values():
             if call.degeneration.runaway_from is not None:
                 return Runaway(Place.ARGUMENTS, call.degeneration.runaway_from)
@@ -213,9 +213,9 @@ class ChoiceInspector:
         if finish.normal or runaway is None or runaway.place is Place.ARGUMENTS:
             return content.calls
         text = self.texts[Place.CONTENT]
-        if (sound := text.runaway_from) is None:
+        if (clean_length := text.runaway_from) is None:
             return []
-        return content.calls_before((sound + text.degeneration.seen) / 2)
+        return content.calls_before((clean_length + text.degeneration.seen) / 2)
 
     def _call_findings(self, finish: Finish) -> list[Finding]:
         last = max(self._calls, default=0)

@@ -190,10 +190,10 @@ class Finding:
 
 
 class Runaway(NamedTuple):
-    """Degenerate text that does not end. The first `sound` characters of the field are good."""
+    """Degenerate text that does not end, after `clean_length` good characters of its field."""
 
     place: Place
-    sound: int
+    clean_length: int
 
 
 @dataclass(frozen=True, slots=True)

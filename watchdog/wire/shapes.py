@@ -27,7 +27,7 @@ class _NoShape(ValueError):
 
 
 def shape_of(frame: bytes) -> re.Pattern[bytes] | None:
-    """None unless the frame holds one piece of text, reasoning or arguments, and no other news.
+    """None unless the frame holds one piece of text, reasoning or arguments, and nothing else new.
 
     The group `text` is the piece, still JSON-escaped. The group `logprobs`, if there is one,
     matches anything, so the caller has to check that it is a single JSON value.

@@ -102,7 +102,7 @@ class TextBatcher:
         self._new_shapes = 0
 
     def open(self, choice: int, frame: bytes) -> Lane | None:
-        """Lets the frames in that are like this one, in place of the choice's earlier shape."""
+        """Accepts frames with the shape of this one, in place of the choice's earlier shape."""
         self.close(choice)
         lane = self._known.get(choice)
         if not (lane and lane.fullmatch(frame)):

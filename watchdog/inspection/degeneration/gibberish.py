@@ -1,6 +1,6 @@
 """Finds gibberish by its form: loose attributes, mojibake, mixed scripts and decayed wording.
 
-Good text can look like any of these, so such a finding is asked for again and is never cut.
+Good text can look like any of these, so repair retries such a response and never cuts it.
 """
 
 import re
@@ -65,10 +65,11 @@ class Gibberish(NamedTuple):
     start: int
     detail: str
     lead: int = 0
-    """How many characters after `start` may still be sound, since only its passage is known."""
+    """How many characters after `start` may still be clean, since only its passage is known."""
 
     @property
     def typical(self) -> int:
+        """An index that is sure to be inside the gibberish."""
         return self.start + self.lead
 
 

@@ -58,7 +58,7 @@ def repetition(window: str, recent: int) -> Repeat | None:
 
 
 def repetition_at_limit(window: str) -> Repeat | None:
-    """The repetition in which the token limit fell, if it is more than sound text tends to have."""
+    """The repetition in which the token limit fell, if it is more than clean text tends to have."""
     exact = _exact_repeat(window)
     if exact and exact.length >= _shortest(exact, window):
         return exact
@@ -142,7 +142,7 @@ def _only_known_pieces(window: str, recent: int) -> bool:
 
 
 def _is_data(text: str) -> bool:
-    """Numbers and marks come from a small set by nature, so their return shows nothing."""
+    """Numbers and marks come from a small set by nature, so repeats of them prove nothing."""
     return _data_share(text) > 0.5
 
 

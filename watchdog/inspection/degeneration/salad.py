@@ -38,7 +38,7 @@ def salad_passages(text: str) -> Iterator[tuple[int, int]]:
     last = len(text) - size
     # Salad tends to last to the end of a text, so passages are counted from there.
     for start in sorted({0, *range(last, 0, -size)}):
-        if plainly_sound(text[start : start + size]):
+        if plainly_clean(text[start : start + size]):
             continue
         found = score(text[start : start + size])
         if _SUSPECT <= found < THRESHOLD:
@@ -56,8 +56,8 @@ def score(passage: str) -> float:
     return (sum(weights) + _WEIGHTS[""]) / 100
 
 
-def plainly_sound(passage: str) -> bool:
-    """A quick test that spares most text the measure. Sound text is laid out in indented lines,
+def plainly_clean(passage: str) -> bool:
+    """A quick test that lets most text skip `score`. Clean text is laid out in indented lines,
     or has far more punctuation and common words than it has glued pieces and brackets."""
     if passage.count("\n  ") >= 5:
         return True

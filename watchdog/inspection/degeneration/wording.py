@@ -15,7 +15,7 @@ _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"\.{{2,}}|[{_UNSPACED}]|_?[^\W\d_{_UNSPACED}]+|\d+|\S")
 _DOUBLED = re.compile(rf"([{_UNSPACED}]{{1,2}})\1")
 _PAUSE = regex.compile(r"[\p{Sentence_Terminal}・·–—*]")
-"""A wall may be made of any of these marks, so they all count as dots."""
+"""A long run of ellipses may use any of these marks, so they all count as dots."""
 _INVISIBLE = regex.compile(r"\p{Cf}")
 _PASSAGE = 80
 """How many words and marks are judged at a time for a fragment."""
@@ -60,7 +60,7 @@ def junk_fragment(text: str) -> int | None:
 
 
 def _stutters(text: str) -> bool:
-    """A quick test that spares most text the measure: some word comes twice in a row."""
+    """A quick test that lets most text skip the full check: some word comes twice in a row."""
     words = text.split()
     doubled = sum(map(eq, words, words[1:])) + (text.count("..") + text.count("…")) // 4
     return doubled >= 2 or (not text.isascii() and len(_DOUBLED.findall(text)) >= 4)

@@ -47,9 +47,11 @@ _EDGE_WORDS = 4
 
 
 class Held(IntEnum):
+    """Whether the prompt holds a call."""
+
     NO = 0
     PERHAPS = 1
-    """The prompt has it as JSON or code, or has too many like it. It is a leak, and is not made."""
+    """The prompt has it as JSON or code, or has too many like it. It is a leak, never salvaged."""
     AS_MARKUP = 2
 
 

@@ -235,7 +235,7 @@ class LeakDetector:
     def calls_before(self, end: float) -> list[Call]:
         after = max(self.talk.offset, -1 if self.ends_in_thought else self._thought_until)
         if self._foreign_at > after:
-            return []  # The model may have meant that call too, so the turn is asked for again.
+            return []  # The model may have meant that call too, so the turn is retried.
         return [call for offset, call in self._calls if after < offset < end]
 
     @property

@@ -78,7 +78,7 @@ def is_enclosed(line: str, recent: str) -> bool:
 
 def _is_decay(text: str, decay_at: int, cause: Cause) -> bool:
     """Whether a run of text has degenerated before it has said anything."""
-    # Salad has words in a row too, so only a sentence that comes to its end tells against it.
+    # Salad has words in a row too, so only a finished sentence shows that this is not salad.
     if decay_at >= len(text) or (
         cause is not Cause.TOKEN_SALAD and SENTENCE.search(text[: max(0, decay_at) + 1])
     ):
@@ -89,7 +89,7 @@ def _is_decay(text: str, decay_at: int, cause: Cause) -> bool:
 
 
 class Talk(NamedTuple):
-    """The last text that shows that the markup before it was no call."""
+    """Ordinary text after markup, which shows that the markup was only written about."""
 
     offset: int = -1
     is_prose: bool = False
@@ -103,7 +103,7 @@ class TextAfterMarkup:
         self._runs: list[tuple[int, str]] = []
         """Where each begins, and its text."""
         self._forgotten = Talk()
-        """A run that no longer fits is taken for talk."""
+        """The last run that was dropped to keep within `MAX_RUNS`. It counts as ordinary text."""
         self.size = 0
         """How much text has come since the last markup."""
 

@@ -77,7 +77,7 @@ def _patterns(markers: tuple[str, ...]) -> _Patterns:
 
 
 def compile_patterns(markers: tuple[str, ...]) -> None:
-    """This takes a fifth of a second, for which every stream would stall at the first response."""
+    """Call it at start-up. It takes a fifth of a second, which would stall every stream later."""
     _patterns(markers)
 
 

@@ -1,4 +1,4 @@
-"""Decides whether a special token does its job in a text, or is only named there. No I/O."""
+"""Decides whether a special token is a real control token, or is only mentioned. No I/O."""
 
 import re
 from dataclasses import dataclass
