@@ -42,12 +42,19 @@ def pytest_collection():
         gc.enable()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_state_home(tmp_path_factory):
+    """Keep the developer's own settings and state out of every test and every shared fixture."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("SGLANG_WATCHDOG_")]:
+            patch.delenv(name)
+        patch.setenv("XDG_STATE_HOME", home := str(tmp_path_factory.mktemp("state-home")))
+        yield home
+
+
 @pytest.fixture(autouse=True)
-def own_environment(monkeypatch, tmp_path_factory):
-    """Keep the developer's own settings and state out of every test."""
-    for name in list(os.environ):
-        if name.startswith("SGLANG_WATCHDOG_"):
-            monkeypatch.delenv(name)
+def empty_state_home(monkeypatch, tmp_path_factory):
+    """No test sees the default state directories that another has made."""
     # Few tests use this folder, and `tmp_path` would create one for each of thousands.
     state_home = tmp_path_factory.getbasetemp() / f"xdg-state-{uuid.uuid4().hex[:8]}"
     monkeypatch.setenv("XDG_STATE_HOME", str(state_home))
@@ -61,11 +68,3 @@ def pytest_terminal_summary(terminalreporter, config):
         terminalreporter.write_line(
             f"{count} slow tests were left out. Run them with: .venv/bin/pytest -q -m slow"
         )
-
-
-@pytest.fixture(scope="session", autouse=True)
-def own_state_home(tmp_path_factory):
-    """A watchdog keeps one key outside its state directory, which must not be the real one."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_STATE_HOME", home := str(tmp_path_factory.mktemp("state-home")))
-        yield home

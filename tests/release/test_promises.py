@@ -5,7 +5,6 @@ test here fails, mend the product and leave the record as it is.
 """
 
 import json
-import os
 import shutil
 from types import SimpleNamespace
 
@@ -22,10 +21,7 @@ def release(request):
     folder = RELEASES / request.param
     documented = json.loads((folder / "documented.json").read_bytes())
     stored = json.loads((folder / "stored.json").read_bytes())
-    with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith("SGLANG_WATCHDOG_")]:
-            patch.delenv(name)
-        offers, reads = observe(folder / "state", stored["recorded_at"])
+    offers, reads = observe(folder / "state", stored["recorded_at"])
     return SimpleNamespace(documented=documented, stored=stored, offers=offers, reads=reads)
 
 
