@@ -14,10 +14,12 @@ from support.hangs import lock_ranks
 from support.product import COMMAND, Product
 from support.simulator import Simulator
 from support.waiting import free_port, wait_for
+from support.watching import wait_for_polls
 
 pytestmark = pytest.mark.slow
 
 QUICK = ("--wedged-after", "2s")
+"""A calm or paused engine is then polled once a second, so four polls outlast that limit."""
 
 
 @pytest.mark.parametrize(
@@ -80,7 +82,7 @@ def test_a_wrong_key_is_a_configuration_error():
         Product(engine.url, *QUICK, config={"api_key": "wrong-key"}) as product,
     ):
         assert product.wait_state("healthy")["reason_code"] == "key_refused"
-        time.sleep(3)
+        wait_for_polls(engine, 4)
         assert "api_key" in product.status()["notes"][0] and product.incidents() == []
 
 
@@ -90,7 +92,7 @@ def test_a_pause_and_a_slow_answer_are_no_wedge(engine):
         for url in (product.url, engine.url):
             http.post(f"{url}/pause_generation").raise_for_status()
             assert product.wait_state("busy")["reason_code"] == "paused"
-            time.sleep(2.5)
+            wait_for_polls(engine, 4)
             http.post(f"{url}/continue_generation").raise_for_status()
             product.wait_state("healthy")
         slow = HELLO | {"simulate": {"content": "Slow.", "piece": 5, "delay": 3}}
@@ -107,7 +109,7 @@ def test_the_time_that_a_stalled_watchdog_misses_is_not_held_against_the_engine(
         product.process.send_signal(signal.SIGSTOP)
         time.sleep(8)
         product.process.send_signal(signal.SIGCONT)
-        time.sleep(1.5)
+        wait_for_polls(engine, 2)
         engine.heal()
         assert product.wait_state("healthy") and product.incidents() == []
 

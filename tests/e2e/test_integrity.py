@@ -1,7 +1,5 @@
 """Known-answer probes of a running watchdog, on the simulator."""
 
-import time
-
 import httpx
 import pytest
 
@@ -9,10 +7,12 @@ from support.product import Product
 from support.receiver import Receiver
 from support.simulator import Simulator
 from support.waiting import wait_for
+from support.watching import wait_for_polls
 
 pytestmark = pytest.mark.slow
 
 FREQUENT = {"integrity": {"interval": 0.05, "token_floor": 10_000_000}}
+OFTEN_POLLED = FREQUENT | {"health": {"canary_interval": 0.5, "suspect_after": 1}}
 
 
 def test_a_stale_rank_pages_once_and_resolves_and_no_response_is_counted():
@@ -36,15 +36,15 @@ def test_a_stale_rank_pages_once_and_resolves_and_no_response_is_counted():
 
 @pytest.mark.parametrize("kind", ["engine", "operator"])
 def test_no_probe_is_sent_during_a_pause(kind):
-    with Simulator() as engine, Product(engine.url, config=FREQUENT) as product:
+    with Simulator() as engine, Product(engine.url, config=OFTEN_POLLED) as product:
         wait_for(engine.integrity_probes)
         if kind == "engine":
             httpx.post(f"{product.url}/pause_generation", json={}).raise_for_status()
         else:
             assert product.cli("pause").returncode == 0
-        time.sleep(1.5)
+        wait_for_polls(engine, 3)
         count = len(engine.integrity_probes())
-        time.sleep(1.5)
+        wait_for_polls(engine, 3)
         assert len(engine.integrity_probes()) == count
         httpx.post(f"{product.url}/continue_generation", json={}).raise_for_status()
         product.cli("resume")
@@ -64,11 +64,11 @@ def test_the_open_probe_finishes_before_a_call_that_needs_an_idle_engine(path):
 
 
 def test_probes_follow_the_canary_setting_and_say_when_they_are_off():
-    config = FREQUENT | {"health": {"canary": False}}
+    config = FREQUENT | {"health": OFTEN_POLLED["health"] | {"canary": False}}
     with Simulator() as engine, Product(engine.url, config=config) as product:
         httpx.post(f"{product.url}/generate", json={"text": "Hello"}).raise_for_status()
         product.wait_state("healthy")
-        time.sleep(2)
+        wait_for_polls(engine, 3)
         assert "Probes are off" in product.status()["integrity"]["unavailable"]
         assert engine.integrity_probes() == [] and product.metric("integrity_probing") == 0
 
@@ -90,9 +90,13 @@ def test_a_violation_in_the_log_pages(tmp_path):
     (log := tmp_path / "log").touch()
     with Simulator() as engine, Product(engine.url, config={"log_file": str(log)}) as product:
         product.wait_state("healthy")
-        time.sleep(1)
-        log.write_text("[2026-01-01 00:00:00 TP0] kv_canary violation: slot_idx=7 token=4242\n")
-        [incident] = wait_for(product.incidents)
+
+        def logged_and_seen():
+            with log.open("a") as file:  # What is there before the file is opened is not read.
+                file.write("[2026-01-01 00:00:00 TP0] kv_canary violation: slot_idx=7 token=4242\n")
+            return product.incidents()
+
+        [incident] = wait_for(logged_and_seen)
         assert incident["reason_code"] == "kv_canary" and "4242" not in str(incident)
 
 

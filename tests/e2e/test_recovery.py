@@ -23,6 +23,7 @@ from support.product import Product
 from support.receiver import Receiver
 from support.simulator import Simulator
 from support.waiting import wait_for
+from support.watching import wait_for_polls
 
 pytestmark = pytest.mark.slow
 
@@ -377,13 +378,13 @@ def test_a_key_that_is_changed_before_the_engines_restarts_nothing(tmp_path):
         product.config_file.write_text("api_key: the-new-key\n")
         product.process.send_signal(signal.SIGHUP)
         product.wait_metric("engine_probes_refused", 1)
-        time.sleep(5)
+        wait_for_polls(engine, 20)  # At six a second, these outlast both limits.
         assert product.status()["reason_code"] == "key_refused"
         assert not marks.exists() and product.incidents() == []
 
 
 def test_an_engine_that_loads_behind_a_proxys_502_is_restarted_once(engine, tmp_path):
-    marks, loaded = tmp_path / "marks", threading.Event()
+    marks, loaded, refused = tmp_path / "marks", threading.Event(), []
 
     class Proxy(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -393,6 +394,8 @@ def test_an_engine_that_loads_behind_a_proxys_502_is_restarted_once(engine, tmp_
                 if loaded.is_set() or not marks.exists():
                     url = engine.url + self.path
                     reply = http.request(self.command, url, content=body, headers=JSON, timeout=30)
+                else:
+                    refused.append(self.path)
                 self.send_response(reply.status_code)
                 self.end_headers()
                 self.wfile.write(reply.content)
@@ -407,7 +410,7 @@ def test_an_engine_that_loads_behind_a_proxys_502_is_restarted_once(engine, tmp_
             product.wait_state("healthy")
             engine.wedge()
             wait_for(marks.exists)
-            time.sleep(8)
+            wait_for(lambda: len(refused) >= 80, 60, "polls for longer than both limits")
             loaded.set()
             product.wait_metric("restarts_total", 1, outcome="recovered")
         proxy.shutdown()

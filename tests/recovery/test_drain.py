@@ -17,6 +17,7 @@ from support.recovery_rig import (
     open_request,
     running,
 )
+from support.virtual_loop import on_virtual_time
 from support.waiting import eventually
 
 
@@ -85,13 +86,14 @@ async def test_the_wait_ends_when_the_engine_wedges(tmp_path):
         await rig.wait_event("a", "restart_done")
 
 
+@on_virtual_time
 async def test_drain_timeout_limits_the_wait(tmp_path):
-    async with running(tmp_path, drain_timeout=0.3) as rig:
+    async with running(tmp_path, drain_timeout=3) as rig:
         rig["a"].requests.append(open_request())
         asked_at = time.monotonic()
         rig.recovery.restart("a")
         await rig.wait_event("a", "restart_done")
-        assert time.monotonic() - asked_at >= 0.3
+        assert time.monotonic() - asked_at == pytest.approx(3, abs=0.1)
 
 
 async def test_a_server_that_waits_for_its_peer_is_drained_only_until_the_peer_fails(tmp_path):

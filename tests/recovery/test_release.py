@@ -19,22 +19,37 @@ from support.weight_cache import WeightCache
 OLD_RANK, HOST_PID = 2**22 + 1, 2**22 + 2
 
 
-@pytest.fixture
-def gpu(tmp_path, monkeypatch):
-    """Sets the MiB in use on the only GPU, and the MiB of each process that the driver lists."""
-    (tmp_path / "nvidia-smi").write_text(
-        f"#!/bin/sh\ncd {tmp_path}\ncase $1 in --query-gpu*) cat card;; *) cat users;; esac\n"
-    )
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+class FakeGpu:
+    """The only GPU, as a stand-in for `nvidia-smi` shows it."""
 
-    def show(used, users):
+    def __init__(self, folder):
+        self._folder = folder
+        (folder / "readings").touch()
+        (folder / "nvidia-smi").write_text(
+            f"#!/bin/sh\ncd {folder}\n"
+            "case $1 in --query-gpu*) cat card; echo >> readings;; *) cat users;; esac\n"
+        )
+        (folder / "nvidia-smi").chmod(0o755)
+
+    def show(self, used, users):
+        """Set the MiB in use, and the MiB of each process that the driver lists."""
         rows = "".join(f"GPU-a, {pid}, {mib}\n" for pid, mib in users.items())
         for name, text in (("card", f"GPU-a, 0, 0, 0, 70, 700, {used}\n"), ("users", rows)):
-            (tmp_path / "new").write_text(text)
-            (tmp_path / "new").replace(tmp_path / name)
+            (self._folder / "new").write_text(text)
+            (self._folder / "new").replace(self._folder / name)
 
-    return show
+    async def keeps_waiting(self, task, readings):
+        """Whether the task reads the GPU this many more times, and has not ended."""
+        counter = self._folder / "readings"
+        enough = counter.stat().st_size + readings
+        await eventually(lambda: task.done() or counter.stat().st_size >= enough)
+        return not task.done()
+
+
+@pytest.fixture
+def gpu(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    return FakeGpu(tmp_path)
 
 
 def start_waiting():
@@ -45,10 +60,6 @@ def start_waiting():
     engine = SimpleNamespace(monitor=monitor, restart=RestartSettings(), upstream="")
     killed = replacement.Replacement(engine, Decision(DecisionReason.MANUAL, ""))
     return asyncio.create_task(killed.wait_until_released(port=False))
-
-
-async def ends_within(task, seconds):
-    return bool((await asyncio.wait([task], timeout=seconds))[0])
 
 
 @pytest.mark.parametrize(
@@ -62,24 +73,24 @@ async def ends_within(task, seconds):
     ],
 )
 async def test_the_wait_lasts_until_the_old_engines_memory_is_free(gpu, used, users):
-    gpu(used, users)
+    gpu.show(used, users)
     waiting = start_waiting()
-    assert not await ends_within(waiting, 0.6)
-    gpu(500, {})
-    assert await ends_within(waiting, 5)
+    assert await gpu.keeps_waiting(waiting, 3)
+    gpu.show(500, {})
+    assert not await gpu.keeps_waiting(waiting, 3)
 
 
 async def test_a_tenant_that_is_seen_to_run_is_not_waited_for(gpu):
-    gpu(70000, {os.getpid(): 69500})
-    assert await ends_within(start_waiting(), 5)
+    gpu.show(70000, {os.getpid(): 69500})
+    assert not await gpu.keeps_waiting(start_waiting(), 2)
 
 
 @pytest.mark.parametrize(("pid", "gives_up"), [(HOST_PID, True), (OLD_RANK, False)])
 async def test_only_memory_of_an_unknown_owner_is_given_up_on(gpu, monkeypatch, pid, gives_up):
     monkeypatch.setattr(replacement, "UNKNOWN_OWNER_WAIT", 0.1)
-    gpu(70000, {pid: 69500})
+    gpu.show(70000, {pid: 69500})
     waiting = start_waiting()
-    assert await ends_within(waiting, 5 if gives_up else 1) == gives_up
+    assert await gpu.keeps_waiting(waiting, 4) != gives_up
     waiting.cancel()
 
 
@@ -89,11 +100,11 @@ async def test_beside_a_weight_cache_daemon_the_wait_ends_when_memory_stops_fall
     with subprocess.Popen(cache.command) as daemon:
         try:
             await eventually(cache.worker, 10)
-            gpu(70000, {})
+            gpu.show(70000, {})
             waiting = start_waiting()
             for used in (65000, 60000, 55000, 50000, 40000):
-                assert not await ends_within(waiting, 0.4)
-                gpu(used, {})
-            assert await ends_within(waiting, 4)
+                assert await gpu.keeps_waiting(waiting, 2)
+                gpu.show(used, {})
+            assert not await gpu.keeps_waiting(waiting, 10)
         finally:
             daemon.kill()

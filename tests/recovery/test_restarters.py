@@ -1,9 +1,9 @@
 """systemd, Docker and a restart webhook, against stand-ins."""
 
 import json
+import math
 import os
 import tempfile
-import time
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import AsyncMock
@@ -79,7 +79,7 @@ def systemctl(monkeypatch):
 
 
 async def restart_unit():
-    replacement = SimpleNamespace(deadline=time.monotonic() + 60, wait_until_released=AsyncMock())
+    replacement = SimpleNamespace(deadline=math.inf, wait_until_released=AsyncMock())
     await SystemdRestarter(SystemdSettings(unit="sglang.service")).restart(replacement)
 
 
@@ -101,11 +101,11 @@ async def test_a_kill_that_reports_an_error_but_works_is_followed_by_a_start(sys
 
 
 @pytest.mark.slow
-async def test_a_refused_kill_fails_with_its_cause_long_before_the_deadline(systemctl):
-    folder, began = systemctl("*kill*) echo Access denied >&2; exit 1;;"), time.monotonic()
+async def test_a_refused_kill_fails_with_its_cause_without_waiting_for_the_deadline(systemctl):
+    folder = systemctl("*kill*) echo Access denied >&2; exit 1;;")
     with pytest.raises(RestartError, match="Access denied"):
         await restart_unit()
-    assert time.monotonic() - began < 30 and not (folder / "calls").exists()
+    assert not (folder / "calls").exists()
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")

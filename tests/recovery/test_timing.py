@@ -10,15 +10,21 @@ from sglang_watchdog.recovery.history import stored_load_time
 from sglang_watchdog.recovery.outage import Phase
 from support.recovery_rig import DOWN, IDLE, STARTING, WEDGED, running
 from support.releases import RELEASES
+from support.virtual_loop import on_virtual_time
 from support.waiting import eventually
+
+
+def about(seconds):
+    """Recovery looks at an engine ten times in each second of virtual time."""
+    return pytest.approx(seconds, abs=0.15)
 
 
 async def slow_stop(replacement):
     replacement.launched()
-    await asyncio.sleep(0.3)
+    await asyncio.sleep(3)
 
 
-@pytest.mark.slow
+@on_virtual_time
 async def test_a_restart_exports_its_phases_and_its_load_time_is_kept(tmp_path):
     async with running(tmp_path) as rig:
 
@@ -29,25 +35,23 @@ async def test_a_restart_exports_its_phases_and_its_load_time_is_kept(tmp_path):
 
         await asyncio.sleep(0)
         assert rig.recovery.load_time("a") is None
-        rig["a"].restarter.action, began = slow_stop, time.monotonic()
+        rig["a"].restarter.action = slow_stop
         rig["a"].become(WEDGED)
         await rig.wait_event("a", "restart_done")
-        await asyncio.sleep(0.6)
+        await asyncio.sleep(60)
         rig["a"].become(IDLE)
-        whole = time.monotonic() - began
         await eventually(lambda: value("outages_total"), 5)
         seconds = {phase: value("outage_seconds_total", phase=phase) for phase in Phase}
         assert seconds == {phase: value("last_outage_seconds", phase=phase) for phase in Phase}
-        assert seconds["stopping"] >= 0.29 and seconds["loading"] >= 0.59
-        assert sum(seconds.values()) == pytest.approx(whole, abs=0.25)
+        assert seconds == about(dict.fromkeys(Phase, 0) | {"stopping": 3, "loading": 60})
         assert f"{seconds['loading']:.1f}s to load" in rig.events[-1].summary
     async with running(tmp_path) as rig:
         known = rig.recovery.status("a")["load_time"]
-        assert known == pytest.approx(seconds["loading"], abs=0.06)
+        assert known == about(60)
         assert stored_load_time(tmp_path, "a") == known
 
 
-@pytest.mark.slow
+@on_virtual_time
 async def test_a_groups_load_time_runs_from_the_first_end_until_the_last_serves(tmp_path):
     async with running(tmp_path, "ab") as rig:
         rig["b"].restarter.action = slow_stop
@@ -55,12 +59,13 @@ async def test_a_groups_load_time_runs_from_the_first_end_until_the_last_serves(
         await rig.wait_event("a", "restart_done")
         rig["a"].become(IDLE)
         await rig.wait_event("b", "restart_done")
-        await asyncio.sleep(0.2)
+        await asyncio.sleep(20)
         rig["b"].become(IDLE)
         await rig.wait_until_done("a")
-        assert rig.recovery.load_time("a") == rig.recovery.load_time("b") >= 0.5
+        assert rig.recovery.load_time("a") == rig.recovery.load_time("b") == about(23)
 
 
+@on_virtual_time
 async def test_a_hook_that_replaced_nothing_teaches_no_load_time(tmp_path):
     async with running(tmp_path) as rig:
         rig["a"].restarter.is_hook = True
@@ -71,6 +76,7 @@ async def test_a_hook_that_replaced_nothing_teaches_no_load_time(tmp_path):
         assert rig.kinds("a")[-1] == "recovered" and rig.recovery.load_time("a") is None
 
 
+@on_virtual_time
 async def test_the_load_of_an_engine_that_something_else_started_is_learnt(tmp_path):
     async with running(tmp_path, dry_run=True) as rig:
         rig["a"].become(DOWN)
@@ -79,9 +85,9 @@ async def test_the_load_of_an_engine_that_something_else_started_is_learnt(tmp_p
         started = time.monotonic()
         rig["a"].processes[0].age = lambda: time.monotonic() - started
         await rig.wait_decision("a", "starting")
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(40)
         rig["a"].become(IDLE)
-        assert await eventually(lambda: stored_load_time(tmp_path, "a"), 5) < 5
+        assert await eventually(lambda: stored_load_time(tmp_path, "a"), 5) == about(40)
 
 
 def test_a_history_that_is_missing_old_or_damaged_has_no_load_time(tmp_path):

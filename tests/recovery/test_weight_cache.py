@@ -1,6 +1,5 @@
 """A restart leaves SGLang's weight cache daemon alive. Real processes stand in for both."""
 
-import asyncio
 import contextlib
 import os
 import shlex
@@ -89,8 +88,8 @@ async def test_a_daemon_that_ends_later_is_not_taken_for_the_new_engine(cache):
         pid = await child.start()
         await engine_of(child)
         cache.worker().terminate()
+        # It is reaped only after all that its end causes has been done.
         await eventually(lambda: not first_subreaper.is_running(), 5)
-        await asyncio.sleep(0.2)
         assert child.pid == pid
 
 

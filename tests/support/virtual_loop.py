@@ -1,7 +1,9 @@
 """An event loop whose clock jumps to the next timer, so that waiting takes no time."""
 
 import asyncio
+import functools
 import selectors
+from unittest import mock
 
 
 class _SkippingSelector(selectors.DefaultSelector):
@@ -25,3 +27,17 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def run_in_executor(self, _, function, *arguments):
         (done := self.create_future()).set_result(function(*arguments))
         return done
+
+
+def on_virtual_time(test):
+    """Run an async test on a `VirtualLoop`, whose clock is also what `time.monotonic` reads."""
+
+    @functools.wraps(test)
+    def run(*arguments, **fixtures):
+        with (
+            asyncio.Runner(loop_factory=VirtualLoop) as runner,
+            mock.patch("time.monotonic", runner.get_loop().time),
+        ):
+            runner.run(test(*arguments, **fixtures))
+
+    return run

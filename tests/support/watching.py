@@ -47,6 +47,12 @@ def watching(engine, *, wedged_after=2, restart_after=4, **config):
         yield watched
 
 
+def wait_for_polls(engine, count):
+    """Wait until the watchdog has asked the simulator for its statistics this many more times."""
+    enough = len(engine.calls("/v1/loads")) + count
+    wait_for(lambda: len(engine.calls("/v1/loads")) >= enough, 60, f"{count} polls")
+
+
 def hang_up_on(url, body, *, headers=None, method="POST", after=0.0, when=None, sent_share=1.0):
     """Send a request, or a share of its body, read nothing, and close the connection."""
     parts, data = urlsplit(url), json.dumps(body).encode()
