@@ -4,6 +4,7 @@ import time
 from dataclasses import replace
 
 import pytest
+from msgspec import structs
 
 from sglang_watchdog.checks.health.assessment import HealthReason, State
 from support.recovery_rig import (
@@ -36,7 +37,7 @@ async def wait_for_drain(engine):
         # In these the assessment is older than the request.
         (IDLE, open_request),
         (ONE_RANK_WEDGED, open_request),
-        (STARTING, lambda: open_request(age=100)._replace(last_output=time.monotonic())),
+        (STARTING, lambda: structs.replace(open_request(age=100), last_output=time.monotonic())),
     ],
     ids=["working", "suspect", "idle", "idle-beside-wedged-rank", "first-token"],
 )

@@ -10,6 +10,7 @@ import json
 from collections import Counter
 
 import pytest
+from msgspec import structs
 from prometheus_client import CollectorRegistry
 
 from sglang_watchdog.checks.health.metrics import HealthMetrics
@@ -99,7 +100,7 @@ class VirtualEngine(EngineClient):
             await asyncio.sleep(0.25)
             if self.streaming:
                 self.last_output = self.now()
-                self.requests[0] = self.requests[0]._replace(last_output=self.now())
+                self.requests[0] = structs.replace(self.requests[0], last_output=self.now())
             found = self.monitor.assessment
             situation = Situation(
                 found.state,

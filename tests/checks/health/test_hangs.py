@@ -1,6 +1,7 @@
 """When a silent engine is restarted, with default settings, on a virtual clock."""
 
 import pytest
+from msgspec import structs
 
 from sglang_watchdog.checks.health.assessment import Assessment, HealthReason, State
 from sglang_watchdog.common.traffic import AdminCall
@@ -65,7 +66,7 @@ def test_ranks_that_step_together_are_wedged_together():
 
     async def scenario(engine):
         await engine.serve()
-        engine.requests[0] = engine.requests[0]._replace(dp_rank=1)
+        engine.requests[0] = structs.replace(engine.requests[0], dp_rank=1)
         await engine.hang(ranks)
 
     engine = VirtualEngine(ranks, **arguments_of(ranks))

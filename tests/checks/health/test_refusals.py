@@ -3,6 +3,7 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec import structs
 
 from sglang_watchdog.checks.health.assessment import Assessment, HealthReason, State
 from sglang_watchdog.common.traffic import AdminCall
@@ -272,7 +273,7 @@ def test_a_begun_stream_with_tools_is_stuck_once_it_has_left_the_scheduler(runni
     async def scenario(engine):
         engine.card = None
         await engine.serve()
-        engine.requests[0] = engine.requests[0]._replace(has_tools=True)
+        engine.requests[0] = structs.replace(engine.requests[0], has_tools=True)
         engine.streaming, engine.counters_move, engine.routes = False, True, {CANARY: LATE}
         engine.load = {"num_running_reqs": running, "num_waiting_reqs": 0}
         await engine.wait(200)
