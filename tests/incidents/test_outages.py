@@ -32,7 +32,7 @@ async def test_a_healthy_partner_is_not_paged(tmp_path, order, cause, pages):
         async def kill_partner(replacement):
             rig["b"].become(DOWN)
 
-        rig["b"].backend.action = kill_partner
+        rig["b"].restarter.action = kill_partner
         give_cause(rig, cause)
         for name in order:
             await rig.wait_event(name, "restart_done")
@@ -49,7 +49,7 @@ async def test_a_partner_that_goes_down_before_its_turn_is_not_paged(tmp_path):
             rig["b"].become(DOWN)
             await asyncio.sleep(0)
 
-        rig["a"].backend.action = kill_both
+        rig["a"].restarter.action = kill_both
         rig.recovery.restart("a")
         await rig.wait_event("b", "restart_done")
         assert rig.paged() == []
@@ -68,19 +68,19 @@ async def test_a_partner_that_does_not_come_back_is_paged(tmp_path):
 
 async def test_a_partner_that_is_never_restarted_is_paged_only_when_it_fails_later(tmp_path):
     async with running(tmp_path, "ab") as rig:
-        rig["a"].backend.action = refuse
+        rig["a"].restarter.action = refuse
         rig["a"].become(DOWN)
         await rig.wait_event("a", "restart_failed")
         await rig.wait_until_done("a")
         assert rig.paged() == [("a", "down")]
-        assert not rig["b"].backend.restarts and not rig["b"].held
+        assert not rig["b"].restarter.restarts and not rig["b"].held
         rig["b"].become(WEDGED)
         assert rig.paged() == [("a", "down"), ("b", "wedge")]
 
 
 async def test_the_incident_of_a_member_that_is_never_restarted_says_why(tmp_path):
     async with running(tmp_path, "ab") as rig:
-        rig["a"].backend.action = refuse
+        rig["a"].restarter.action = refuse
         rig["b"].become(DOWN)
         await rig.wait_event("b", "restart_failed")
         assert rig.paged() == [("b", "down")]
@@ -90,7 +90,7 @@ async def test_the_incident_of_a_member_that_is_never_restarted_says_why(tmp_pat
 
 async def test_members_after_a_failed_one_are_not_held_while_an_earlier_one_loads(tmp_path):
     async with running(tmp_path, "abc") as rig:
-        rig["b"].backend.action = refuse
+        rig["b"].restarter.action = refuse
         rig.recovery.restart("a")
         await rig.wait_event("b", "restart_failed")
         assert [rig[name].held for name in "abc"] == [True, False, False]

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from sglang_watchdog.checks.cache.reads import Corruption, Fault, Read, Source
-from sglang_watchdog.checks.cache.verdict import Setting, judge
+from sglang_watchdog.checks.cache.verdict import Circumstances, judge
 from sglang_watchdog.checks.pace.detector import STREAMS, Detector
 from sglang_watchdog.checks.pace.pace import BatchLoad, PaceSample
 from sglang_watchdog.checks.pace.settings import DegradedSettings
@@ -184,7 +184,7 @@ def test_each_corrupt_rank_and_tier_needs_correct_reads_of_its_own():
     def after(tiers, ranks, wrong=0):
         each = [(tier, rank) for tier in tiers for rank in ranks]
         reads = [Read(at, *where, at < wrong) for at, where in enumerate(each * 200)]
-        return judge(reads, before, Setting(), len(reads))
+        return judge(reads, before, Circumstances(), len(reads))
 
     assert after(places[0], [1]) and after([Source.DEVICE], places[1]) and not after(*places)
     assert after(places[0], [1], wrong=6).dp_ranks == (1, 2)

@@ -213,4 +213,4 @@ async def test_a_corruption_restarts_an_engine_whose_operator_has_asked_for_that
     async with running(tmp_path, spike_remedies=[RESTART], restart_on_corruption=True) as rig:
         rig["a"].corruption = Corruption(Fault.CACHE, "", 0)
         await rig.wait_event("a", "restart_done")
-        assert rig["a"].backend.restarts == 1 and rig.events[0].reason == "corruption"
+        assert rig["a"].restarter.restarts == 1 and rig.events[0].reason == "corruption"

@@ -68,7 +68,7 @@ class Engine:
 
     def __init__(self, name, on_change):
         self.name, self._on_change = name, on_change
-        self.restarter = self.backend = CountingRestarter()
+        self.restarter = CountingRestarter()
         self.assessment, self.has_served = STARTING, True
         self.processes, self.requests, self.abandoned = (), [], []
         self.held = self.spiking = False

@@ -17,7 +17,7 @@ from sglang_watchdog.checks.cache.request import NoAnswer
 from sglang_watchdog.checks.cache.scores import Scores
 from sglang_watchdog.checks.cache.target import CacheLayout
 from sglang_watchdog.checks.cache.tester import CacheTester
-from sglang_watchdog.checks.cache.verdict import Setting, judge
+from sglang_watchdog.checks.cache.verdict import Circumstances, judge
 
 _SCORED = 66
 _BATCH_SPREAD = 0.25
@@ -98,7 +98,7 @@ class Rig:
         layout = layout or CacheLayout()
         self.engine, self._ranks = engine, ranks
         self.tester = CacheTester(engine.ask, layout, ranks, lambda: engine.now, engine.random)
-        self.setting = Setting(layout.tiers, paired)
+        self.setting = Circumstances(layout.tiers, paired)
         self.reads = deque(maxlen=MAX_READS)
         self.corruption = None
         self.pages = self.wrong = self.total = 0

@@ -4,7 +4,7 @@ import time
 
 from msgspec import Struct
 
-from ..checks.cache.interfaces import Probes
+from ..checks.cache.prober import Prober
 from ..checks.cache.reads import TIERS, USUAL_SHARE, Corruption, Fault
 from ..store.records import Incident, IncidentKind
 from .condition import EngineCondition
@@ -34,7 +34,7 @@ class CorruptionSource:
     figures_type = CorruptionFigures
     action = "Nothing has been done so far."
 
-    def __init__(self, engine: str, probes: Probes, joining: Joining) -> None:
+    def __init__(self, engine: str, probes: Prober, joining: Joining) -> None:
         self.engine, self._probes, self._joining = engine, probes, joining
         self._seen: Corruption | None = None
         self._condition: EngineCondition[CorruptionFigures] | None = None

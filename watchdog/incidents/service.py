@@ -13,7 +13,7 @@ import msgspec
 import structlog
 from prometheus_client import CollectorRegistry
 
-from ..checks.cache.interfaces import Probes
+from ..checks.cache.prober import Prober
 from ..checks.health.assessment import Assessment
 from ..checks.pace.detector import Detector
 from ..checks.rates.settings import SpikeSettings
@@ -102,7 +102,7 @@ class IncidentService:
         )
         self._outages = {name: OutageTracker(name, self.ledger) for name in upstreams}
         self._joining = Joining(self.ledger, behind)
-        self._probes: dict[str, Probes] = {}
+        self._probes: dict[str, Prober] = {}
         self._flags: dict[str, Mapping[str, Any]] = {}
         self._cache_reporting = {name: CacheReporting() for name in upstreams}
         self._quality = {name: RecentQuality(options.spikes.window) for name in upstreams}
@@ -120,7 +120,7 @@ class IncidentService:
         self.reconfigure(options)
         self._watch_engines()
 
-    def watch_probes(self, engine: str, probes: Probes) -> None:
+    def watch_probes(self, engine: str, probes: Prober) -> None:
         """Call it for each engine before `start`."""
         self._probes[engine] = probes
         self._sources.append(CorruptionSource(engine, probes, self._joining))

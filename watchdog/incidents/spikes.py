@@ -9,7 +9,7 @@ from typing import Any
 import structlog
 from msgspec import Struct, structs
 
-from ..checks.cache.interfaces import Probes
+from ..checks.cache.prober import Prober
 from ..checks.rates.spikes import Spike, SpikeDetector, TrafficKind
 from ..common.durations import describe_duration
 from ..common.errors import Unavailable
@@ -47,7 +47,7 @@ class DiagnosisSources:
     """What a diagnosis draws on, by engine."""
 
     split: Callable[[str, float], Awaitable[Mapping[str, Any]]]
-    probes: Mapping[str, Probes]
+    probes: Mapping[str, Prober]
     flags: Callable[[str], tuple[Mapping[str, Any], ...]]
 
 

@@ -61,7 +61,6 @@ class EngineRecovery:
         self.supervision = Supervision()
         self.has_served = False
         """Whether the engine has been ready at any time since the watchdog started."""
-        self.launch_has_served = False
         self.outage = OutageTimer(lambda: self.engine.relay.traffic(), self._report_outage)
         self.load = LoadTimer(time.monotonic())
         self.holding = False
@@ -84,10 +83,6 @@ class EngineRecovery:
             if engine.child
             else build_restarter(engine.restart, log_file)
         )
-
-    @property
-    def backend(self) -> Restarter | None:
-        return self.restarter
 
     @property
     def assessment(self) -> Assessment:

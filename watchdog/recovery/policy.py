@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, StrEnum, auto
 
-from ..checks.health.assessment import FAILED_STATES as FAILED_STATES
-from ..checks.health.assessment import State
+from ..checks.health.assessment import FAILED_STATES, State
 from ..common.durations import format_duration
 from .history_record import RestartHistory
 from .remedies.trouble import Trouble

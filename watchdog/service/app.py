@@ -11,8 +11,8 @@ import structlog
 from fastapi import FastAPI
 from prometheus_client import CollectorRegistry, disable_created_metrics
 
+from ..checks.cache.crash_file import CrashFile
 from ..checks.cache.metrics import IntegrityMetrics
-from ..checks.cache.strike_file import StrikeFile
 from ..checks.health.metrics import HealthMetrics
 from ..common.errors import UserError
 from ..forensics.doctor.flag_checks import Findings
@@ -98,7 +98,7 @@ class App:
         )
         for engine in config.engines:
             self.engines[engine.name] = EngineRuntime(engine, config, command, services)
-            self.engines[engine.name].prober.strike_file = StrikeFile(state_dir, engine.name)
+            self.engines[engine.name].prober.crash_file = CrashFile(state_dir, engine.name)
             self.incidents.watch_probes(engine.name, self.engines[engine.name].prober)
             self.incidents.watch_pace(engine.name, self.engines[engine.name].degradation.detector)
         registry.register(EngineInfo(self.engines))
@@ -159,9 +159,11 @@ class App:
         self.config = config
 
     async def _examine(self, timeout: float) -> Findings:
-        backends = {name: engine.backend for name, engine in self.recovery.engines.items()}
+        restarters = {name: engine.restarter for name, engine in self.recovery.engines.items()}
         probes = {name: engine.prober.unavailable for name, engine in self.engines.items()}
-        return await examine_setup(self.config, timeout, Running(self._state_dir, backends, probes))
+        return await examine_setup(
+            self.config, timeout, Running(self._state_dir, restarters, probes)
+        )
 
     def _handles(self) -> list[EngineHandles]:
         return [engine.for_recovery() for engine in self.engines.values()]

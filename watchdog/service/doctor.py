@@ -12,7 +12,7 @@ from ..forensics.doctor.probe_check import PROBES_OFF, check_probes
 from ..recovery.errors import RestartError
 from ..recovery.history import stored_load_time
 from ..recovery.restarters.base import Restarter
-from ..recovery.restarters.selection import build_backend
+from ..recovery.restarters.selection import build_restarter
 from ..recovery.settings import RestartSettings
 from .config.model import Config
 from .config.proofs import stored_proofs
@@ -26,7 +26,7 @@ class Running(NamedTuple):
     """What only a running watchdog knows. The mappings go by the engines' names."""
 
     state_dir: Path
-    backends: Mapping[str, Restarter | None]
+    restarters: Mapping[str, Restarter | None]
     why_not_probed: Mapping[str, str | None]
 
 
@@ -52,7 +52,7 @@ async def examine_setup(config: Config, timeout: float, running: Running | None 
         if running and config.probes_enabled:
             checks.append(check_probes(name, running.why_not_probed, routers))
         if running:
-            checks.append(await _check_backend(running.backends[name], _NO_RESTART_FIX))
+            checks.append(await _check_restarter(running.restarters[name], _NO_RESTART_FIX))
         else:
             checks.append(await check_restart(engine.restart))
         found += [(name, check) for check in checks]
@@ -62,15 +62,15 @@ async def examine_setup(config: Config, timeout: float, running: Running | None 
 async def check_restart(settings: RestartSettings) -> Check:
     """Find out whether a restart would be allowed, without making one."""
     hint = "If a watchdog already runs this engine, examine that with `doctor --admin ADDRESS`."
-    return await _check_backend(build_backend(settings, Path()), f"{_NO_RESTART_FIX} {hint}")
+    return await _check_restarter(build_restarter(settings, Path()), f"{_NO_RESTART_FIX} {hint}")
 
 
-async def _check_backend(backend: Restarter | None, fix: str) -> Check:
-    if backend is None:
+async def _check_restarter(restarter: Restarter | None, fix: str) -> Check:
+    if restarter is None:
         summary = "Restart: these settings give no way to restart, so a wedge is only reported."
         return Check("restart", Level.WARNING, summary, fix)
     try:
-        return Check("restart", Level.OK, f"Restart: {await backend.check()}.")
+        return Check("restart", Level.OK, f"Restart: {await restarter.check()}.")
     except RestartError as error:
         return Check("restart", Level.ERROR, f"Restart: {error}.", error.fix)
 

@@ -9,7 +9,7 @@ from typing import Any
 import structlog
 
 from ..checks.cache.metrics import IntegrityMetrics
-from ..checks.health.assessment import Assessment, HealthReason, State
+from ..checks.health.assessment import FAILED_STATES, Assessment, HealthReason, State
 from ..checks.health.metrics import HealthMetrics
 from ..checks.health.monitor import Hooks, Monitor
 from ..checks.health.state_log import StateLog
@@ -25,7 +25,6 @@ from ..inspection.judge.observer import Judge
 from ..inspection.served_model import ServedModel
 from ..recovery.child.process import Child
 from ..recovery.interfaces import EngineHandles
-from ..recovery.policy import FAILED_STATES
 from ..recovery.remedies.check import JudgedResponse
 from ..recovery.service import Recovery
 from ..relay.backends.backend import Backend

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..checks.cache.asking import cache_layout
-from ..checks.cache.target import Target
+from ..checks.cache.target import Target, cache_layout
 from ..checks.health.probe_window import ProbeWindow
 from ..engine.client import EngineClient, Identity
 from ..engine.roles import Role
@@ -53,7 +52,6 @@ def target_of(own: ProbedServer, behind: Sequence[ProbedServer], *, enabled: boo
         paired=paired and own.role is Role.ROUTER,
         prefill_is_probed=len(prefills) == 1 and prefills[0].probed,
         violation_at=own.violation_at,
-        accept_rate=own.window.accept_rate,
     )
 
 
@@ -65,5 +63,4 @@ def through_router(own: Target, router: Target, client: EngineClient) -> Target:
         prefill_is_probed=False,
         through=client,
         violation_at=own.violation_at,
-        accept_rate=None,
     )

@@ -10,7 +10,7 @@ from sglang_watchdog.checks.cache.reads import Corruption, Fault, Read, Source
 from sglang_watchdog.checks.cache.request import CannotProbe, NoAnswer, read_scores, why_not_probed
 from sglang_watchdog.checks.cache.scores import Noise, ScoreDistance, Scores, compare
 from sglang_watchdog.checks.cache.settings import IntegritySettings
-from sglang_watchdog.checks.cache.verdict import Setting, judge
+from sglang_watchdog.checks.cache.verdict import Circumstances, judge
 from sglang_watchdog.checks.health.probe_window import ProbeWindow
 from sglang_watchdog.engine.client import Identity
 from sglang_watchdog.engine.roles import Role
@@ -23,7 +23,7 @@ def reads(pattern, source=Source.DEVICE, rank=None):
 
 def test_the_summary_says_where():
     found = reads("x.......x.........x.", Source.HOST, 2) + reads("." * 20, Source.UNCACHED, 2)
-    assert judge(sorted(found), None, Setting(), 20).summary == (
+    assert judge(sorted(found), None, Circumstances(), 20).summary == (
         "3 of 20 cached reads were wrong and 0 of 20 uncached, "
         "all from the host tier, on DP rank 2."
     )
@@ -33,31 +33,31 @@ def test_the_summary_says_where():
     "found", [reads("xx"), reads(("x" + "." * 300) * 4), reads("xxxx", Source.MISSED)]
 )
 def test_few_scattered_or_inconclusive_reads_confirm_nothing(found):
-    assert judge(found, None, Setting(), len(found)) is None
+    assert judge(found, None, Circumstances(), len(found)) is None
 
 
 def test_a_fault_of_a_tier_ends_when_the_engine_runs_without_it():
     found = reads("xxx", Source.HOST)
-    before = judge(found, None, Setting(), 3)
-    assert judge(found, before, Setting(), 4)
-    assert judge(found, before, Setting((Source.DEVICE,)), 4) is None
+    before = judge(found, None, Circumstances(), 3)
+    assert judge(found, before, Circumstances(), 4)
+    assert judge(found, before, Circumstances((Source.DEVICE,)), 4) is None
 
 
 def test_a_fault_of_an_earlier_process_lasts_until_correct_reads_end_it():
     before = Corruption(Fault.CACHE, "Earlier.", -1)
-    assert judge(reads("." * 30), before, Setting(), 30) is before
-    assert judge(reads("." * 60, Source.MISSED), before, Setting(), 60) is before
-    assert judge(reads("." * 80), before, Setting(), 80) is None
+    assert judge(reads("." * 30), before, Circumstances(), 30) is before
+    assert judge(reads("." * 60, Source.MISSED), before, Circumstances(), 60) is before
+    assert judge(reads("." * 80), before, Circumstances(), 80) is None
 
 
 def test_a_logged_violation_is_a_fault_until_the_log_has_been_quiet():
-    found = judge([], None, Setting(violation_at=5), 6)
+    found = judge([], None, Circumstances(violation_at=5), 6)
     assert found.fault is Fault.KV_CANARY
-    assert judge([], found, Setting(violation_at=5), 700) is found
-    assert judge(reads("." * 30), found, Setting(violation_at=5), 700) is None
-    assert judge([], found, Setting(violation_at=5, takes_probes=False), 700) is None
-    assert judge(reads("." * 700), found, Setting(serving_since=600), 700) is found
-    assert "kv_canary" in judge(reads("xxx"), found, Setting(violation_at=5), 7).summary
+    assert judge([], found, Circumstances(violation_at=5), 700) is found
+    assert judge(reads("." * 30), found, Circumstances(violation_at=5), 700) is None
+    assert judge([], found, Circumstances(violation_at=5, takes_probes=False), 700) is None
+    assert judge(reads("." * 700), found, Circumstances(serving_since=600), 700) is found
+    assert "kv_canary" in judge(reads("xxx"), found, Circumstances(violation_at=5), 7).summary
 
 
 @pytest.mark.parametrize(("clients", "allowed"), [(0, 1000), (10_000_000, 50_000)])
@@ -163,9 +163,9 @@ def test_a_router_is_probed_for_a_pair_and_not_for_replicas_that_are_probed_them
 
 def test_only_the_rank_at_fault_ends_it_for_as_long_as_that_rank_exists():
     before, others = Corruption(Fault.CACHE, "Earlier.", -1, dp_ranks=(1,)), reads("." * 99, rank=0)
-    assert judge(others, before, Setting(dp_size=2), 99) is before
-    assert judge(others, before, Setting(), 99) is before
-    assert judge(others, before, Setting(dp_size=1), 99) is None
+    assert judge(others, before, Circumstances(dp_size=2), 99) is before
+    assert judge(others, before, Circumstances(), 99) is before
+    assert judge(others, before, Circumstances(dp_size=1), 99) is None
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ class IntegrityMetrics:
         )
         self.noise = make.gauge(
             "integrity_noise",
-            "The median distance between two sound readings of a prompt, as a KL divergence for "
+            "The median distance between two correct reads of a prompt, as a KL divergence for "
             "each token.",
         )
 

@@ -16,16 +16,16 @@ from ...common.aio import sleep_or_wake
 from ...common.logs import describe_fault
 from ...engine.client import EngineClient, Identity
 from .budget import Budget
+from .crash_file import CrashCount, CrashFile
 from .crash_guard import CrashGuard
 from .metrics import IntegrityMetrics
 from .reads import Corruption, Read, ReadCounts, tally
 from .request import CannotProbe, NoAnswer, ProbeRequest, send_probe, why_not_probed
 from .scores import Scores
 from .settings import IntegritySettings
-from .strike_file import CrashCount, StrikeFile
 from .target import Target
 from .tester import CacheTester
-from .verdict import CONFIRMING_READS, MAX_READS, VIOLATION_LASTS, WINDOW, Setting, judge
+from .verdict import CONFIRMING_READS, MAX_READS, VIOLATION_LASTS, WINDOW, Circumstances, judge
 
 log = structlog.get_logger()
 
@@ -74,7 +74,7 @@ class Prober:
         self._ready_at, self._out_at = -math.inf, monotonic()
         self._refusal: str | None = None
         self._guard = CrashGuard()
-        self.strike_file: StrikeFile | None = None
+        self.crash_file: CrashFile | None = None
         self._burst: asyncio.Future[ReadCounts] | None = None
         self._burst_began = self._burst_ended = -math.inf
         self._in_burst, self._burst_tokens = False, 0
@@ -133,8 +133,8 @@ class Prober:
         }
 
     async def run(self) -> None:
-        if self.strike_file:
-            stored = await asyncio.to_thread(self.strike_file.read)
+        if self.crash_file:
+            stored = await asyncio.to_thread(self.crash_file.read)
             if stored.settings == self._settings_text:
                 self._guard = CrashGuard(stored.count)
         try:
@@ -158,7 +158,7 @@ class Prober:
             await sleep_or_wake(self._wake, _TICK if held_up else min(pause, _TICK))
 
     async def _store_crashes(self) -> None:
-        if file := self.strike_file:
+        if file := self.crash_file:
             file.wanted = CrashCount(self._guard.crashes_to_store(monotonic()), self._settings_text)
             if file.wanted != file.written:
                 await asyncio.wait([asyncio.create_task(asyncio.to_thread(file.write))], timeout=2)
@@ -357,7 +357,7 @@ class Prober:
             log.warning("the cache is not checked", engine=self._name, reason=self._refusal)
 
     def _judge(self, target: Target) -> Corruption | None:
-        setting = Setting(
+        setting = Circumstances(
             target.layout.tiers,
             target.paired,
             target.violation_at,

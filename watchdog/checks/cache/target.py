@@ -53,4 +53,3 @@ class Target:
     """For a prefill server, its router, which `identity` then describes."""
     violation_at: float = -math.inf
     """When its log last had a `kv_canary` violation."""
-    accept_rate: float | None = None

@@ -23,7 +23,7 @@ _EXTRA_READS = 6
 _VIOLATION = "The engine's own check logged a kv_canary violation."
 
 
-class Setting(NamedTuple):
+class Circumstances(NamedTuple):
     """What is known besides the reads."""
 
     tiers: tuple[Source, ...] = TIERS
@@ -40,7 +40,7 @@ class Setting(NamedTuple):
 
 
 def judge(
-    reads: Iterable[Read], before: Corruption | None, setting: Setting, now: float
+    reads: Iterable[Read], before: Corruption | None, setting: Circumstances, now: float
 ) -> Corruption | None:
     """The reads are those since the last fault ended, oldest first."""
     every = list(reads)
@@ -86,7 +86,7 @@ def _confirmed_since(reads: Sequence[Read]) -> float | None:
 
 
 def _is_gone(
-    corruption: Corruption, reads: Sequence[Read], setting: Setting, all_correct: bool
+    corruption: Corruption, reads: Sequence[Read], setting: Circumstances, all_correct: bool
 ) -> bool:
     """Only reads from each tier and rank that went wrong can show it.
 
@@ -126,7 +126,7 @@ def _least_share(reads: Sequence[Read]) -> float:
 def _locate(
     reads: Sequence[Read],
     began_at: float,
-    setting: Setting,
+    setting: Circumstances,
     violated: bool,
     before: Corruption | None,
 ) -> Corruption:

@@ -18,7 +18,6 @@ class ProbeWindow(NamedTuple):
     weights: object = None
     """Changes with each launch and each weight update that passes the relay."""
     dp_ranks: tuple[int, ...] = (0,)
-    accept_rate: float | None = None
     healthy: bool = False
 
 

@@ -24,6 +24,3 @@ def build_restarter(settings: RestartSettings, log_file: Path) -> Restarter | No
     if (kubernetes := settings.kubernetes) is not None:
         return LivenessRestarter() if kubernetes.method == "liveness" else PodRestarter(kubernetes)
     return None
-
-
-build_backend = build_restarter

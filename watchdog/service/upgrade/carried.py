@@ -49,7 +49,7 @@ def restore(app: App, state: State) -> None:
     app.recovery.history.reload()
     for name, carried in state.engines.items():
         runtime, target = app.engines[name], app.recovery.engines[name]
-        target.has_served, target.launch_has_served = carried.has_served, carried.launch_has_served
+        target.has_served = carried.has_served
         target.drained = carried.drained
         runtime.overlap.outputs_count_from = 0.0 if carried.ready else now
         runtime.overlap.take_report(carried.relay)

@@ -18,7 +18,7 @@ class CrashCount(msgspec.Struct, frozen=True):
     """The `integrity` settings under which they were counted."""
 
 
-class StrikeFile:
+class CrashFile:
     def __init__(self, state_dir: Path, engine: str) -> None:
         self.wanted = self.written = CrashCount()
         self._path = state_dir / f"probe-strikes-{engine}.json"

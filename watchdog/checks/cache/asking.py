@@ -1,1 +1,0 @@
-from .target import cache_layout as cache_layout

@@ -1,3 +1,0 @@
-from .prober import Prober
-
-Probes = Prober
