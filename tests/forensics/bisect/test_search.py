@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from sglang_watchdog.forensics.bisect.command_line import Edit
 from sglang_watchdog.forensics.bisect.search import Result, Step, next_step, usual_launches
-from sglang_watchdog.forensics.bisect.soundness import LaunchVerdict
+from sglang_watchdog.forensics.bisect.standard import LaunchVerdict
 from sglang_watchdog.forensics.bisect.suspects import SuspectSetting
 
 CACHES = [
@@ -28,7 +28,7 @@ def cured_by(*cures, no_start=(), harmful=""):
             return LaunchVerdict.NONE
         cured = any(step.changes >= set(cure) for cure in cures)
         return (
-            LaunchVerdict.SOUND
+            LaunchVerdict.PASSES
             if cured and not step.changes & set(harmful)
             else LaunchVerdict.FAILS
         )
@@ -51,7 +51,7 @@ def test_one_flag_is_found_and_switched_back_within_the_launches_of_the_plan(siz
     for hidden in letters:
         result, cures, verdicts = search(lettered(letters, letters[-2:]), cured_by(hidden))
         assert (result, cures) == (Result.FOUND, [[hidden]])
-        assert verdicts[Step(frozenset(hidden))] is LaunchVerdict.SOUND
+        assert verdicts[Step(frozenset(hidden))] is LaunchVerdict.PASSES
         assert verdicts[Step(switches_back=True)] is LaunchVerdict.FAILS
         launches.append(1 + len(verdicts))
     assert usual_launches(size) - 1 <= max(launches) <= usual_launches(size)
@@ -84,7 +84,7 @@ def test_no_flag_helps_is_known_after_two_more_launches():
 
 
 def test_a_failure_that_has_gone_by_itself_is_not_credited_to_a_flag():
-    assert search(lettered("abcd"), lambda _: LaunchVerdict.SOUND)[0] is Result.UNCONFIRMED
+    assert search(lettered("abcd"), lambda _: LaunchVerdict.PASSES)[0] is Result.UNCONFIRMED
 
 
 @pytest.mark.parametrize("broken", ["a", "c", "e", "ab", "ad", "de"])
@@ -99,11 +99,11 @@ def test_a_change_that_does_harm_hides_no_cure(hidden):
 
 
 @given(st.randoms(use_true_random=False), st.integers(0, 6))
-def test_whatever_the_verdicts_the_search_ends_and_every_cure_was_seen_sound(random, size):
+def test_whatever_the_verdicts_the_search_ends_and_every_cure_was_seen_to_pass(random, size):
     result, cures, verdicts = search(
         lettered("abcdef"[:size]), lambda _: random.choice([*LaunchVerdict])
     )
-    assert all(verdicts[Step(frozenset(cure))] is LaunchVerdict.SOUND for cure in cures)
+    assert all(verdicts[Step(frozenset(cure))] is LaunchVerdict.PASSES for cure in cures)
     assert (result is Result.FOUND) == (
         verdicts.get(Step(switches_back=True)) is LaunchVerdict.FAILS
     )

@@ -81,7 +81,7 @@ async def _healthy(harness: Harness) -> None:
 
 
 async def _corruption(harness: Harness) -> None:
-    _heading("2. The corrupt cache: every response looks sound")
+    _heading("2. The corrupt cache: every response looks clean")
     await harness.set_faults(stale_share=0.15)
     lost = await _count_lost_turns(harness, 2, repair=False)
     if lost:

@@ -8,7 +8,7 @@ from .job import Bisection
 from .methods import Method
 from .progress import SavedProgress
 from .search import Result, SearchResult
-from .soundness import LaunchVerdict, Standard
+from .standard import LaunchVerdict, Standard
 from .suspects import SuspectSetting, changed_command
 
 
@@ -26,7 +26,7 @@ class BisectOutcome:
 
     @property
     def result(self) -> Result:
-        """That nothing failed, or that nothing helped, is said only of what was really tried."""
+        """The search's result, or `NOTHING_TESTED` if no test really ran."""
         result = self.conclusion.result
         if result is Result.NO_FLAG_HELPS and not self.tested:
             return Result.NOTHING_TESTED
@@ -56,5 +56,5 @@ class BisectOutcome:
 
     @property
     def working_lines(self) -> list[str]:
-        """For each cure, the command that was launched and found sound. Keys are hidden."""
+        """For each cure, the command that was launched and passed. Keys are hidden."""
         return [shown(changed_command(self.job.command, cure)) for cure in self.conclusion.cures]

@@ -13,7 +13,7 @@ from ...common.errors import UserError
 from ...common.private_files import write_private
 from .methods import Method
 from .search import Step
-from .soundness import LaunchVerdict, TrialOutcome
+from .standard import LaunchVerdict, TrialOutcome
 from .suspects import Features
 
 _PROGRESS = "progress.json"

@@ -8,7 +8,7 @@ from . import wording
 from .command_line import shown
 from .methods import TRAITS
 from .outcome import BisectOutcome, standard_of
-from .soundness import LaunchVerdict
+from .standard import LaunchVerdict
 
 
 def to_markdown(outcome: BisectOutcome) -> str:
@@ -23,7 +23,7 @@ def to_markdown(outcome: BisectOutcome) -> str:
         title, unit, *_ = TRAITS[method]
         standard = standard_of(job, progress, method).describe(unit)
         rows = [
-            (str(number), plain(row["changes"]), row["verdict"], plain(row["evidence"]), took)
+            (str(number), plain(row["changes"]), row["verdict"].word, plain(row["evidence"]), took)
             for number, row in enumerate(_launches(outcome), 1)
             for took in [describe_duration(row["seconds"])]
         ]

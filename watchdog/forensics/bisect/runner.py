@@ -14,7 +14,7 @@ from .methods import TRAITS, Method
 from .outcome import BisectOutcome, standard_of
 from .progress import Folder, SavedProgress, TriedLaunch
 from .search import Result, SearchResult, Step, next_step
-from .soundness import FAILS_AT, MEASURED_AT, LaunchVerdict, TrialOutcome
+from .standard import FAILS_AT, MEASURED_AT, LaunchVerdict, TrialOutcome
 from .suspects import SuspectSetting, changed_command, reported_features, unchanged
 from .trials import NEVER, Trials
 
@@ -98,7 +98,9 @@ class Runner:
         progress.launches.append(launch)
         self._folder.save(progress)
         took = describe_duration(seconds)
-        self._say(f"  {verdict.capitalize()}, after {took}: {wording.evidence(launch, method)}")
+        self._say(
+            f"  {verdict.word.capitalize()}, after {took}: {wording.evidence(launch, method)}"
+        )
 
     def _announce(self, trials: Trials, method: Method, total: int) -> None:
         title, unit, *_ = TRAITS[method]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-from .soundness import LaunchVerdict
+from .standard import LaunchVerdict
 from .suspects import SuspectSetting
 
 Suspects = tuple[SuspectSetting, ...]
@@ -26,7 +26,7 @@ class Step(NamedTuple):
 class Result(StrEnum):
     FOUND = "found"
     UNCONFIRMED = "unconfirmed"
-    """A launch was sound, but the failure did not return when the change was taken back."""
+    """A launch passed, but the failure did not return when the change was taken back."""
     NO_FLAG_HELPS = "no_flag_helps"
     NOTHING_TESTED = "nothing_tested"
     NOT_REPRODUCED = "not_reproduced"
@@ -73,8 +73,8 @@ class _Search:
 
     def conclude(self, suspects: Suspects) -> SearchResult:
         cures: list[Suspects] = []
-        group = next(filter(self._sound, self._groups(suspects)), ())
-        while self._sound(group):
+        group = next(filter(self._passes, self._groups(suspects)), ())
+        while self._passes(group):
             cures.append(self._narrow(group))
             if len(cures) == 1 and self._ask(Step(switches_back=True)) is not LaunchVerdict.FAILS:
                 return SearchResult(Result.UNCONFIRMED, tuple(cures))
@@ -92,7 +92,7 @@ class _Search:
         half = (len(suspects) + 1) // 2
         yield suspects[:half]
         if len(suspects) == half + 1:
-            # Trying the last suspect alone saves a sound launch, which is the slowest kind.
+            # Trying the last suspect alone saves a passing launch, which is the slowest kind.
             yield suspects[half:]
         yield (usable := self._usable(suspects))
         # A change that does harm of its own would have hidden a cure among the others.
@@ -113,27 +113,27 @@ class _Search:
         return group[bisect_left(range(len(group)), True, lo=1, key=breaks) - 1]
 
     def _narrow(self, group: Suspects) -> Suspects:
-        """The fewest changes of a sound group that are still sound.
+        """The fewest changes of a passing group that still pass.
 
         Halving finds the shortest start of the group that cures, whose last change is needed. If
         that change is not enough alone, its partner is sought in the same way among the earlier.
         """
         needed: Suspects = ()
-        while not self._sound(needed):
+        while not self._passes(needed):
             last = self._shortest_cure(group, needed) - 1
             group, needed = group[:last], (group[last], *needed)
         for suspect in needed:
-            if self._sound(fewer := tuple(other for other in needed if other != suspect)):
+            if self._passes(fewer := tuple(other for other in needed if other != suspect)):
                 needed = fewer
         return needed
 
     def _shortest_cure(self, group: Suspects, needed: Suspects) -> int:
         return bisect_left(
-            range(len(group)), True, 1, key=lambda n: self._sound(group[:n] + needed)
+            range(len(group)), True, 1, key=lambda n: self._passes(group[:n] + needed)
         )
 
-    def _sound(self, group: Suspects) -> bool:
-        return self._verdict(group) is LaunchVerdict.SOUND
+    def _passes(self, group: Suspects) -> bool:
+        return self._verdict(group) is LaunchVerdict.PASSES
 
     def _verdict(self, group: Suspects) -> LaunchVerdict:
         return self._ask(step_for(group))

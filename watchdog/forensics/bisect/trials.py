@@ -16,7 +16,7 @@ from ..trials.workload import agent_workload
 from .job import Bisection
 from .launch import Engine
 from .methods import Method
-from .soundness import TrialOutcome
+from .standard import TrialOutcome
 
 NEVER = sys.maxsize
 _UNJUDGED_ALLOWED = 10

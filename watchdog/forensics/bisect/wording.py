@@ -9,7 +9,7 @@ from .methods import TRAITS, Method
 from .outcome import BisectOutcome, standard_of
 from .progress import SavedProgress, TriedLaunch
 from .search import Result, Step, Suspects, step_for, usual_launches
-from .soundness import FAILS_AT, LaunchVerdict, TrialOutcome
+from .standard import FAILS_AT, LaunchVerdict, TrialOutcome
 from .suspects import SuspectSetting, expected_features
 
 
@@ -98,7 +98,7 @@ def conclusion(outcome: BisectOutcome) -> list[str]:
 
 def line_heading(outcome: BisectOutcome) -> str:
     found = outcome.result is Result.FOUND
-    heading = "The launch line that works" if found else "The launch line that was sound"
+    heading = "The launch line that works" if found else "The launch line that passed"
     hidden = "***" in outcome.working_lines[0]
     return heading + (f" (put your keys in place of {HIDDEN}):" if hidden else ":")
 
@@ -125,7 +125,7 @@ def _cured(outcome: BisectOutcome, method: Method, before: str) -> list[str]:
     figures = f"As given, {before}. {_capital(_changes(best))}, {after}. Switched back, {back}."
     if outcome.result is Result.UNCONFIRMED:
         return [
-            f"Not confirmed: a launch {_changes(best)} was sound, but switching back did not "
+            f"Not confirmed: a launch {_changes(best)} passed, but switching back did not "
             "bring the failure back.",
             figures,
             "The failure may come and go by itself. Run the search again.",
@@ -135,7 +135,7 @@ def _cured(outcome: BisectOutcome, method: Method, before: str) -> list[str]:
             f"The failure needs {_listed(_names(cure) for cure in cures)} together, so a change "
             "to any one of them cures it.",
             figures,
-            *(f"It is also sound {_changes(cure)}." for cure in others),
+            *(f"It also passes {_changes(cure)}." for cure in others),
         ]
     else:
         lines = [f"The failure depends on {_names(best)}.", figures]

@@ -1,10 +1,10 @@
-"""What it takes for a launch to be called sound."""
+"""What it takes for a launch to pass."""
 
 from random import Random
 
 import pytest
 
-from sglang_watchdog.forensics.bisect.soundness import (
+from sglang_watchdog.forensics.bisect.standard import (
     MEASURED_AT,
     LaunchVerdict,
     Standard,
@@ -19,9 +19,9 @@ HANGS = Standard(TrialOutcome(0, 1, stopped=True), least=1, most=30)
     ("standard", "count", "verdict"),
     [
         (BAD_ANSWERS, TrialOutcome(0, 40), None),
-        (BAD_ANSWERS, TrialOutcome(0, 80), LaunchVerdict.SOUND),
+        (BAD_ANSWERS, TrialOutcome(0, 80), LaunchVerdict.PASSES),
         (BAD_ANSWERS, TrialOutcome(1, 80), None),
-        (BAD_ANSWERS, TrialOutcome(2, 200), LaunchVerdict.SOUND),
+        (BAD_ANSWERS, TrialOutcome(2, 200), LaunchVerdict.PASSES),
         (BAD_ANSWERS, TrialOutcome(3, 9), LaunchVerdict.FAILS),
         (BAD_ANSWERS, TrialOutcome(0, 9, stopped=True), LaunchVerdict.NONE),
         (BAD_ANSWERS, TrialOutcome(0, 9, problem="HTTP 400"), LaunchVerdict.NONE),
@@ -34,7 +34,7 @@ HANGS = Standard(TrialOutcome(0, 1, stopped=True), least=1, most=30)
         ),
         (HANGS, TrialOutcome(0, 4, stopped=True), LaunchVerdict.FAILS),
         (HANGS, TrialOutcome(0, 29), None),
-        (HANGS, TrialOutcome(5, 30), LaunchVerdict.SOUND),
+        (HANGS, TrialOutcome(5, 30), LaunchVerdict.PASSES),
     ],
 )
 def test_verdicts(standard, count, verdict):
@@ -42,7 +42,7 @@ def test_verdicts(standard, count, verdict):
 
 
 @pytest.mark.parametrize("share", [0.05, 0.15, 0.6])
-def test_a_launch_that_still_has_the_fault_is_called_sound_less_than_once_in_a_hundred(share):
+def test_a_launch_that_still_has_the_fault_passes_less_than_once_in_a_hundred(share):
     random = Random(1)
 
     def run(count, total, bad):
@@ -56,7 +56,7 @@ def test_a_launch_that_still_has_the_fault_is_called_sound_less_than_once_in_a_h
         while (verdict := standard.verdict(count)) is None:
             count = run(count, standard.trials(count.bad), 3)
         verdicts.append(verdict)
-    assert verdicts.count(LaunchVerdict.SOUND) < 3
+    assert verdicts.count(LaunchVerdict.PASSES) < 3
 
 
 def test_the_standard_is_stated_and_so_is_a_limit_that_weakens_it():

@@ -1,4 +1,4 @@
-"""How many trials a launch must pass to count as sound, given how often the first one failed."""
+"""How many trials a launch needs in order to pass, given how often the first one failed."""
 
 import math
 from bisect import bisect_left
@@ -8,9 +8,9 @@ from enum import StrEnum
 from ...common.rate import Rate, percent
 
 RISK = 0.01
-"""The chance that a launch which still has the fault is called sound."""
+"""The chance that a launch which still has the fault passes."""
 FAILS_AT = 3
-"""Bad answers that condemn a launch. Fewer may be slips that a sound model makes too."""
+"""A launch fails at this many bad answers. Fewer may be slips that a healthy engine makes too."""
 MEASURED_AT = 10
 """Bad answers after which the first launch's rate is known well enough."""
 _TRIALS_FOR_EACH_SLIP = 100
@@ -18,8 +18,13 @@ _TRIALS_FOR_EACH_SLIP = 100
 
 class LaunchVerdict(StrEnum):
     FAILS = "fails"
-    SOUND = "sound"
+    PASSES = "sound"
     NONE = "no verdict"
+
+    @property
+    def word(self) -> str:
+        """For text. The values are those of `--json` and of saved progress."""
+        return "passes" if self is LaunchVerdict.PASSES else self.value
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +43,7 @@ class TrialOutcome(Rate):
 
 @dataclass(frozen=True, slots=True)
 class Standard:
-    """What later launches are held to. They fail only in the way that the first one did."""
+    """The test for later launches. Only the kind of failure that the first one had counts."""
 
     first: TrialOutcome
     least: int
@@ -68,7 +73,7 @@ class Standard:
             return None
         # The limit may have cut the trials short. Bad answers then cannot be taken for slips.
         return (
-            LaunchVerdict.FAILS if bad and count.total < self._enough(bad) else LaunchVerdict.SOUND
+            LaunchVerdict.FAILS if bad and count.total < self._enough(bad) else LaunchVerdict.PASSES
         )
 
     def counted(self, count: TrialOutcome) -> int:
@@ -76,7 +81,7 @@ class Standard:
 
     def describe(self, unit: str) -> str:
         trials, low = self.trials(), self.rate.interval[0]
-        text = f"A launch is sound after {trials:,} {unit} without a failure. "
+        text = f"A launch passes after {trials:,} {unit} without a failure. "
         if trials >= self._enough(0):
             return text + (
                 f"A fault that strikes {percent(low)} of them, the low end of the first launch's "
