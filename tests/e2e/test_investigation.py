@@ -27,7 +27,7 @@ def json_of(done):
 
 def stored_responses(product):
     with Store.open(product.state_dir) as store:
-        return sum(count.total for count in store.counts())
+        return sum(rate.total for rate in store.counts().values())
 
 
 def send_traffic(product, count, **fields):

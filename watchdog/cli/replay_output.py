@@ -5,7 +5,7 @@ from collections import Counter
 import typer
 
 from ..forensics.rates import pooled
-from ..forensics.replay.conclusion import Conclusion, listed
+from ..forensics.replay.conclusion import Conclusion, nouns
 from ..forensics.replay.evidence import CLEARED_RATIO
 from ..forensics.replay.plan import ReplayPlan
 from ..forensics.replay.result import SweepResult
@@ -25,7 +25,7 @@ def announce(plan: ReplayPlan, workload: Workload, *, mass_cancel: bool) -> None
         f"up to {plan.peak} at once: {workload.description}."
     )
     if varied := varied_in(plan.conditions):
-        text += f" It varies {listed(varied, 'and')}."
+        text += f" It varies {nouns(varied, 'and')}."
     if mass_cancel:
         text += f" Then {plan.peak} streams are dropped at once, which can wedge an engine."
     typer.echo(text, err=True)
@@ -57,7 +57,7 @@ def _show_table(result: SweepResult, conclusion: Conclusion) -> None:
             rows.append((factor, label(factor, chosen), *figures(chosen)))
     print_table(("factor", "setting", *head), rows)
     if conclusion.effects:
-        found = listed((effect.factor for effect in conclusion.effects), "and")
+        found = nouns((effect.factor for effect in conclusion.effects), "and")
         say(f"Other factors' rows count only the worse side of {found}.")
 
 
@@ -73,11 +73,11 @@ def show(result: SweepResult) -> None:
         say(f"Warning: {share} requests failed, most often with: {common}.")
     say(conclusion.sentence)
     if conclusion.cleared:
-        cleared = listed(conclusion.cleared, "or")
+        cleared = nouns(conclusion.cleared, "or")
         say(f"No {CLEARED_RATIO}-fold difference comes from {cleared}.")
     if conclusion.undecided:
         flag = "--times" if result.plan.times else "--max-requests"
-        undecided = listed(conclusion.undecided, "and")
+        undecided = nouns(conclusion.undecided, "and")
         say(f"Undecided after {result.requests:,} requests: {undecided}. A higher {flag} may tell.")
     for factor, why in conclusion.untested.items():
         say(f"Not tested: {factor.noun}, since {why}.")

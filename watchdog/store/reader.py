@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 import msgspec
 
 from ..common.errors import UserError
+from ..common.rate import Rate
 from . import database, references, text_files
 from .records import (
     BEHIND_KEY,
@@ -175,16 +176,19 @@ class Store:
         query = f"SELECT {columns} FROM responses WHERE {test} ORDER BY at"
         return map(ResponseRow._make, self._connection.execute(query, values))
 
-    def counts(self, where: Selection = EVERYTHING, by: str = "epoch") -> list[GroupCount]:
-        """Bad and all responses for each value of the SQL expression `by`, in rising order."""
-        test, values = where.sql()
-        query = f"SELECT {by}, sum(verdict != '{CLEAN}'), count(*) FROM responses WHERE {test}"
-        rows = self._connection.execute(f"{query} GROUP BY 1 ORDER BY 1", values)
-        return list(map(GroupCount._make, rows))
+    def counts(self, where: Selection = EVERYTHING) -> dict[int, Rate]:
+        """The bad rate of each epoch that has responses."""
+        return {epoch: Rate(bad, total) for epoch, bad, total in self._grouped("epoch", where)}
 
     def series(self, step: float, where: Selection) -> list[GroupCount]:
-        """`counts` over time: each key is the start of a bucket of `step` seconds."""
-        return self.counts(where, f"CAST(at / {float(step)} AS INTEGER) * {float(step)}")
+        """Oldest first. Each key is the start of a bucket of `step` seconds."""
+        bucket = f"CAST(at / {float(step)} AS INTEGER) * {float(step)}"
+        return list(map(GroupCount._make, self._grouped(bucket, where)))
+
+    def _grouped(self, by: str, where: Selection) -> sqlite3.Cursor:
+        test, values = where.sql()
+        query = f"SELECT {by}, sum(verdict != '{CLEAN}'), count(*) FROM responses WHERE {test}"
+        return self._connection.execute(f"{query} GROUP BY 1 ORDER BY 1", values)
 
     def _epochs(self, test: str, values: list[object]) -> list[Epoch]:
         fields, found = [name for name in Epoch.__struct_fields__ if name != "behind"], []

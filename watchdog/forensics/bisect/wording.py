@@ -1,8 +1,9 @@
 """The sentences in which a search tells its plan, its launches and its result."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from ...common.durations import describe_duration
+from ..phrases import capitalized, listed
 from .command_line import HIDDEN, Edit, shown
 from .job import Bisection
 from .methods import TRAITS, Method
@@ -73,7 +74,7 @@ def count(seen: TrialOutcome, method: Method) -> str:
 def evidence(launch: TriedLaunch, method: Method) -> str:
     text = count(launch.count, method)
     if launch.ignored:
-        text += f"; the engine ignored the change to {_listed(launch.ignored)}"
+        text += f"; the engine ignored the change to {listed(launch.ignored)}"
     return text
 
 
@@ -87,7 +88,7 @@ def conclusion(outcome: BisectOutcome) -> list[str]:
         lines = _cured(outcome, method, before)
     elif outcome.result is Result.NO_FLAG_HELPS:
         lines = [
-            f"No flag helps. It failed with changes to {_listed(outcome.tested)}.",
+            f"No flag helps. It failed with changes to {listed(outcome.tested)}.",
             "Suspect the model, the request, the release or the hardware, or name further flags "
             "with --suspect and --without.",
         ]
@@ -122,7 +123,7 @@ def _cured(outcome: BisectOutcome, method: Method, before: str) -> list[str]:
     launches = {launch.step: launch for launch in outcome.progress.launches}
     after = evidence(launches[step_for(best)], method)
     back = evidence(launches[Step(switches_back=True)], method)
-    figures = f"As given, {before}. {_capital(_changes(best))}, {after}. Switched back, {back}."
+    figures = f"As given, {before}. {capitalized(_changes(best))}, {after}. Switched back, {back}."
     if outcome.result is Result.UNCONFIRMED:
         return [
             f"Not confirmed: a launch {_changes(best)} passed, but switching back did not "
@@ -132,7 +133,7 @@ def _cured(outcome: BisectOutcome, method: Method, before: str) -> list[str]:
         ]
     if others:
         lines = [
-            f"The failure needs {_listed(_names(cure) for cure in cures)} together, so a change "
+            f"The failure needs {listed(_names(cure) for cure in cures)} together, so a change "
             "to any one of them cures it.",
             figures,
             *(f"It also passes {_changes(cure)}." for cure in others),
@@ -155,7 +156,7 @@ def _described(suspect: SuspectSetting) -> str:
 
 
 def _names(cure: Suspects) -> str:
-    return _listed(s.name if s.feature else f"what changes {s.name}" for s in cure)
+    return listed(s.name if s.feature else f"what changes {s.name}" for s in cure)
 
 
 def _changes(suspects: Sequence[SuspectSetting]) -> str:
@@ -165,12 +166,3 @@ def _changes(suspects: Sequence[SuspectSetting]) -> str:
         tuple(word for edit in edits for word in edit.add),
         tuple(variable for edit in edits for variable in edit.variables),
     ).describe()
-
-
-def _listed(names: Iterable[str]) -> str:
-    *most, last = names
-    return f"{', '.join(most)} and {last}" if most else last
-
-
-def _capital(text: str) -> str:
-    return text[:1].upper() + text[1:]

@@ -14,6 +14,7 @@ from ...common.errors import UserError
 from ...common.rate import Rate
 from ...store.reader import Selection, Store
 from ...store.records import Epoch, ResponseRow
+from ..phrases import shortened
 from ..rates import p_value
 from .splits import FALSE_CLAIM_RISK, Rows, rate_of
 
@@ -109,8 +110,7 @@ def describe(epoch: Epoch) -> str:
 
 
 def _shown(value: object) -> str:
-    text = value if isinstance(value, str) else json.dumps(value)
-    return text if len(text) <= 60 else f"{text[:59]}…"
+    return shortened(value if isinstance(value, str) else json.dumps(value), 60)
 
 
 def rates_by_epoch(rows: Rows) -> dict[int, Rate]:

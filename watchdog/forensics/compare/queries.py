@@ -132,11 +132,10 @@ def compare_by(
     if engine not in (None, name):
         warnings = (f"{engine} has no responses of its own, so its router, {name}, is shown.",)
     window = Selection(name, since)
-    rates = {count.key: Rate(count.bad, count.total) for count in store.counts(window)}
+    rates = store.counts(window)
     epochs = fold(store.epochs(name), {*rates, before, after, epoch})
     if by == "epoch":
-        found = _compare_epochs(store, window, epochs, rates, before, after)
-        return replace(found, change=_with_warnings(found.change, *warnings))
+        return _compare_epochs(store, window, epochs, rates, before, after, warnings)
     chosen: Sequence[Period]
     if epoch is not None:
         chosen = [(periods.find(epochs, epoch),)]
@@ -161,10 +160,6 @@ def break_down_epoch(store: Store, epoch: Epoch) -> Breakdown:
     return break_down((epoch,), rows, ALL_DIMENSIONS)
 
 
-def _with_warnings(change: ChangeResult, *warnings: str) -> ChangeResult:
-    return replace(change, warnings=(*change.warnings, *warnings))
-
-
 def _table(epochs: Sequence[Epoch], rates: Rates, chosen: Sequence[Period]) -> EpochTable:
     wanted = {epoch.id for period in chosen for epoch in (*period[:1], *period[-1:])}
     wanted |= {epoch.id for epoch in epochs[-MAX_EPOCHS_SHOWN:]}
@@ -178,8 +173,10 @@ def _compare_epochs(
     rates: dict[int, Rate],
     before: int | None,
     after: int | None,
+    general_warnings: Sequence[str],
 ) -> EpochComparison:
     first, second = periods.sides(epochs, rates, before, after)
+    warnings = []
     if not first:
         sentence, rate = f"Not enough data: {_NOTHING_EARLIER}.", rates.get(second[0].id, Rate())
         change = ChangeResult(
@@ -191,16 +188,16 @@ def _compare_epochs(
         between = [number for number in rates if first[-1].id < number < second[0].id]
         if before is None and between:
             passed_over = f"Epoch {between[-1]} has too few responses"
-            change = _with_warnings(change, f"{passed_over}; it is {name_of(first)} that counts.")
+            warnings.append(f"{passed_over}; it is {name_of(first)} that counts.")
         for rows in sides:
             exact = periods.rates_by_epoch(rows)
             if len(rows) < MAX_RESPONSES:
                 rates = rates | exact
             if gap := periods.clearest_gap(exact):
-                change = _with_warnings(
-                    change,
+                warnings.append(
                     f"Epochs {min(gap)} and {max(gap)} have the same flags and count together, "
-                    f"but {gap[1]} is worse. Compare those two to see what the restart did.",
+                    f"but {gap[1]} is worse. Compare those two to see what the restart did."
                 )
+    change = replace(change, warnings=(*change.warnings, *warnings, *general_warnings))
     table = _table(epochs, rates, (first, second))
     return EpochComparison(epochs[0].engine, table, first, second, change)

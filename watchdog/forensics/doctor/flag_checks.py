@@ -71,12 +71,16 @@ class Setup:
 
 
 def check_flags(setup: Setup) -> list[Check]:
-    rules = (tool_parser, _reasoning_parser, _chat_template, _observability, hang_risks)
+    rules = (_tool_parser, _reasoning_parser, _chat_template, _observability, hang_risks)
     more = (corruption_risks, _kv_canary, _weight_cache)
     return [check for rule in (*rules, *more) for check in rule(setup)]
 
 
-def tool_parser(setup: Setup) -> Iterator[Check]:
+def flag_errors(setup: Setup) -> list[Check]:
+    return [check for check in check_flags(setup) if check.level is Level.ERROR]
+
+
+def _tool_parser(setup: Setup) -> Iterator[Check]:
     name, parser, family = "tool_call_parser", setup.text("tool_call_parser"), setup.family
     if name not in setup.flags:
         return

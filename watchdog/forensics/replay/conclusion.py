@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import Any
 
 from ...common.rate import Rate, percent
+from ..phrases import capitalized, listed
 from ..rates import pooled, pooled_by
 from ..trials.conditions import Condition, Factor, levels_of, varied_in
 from .evidence import Effect, Round, weigh
@@ -68,9 +69,9 @@ def conclude(
     undecided = tuple(factor for factor, found in compared.items() if not found.settled)
     if effects:
         where = " and ".join(map(_where, effects))
-        sentence = f"{where[0].upper()}{where[1:]}: suspect {_suspect(effects)}."
+        sentence = f"{capitalized(where)}: suspect {_suspect(effects)}."
     elif undecided:
-        sentence = f"Bad in {overall}, too few to tell whether {listed(undecided, 'or')} matters."
+        sentence = f"Bad in {overall}, too few to tell whether {nouns(undecided, 'or')} matters."
     elif untested:
         sentence = f"Bad in {overall}. The cause may lie in what was not tested."
     else:
@@ -92,9 +93,8 @@ def by_level(rates: Round) -> dict[tuple[Factor, Any], Rate]:
     return pooled_by((level, rate) for c, rate in rates.items() for level in c.levels)
 
 
-def listed(factors: Iterable[Factor], joint: str) -> str:
-    *first, last = (factor.noun for factor in factors)
-    return f"{', '.join(first)} {joint} {last}" if first else last
+def nouns(factors: Iterable[Factor], joint: str) -> str:
+    return listed((factor.noun for factor in factors), joint)
 
 
 def _untested(

@@ -7,9 +7,13 @@ from typing import Any, NamedTuple
 from ...inspection.advice import Known, advice_for
 from ...inspection.verdicts import Cause
 from ...store import clients
-from ...store.records import Capture, Shape, StoredFinding, StoredOutput
+from ...store.records import Capture, Epoch, Shape, StoredFinding, StoredOutput
 from ...wire.cache_salt import own_salt
-from .markdown import bullets, code, collapsed, fence, plain, section, table
+from ..doctor.flag_checks import corruption_risks, flag_errors
+from ..phrases import capitalized
+from .advice import ReportAdvice
+from .flags import flag_advice
+from .markdown import bullets, code, collapsed, fence, plain, section, table, value
 
 SHOWN_AROUND_MARK = 3000
 """Characters shown before and after a fault begins. GitHub refuses a report of over 65,536."""
@@ -62,20 +66,10 @@ def _what_happened(capture: Capture) -> str:
     return _WHAT_HAPPENED.get(capture.response.verdict, "the response was bad")
 
 
-def title(capture: Capture) -> str:
-    what, cause = _what_happened(capture), capture.response.cause or capture.response.verdict
-    return f"{what[0].upper()}{what[1:]} ({cause})"
-
-
 def summary(capture: Capture) -> str:
     row = capture.response
     load = f"one of {row.concurrency} concurrent requests" if row.concurrency > 1 else "a request"
     return f"{_what_happened(capture)} in the response to {load} ({code(capture.id)})."
-
-
-def value(anything: Any) -> str:
-    text = anything if isinstance(anything, str) else json.dumps(anything, ensure_ascii=False)
-    return code(text[:300])
 
 
 def findings(capture: Capture) -> list[str]:
@@ -88,7 +82,7 @@ def findings(capture: Capture) -> list[str]:
         section("Raw output", *_raw_output(capture)),
         section(
             "Sampling parameters",
-            table(("Parameter", "Value"), sampling) if sampling else "The request set none.",
+            table(("Parameter", "Value"), sampling) or "The request set none.",
             "The engine's defaults apply to the rest." if sampling else "",
         ),
     ]
@@ -140,7 +134,7 @@ def _shape(shape: Shape | None) -> list[str]:
     last = f" These are the last {len(shown)} of its {count:,} messages." * (count > len(shown))
     return [
         f"The request has {shape.size:,} bytes.{last}",
-        table(("Role", "Parts, in bytes"), rows) if rows else "",
+        table(("Role", "Parts, in bytes"), rows),
     ]
 
 
@@ -204,13 +198,22 @@ def _beginning(text: str, size: int) -> list[str]:
     return [fence(text[:size]), *more]
 
 
-def likely_cause(capture: Capture, known: Known) -> str:
-    advice = {finding.cause: finding.advice for finding in capture.findings}
-    advice |= {cause: advice_for(cause, known) for cause in Cause if cause in advice}
-    return bullets(f"{code(cause)}: {plain(text)}" for cause, text in advice.items())
+def advice(capture: Capture, known: Known, pattern: str, epoch: Epoch | None) -> ReportAdvice:
+    """`pattern` says what the bad responses around it have in common, if anything."""
+    row = capture.response
+    causes = {finding.cause: finding.advice for finding in capture.findings}
+    causes |= {cause: advice_for(cause, known) for cause in Cause if cause in causes}
+    explained = bullets(f"{code(cause)}: {plain(text)}" for cause, text in causes.items())
+    risks = [] if row.verdict == "broken_call" else flag_advice(epoch, corruption_risks)
+    return ReportAdvice(
+        f"{capitalized(_what_happened(capture))} ({row.cause or row.verdict})",
+        f"{pattern}\n\n{explained}".strip(),
+        [*flag_advice(epoch, flag_errors), *_steps(capture), *risks],
+        _workaround(capture),
+    )
 
 
-def steps(capture: Capture) -> list[str]:
+def _steps(capture: Capture) -> list[str]:
     kept = capture.request or capture.held
     replay = f"sglang-watchdog replay {capture.id if kept else '--upstream URL'}"
     bisect = f"sglang-watchdog bisect {f'{capture.id} ' if kept else ''}-- COMMAND"
@@ -224,7 +227,7 @@ def steps(capture: Capture) -> list[str]:
     ]
 
 
-def workaround(capture: Capture) -> str:
+def _workaround(capture: Capture) -> str:
     if capture.response.verdict == "leak":
         return (
             "Run the watchdog with `--mode repair`: it delivers complete leaked calls as real "

@@ -1,53 +1,59 @@
 """The parts of a report that describe wrong data which probes have found."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from ...checks.cache.reads import Fault
-from ...store.records import Incident
+from ...store.records import Epoch, Incident
 from ..doctor.flag_checks import Check, Level, Setup
+from .advice import ReportAdvice
+from .flags import flag_advice
 from .markdown import bullets, code, plain, section, table
 
-_TITLES = {
-    Fault.CACHE: "The prefix cache returns wrong data",
-    Fault.TRANSFER: "The KV transfer from prefill to decode gives wrong data",
-    Fault.COMPUTATION: "Answers are wrong with or without the cache",
-    Fault.KV_CANARY: "The engine reports a kv_canary violation",
-}
-_CAUSES = {
-    Fault.CACHE: "A prompt with a known answer was answered wrongly when its prefix came from the "
-    "cache. The fault lies in how KV data is stored, moved or found again. The parser and the "
-    "chat template have no part in it.",
-    Fault.TRANSFER: "The prefill server read a prompt with a known answer rightly, and the decode "
-    "server then answered it wrongly. The KV data is damaged on its way, or in the decode server.",
-    Fault.COMPUTATION: "A prompt with a known answer was answered wrongly although its prefix was "
-    "computed afresh, so the prefix cache does not account for it. Suspect a GPU, a kernel, the "
-    "weights, or requests of one batch that overwrite each other's KV data.",
-    Fault.KV_CANARY: "SGLang's own check found KV data that is not what was written. Its log line "
-    "says which check failed. The watchdog's probes have not confirmed it.",
-}
-_STEPS = {
-    Fault.CACHE: [
-        "Flush the cache (`POST /flush_cache`). If wrong reads come back, the fault is still live.",
-    ],
-    Fault.TRANSFER: [
-        "Read both servers' logs for transfer errors, and check the link between them.",
-        "Restart both servers, then try another `--disaggregation-transfer-backend`.",
-    ],
-    Fault.COMPUTATION: [
-        "Look for `Xid` and ECC errors in `dmesg` and `nvidia-smi -q`, and restart the engine.",
-        "If it began with a weight update or an upgrade, go back.",
-    ],
-    Fault.KV_CANARY: [
-        "Find the `kv_canary violation` line in the engine's log, and add it to this report.",
-        "Restart the engine, which discards the damaged data.",
-    ],
-}
-_WORKAROUNDS = {
-    Fault.CACHE: "Run with `--disable-radix-cache`, or give every request a new `cache_salt`. "
-    "Either computes each prompt in full.",
-    Fault.TRANSFER: "Serve from an engine that does its own prefill.",
-    Fault.COMPUTATION: "Take the engine out of service. Bypassing the cache will not help.",
-    Fault.KV_CANARY: "Take the engine out of service until it has been restarted.",
+_ADVICE = {
+    Fault.CACHE: ReportAdvice(
+        "The prefix cache returns wrong data",
+        "A prompt with a known answer was answered wrongly when its prefix came from the cache. "
+        "The fault lies in how KV data is stored, moved or found again. The parser and the chat "
+        "template have no part in it.",
+        [
+            "Flush the cache (`POST /flush_cache`). If wrong reads come back, the fault is still "
+            "live.",
+        ],
+        "Run with `--disable-radix-cache`, or give every request a new `cache_salt`. Either "
+        "computes each prompt in full.",
+    ),
+    Fault.TRANSFER: ReportAdvice(
+        "The KV transfer from prefill to decode gives wrong data",
+        "The prefill server read a prompt with a known answer rightly, and the decode server then "
+        "answered it wrongly. The KV data is damaged on its way, or in the decode server.",
+        [
+            "Read both servers' logs for transfer errors, and check the link between them.",
+            "Restart both servers, then try another `--disaggregation-transfer-backend`.",
+        ],
+        "Serve from an engine that does its own prefill.",
+    ),
+    Fault.COMPUTATION: ReportAdvice(
+        "Answers are wrong with or without the cache",
+        "A prompt with a known answer was answered wrongly although its prefix was computed "
+        "afresh, so the prefix cache does not account for it. Suspect a GPU, a kernel, the "
+        "weights, or requests of one batch that overwrite each other's KV data.",
+        [
+            "Look for `Xid` and ECC errors in `dmesg` and `nvidia-smi -q`, and restart the engine.",
+            "If it began with a weight update or an upgrade, go back.",
+        ],
+        "Take the engine out of service. Bypassing the cache will not help.",
+    ),
+    Fault.KV_CANARY: ReportAdvice(
+        "The engine reports a kv_canary violation",
+        "SGLang's own check found KV data that is not what was written. Its log line says which "
+        "check failed. The watchdog's probes have not confirmed it.",
+        [
+            "Find the `kv_canary violation` line in the engine's log, and add it to this report.",
+            "Restart the engine, which discards the damaged data.",
+        ],
+        "Take the engine out of service until it has been restarted.",
+    ),
 }
 
 
@@ -55,11 +61,7 @@ def _fault(incident: Incident) -> Fault:
     return next((fault for fault in Fault if fault == incident.reason_code), Fault.COMPUTATION)
 
 
-def title(incident: Incident) -> str:
-    return _TITLES[_fault(incident)]
-
-
-def where(incident: Incident) -> str:
+def findings(incident: Incident) -> list[str]:
     figures = incident.figures
     rows = [("Engine", code(incident.engine))]
     for source in "cached", "uncached":
@@ -68,29 +70,25 @@ def where(incident: Incident) -> str:
     for label, name in ("Cache tiers", "tiers"), ("DP ranks", "wrong_dp_ranks"):
         if name in figures:
             rows.append((f"{label} with wrong reads", plain(str(figures[name]).replace(",", ", "))))
-    return section("Where", table(("Probes", ""), rows))
+    done = bullets(plain(step.text) for step in incident.remedies)
+    return [
+        section("Where", table(("Probes", ""), rows)),
+        section("What the watchdog did", done or "It applied no remedy."),
+    ]
 
 
-def in_force(incident: Incident) -> str:
-    steps = bullets(plain(step.text) for step in incident.remedies)
-    return section("What the watchdog did", steps or "It applied no remedy.")
-
-
-def likely_cause(incident: Incident) -> str:
-    return _CAUSES[_fault(incident)]
-
-
-def steps(incident: Incident, from_flags: list[str]) -> list[str]:
-    fault, found = _fault(incident), [*_STEPS[_fault(incident)], *from_flags]
+def advice(incident: Incident, epoch: Epoch | None) -> ReportAdvice:
+    fault = _fault(incident)
+    steps = [*_ADVICE[fault].steps, *flag_advice(epoch, partial(_suspects, incident))]
     if "wrong_dp_ranks" in incident.figures:
-        found.append("If the same DP ranks go wrong after a restart, suspect their GPUs.")
+        steps.append("If the same DP ranks go wrong after a restart, suspect their GPUs.")
     if fault is not Fault.TRANSFER:
         command = code(f"sglang-watchdog bisect {incident.id} -- COMMAND")
-        found.append(f"On a host without traffic, {command} finds the flag that it depends on.")
-    return found
+        steps.append(f"On a host without traffic, {command} finds the flag that it depends on.")
+    return _ADVICE[fault]._replace(steps=steps)
 
 
-def suspects(incident: Incident, setup: Setup) -> Iterator[Check]:
+def _suspects(incident: Incident, setup: Setup) -> Iterator[Check]:
     """The flags that are on, and that the place of the fault points to."""
     fault, flags = _fault(incident), setup.flags
     tiers = set(str(incident.figures.get("tiers", "")).split(","))
@@ -106,7 +104,3 @@ def suspects(incident: Incident, setup: Setup) -> Iterator[Check]:
         fixes.append(("The KV cache is quantized.", "--kv-cache-dtype"))
     for summary, option in fixes:
         yield Check(option, Level.ADVICE, summary, f"Start without {option}.")
-
-
-def workaround(incident: Incident) -> str:
-    return _WORKAROUNDS[_fault(incident)]

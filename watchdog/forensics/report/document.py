@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from functools import partial
 
 from ...common.errors import UserError
 from ...inspection.advice import Known
@@ -13,10 +12,10 @@ from ...store.retention import MAX_INCIDENTS
 from ..compare.folding import fold
 from ..compare.periods import describe
 from ..compare.queries import break_down_epoch
-from ..doctor.flag_checks import Check, Level, Setup, check_flags, corruption_risks, hang_risks
+from ..doctor.flag_checks import flag_errors
 from ..prompts import PromptGone, with_request
 from . import bad_response, corruption, degraded, flags, outage
-from .markdown import bullets, code, plain, section, table
+from .markdown import code, plain, section, table
 
 _MAX_RELATED = 3
 
@@ -57,14 +56,11 @@ def write_report(store: Store, given: str, *, prompts: bool = False) -> BugRepor
             capture, holds = with_request(store, incident, capture), "It holds the prompts."
         except PromptGone as error:
             holds = f"Prompts are left out, since {plain(str(error))}."
-    if incident and incident.kind.is_outage:
-        title, sections = _about_an_outage(store, incident)
-    elif incident and incident.kind is IncidentKind.CORRUPTION:
-        title, sections = _about_a_corruption(store, incident)
-    elif incident and incident.kind is IncidentKind.DEGRADED:
-        title, sections = _about_a_degradation(store, incident)
+    if capture:
+        title, sections = _about_a_response(store, incident, capture, prompts)
     else:
-        title, sections = _about_responses(store, incident, capture, prompts)
+        assert incident
+        title, sections = _about_an_incident(store, incident)
     subject = incident or capture
     assert subject
     name = subject.id
@@ -75,44 +71,22 @@ def write_report(store: Store, given: str, *, prompts: bool = False) -> BugRepor
     return BugReport(name, title, "\n\n".join(blocks) + "\n")
 
 
-def _about_an_outage(store: Store, incident: Incident) -> tuple[str, list[str]]:
+def _about_an_incident(store: Store, incident: Incident) -> tuple[str, list[str]]:
     epoch = store.epoch_at(incident.engine, incident.opened_at)
-    evidence = store.evidence(incident)
-    risks = flags.advice(epoch, hang_risks) if incident.kind is IncidentKind.WEDGE else []
-    return outage.title(incident, evidence), [
-        section("Summary", _incident_summary(incident)),
-        _timeline(incident),
-        *outage.findings(evidence),
-        _engine(store, epoch),
-        section("Likely cause", outage.likely_cause(incident, evidence)),
-        section("What to try", bullets([*outage.steps(incident), *risks])),
-        section("Workaround", outage.WORKAROUND),
-    ]
-
-
-def _about_a_corruption(store: Store, incident: Incident) -> tuple[str, list[str]]:
-    epoch = store.epoch_at(incident.engine, incident.opened_at)
-    suspects = flags.advice(epoch, partial(corruption.suspects, incident))
-    return corruption.title(incident), [
-        section("Summary", _incident_summary(incident), *_related(store, incident)),
-        corruption.where(incident),
-        corruption.in_force(incident),
-        _timeline(incident),
-        _engine(store, epoch),
-        section("Likely cause", corruption.likely_cause(incident)),
-        section("What to try", bullets(corruption.steps(incident, suspects))),
-        section("Workaround", corruption.workaround(incident)),
-    ]
-
-
-def _about_a_degradation(store: Store, incident: Incident) -> tuple[str, list[str]]:
-    return degraded.title(incident), [
-        section("Summary", _incident_summary(incident)),
-        degraded.figures(incident),
-        _timeline(incident),
-        _engine(store, store.epoch_at(incident.engine, incident.opened_at)),
-        *degraded.advice(incident),
-    ]
+    summary = section("Summary", *_summary(store, incident))
+    timeline, engine = _timeline(incident), _engine(store, epoch)
+    match incident.kind:
+        case IncidentKind.LEAK_SPIKE:
+            gone = "None of its captures is left."
+            return "A spike of bad responses", [summary, gone, timeline, engine]
+        case IncidentKind.CORRUPTION:
+            found, advice = corruption.findings(incident), corruption.advice(incident, epoch)
+        case IncidentKind.DEGRADED:
+            found, advice = degraded.findings(incident), degraded.advice(incident)
+        case _:
+            evidence = store.evidence(incident)
+            found, advice = outage.findings(evidence), outage.advice(incident, evidence, epoch)
+    return advice.title, [summary, timeline, *found, engine, *advice.sections()]
 
 
 def _related(store: Store, incident: Incident) -> list[str]:
@@ -142,26 +116,19 @@ def _known(store: Store, incident: Incident | None, capture: Capture, epoch: Epo
     )
 
 
-def _about_responses(
-    store: Store, incident: Incident | None, capture: Capture | None, prompts: bool
+def _about_a_response(
+    store: Store, incident: Incident | None, capture: Capture, prompts: bool
 ) -> tuple[str, list[str]]:
-    if capture is None:
-        assert incident is not None
-        return "A spike of bad responses", [
-            section("Summary", _incident_summary(incident), "None of its captures is left."),
-            _timeline(incident),
-            _engine(store, store.epoch_at(incident.engine, incident.opened_at)),
-        ]
     row = capture.response
     epoch = store.epoch_at(row.engine, row.at)
-    risks = [] if row.verdict == "broken_call" else flags.advice(epoch, corruption_risks)
     rate = pattern = ""
-    known, faults = _known(store, incident, capture, epoch), flags.advice(epoch, _faults)
+    known = _known(store, incident, capture, epoch)
     if epoch is not None:
         traffic = break_down_epoch(store, epoch)
         if traffic.overall.total > 1:
             rate = f"With this configuration, {traffic.overall} of responses were bad."
-            if not faults:  # A flag that is known to be wrong is not cleared by clean responses.
+            # A flag that is known to be wrong is not cleared by clean responses.
+            if not flags.flag_advice(epoch, flag_errors):
                 known = replace(known, clean_share=1 - traffic.overall.share)
         if traffic.path:
             pattern = f"Live traffic shows a pattern. {plain(traffic.sentence)}"
@@ -169,15 +136,12 @@ def _about_responses(
     if known.suspect and not pattern and incident:
         pattern = f"The spike shows a pattern. {plain(incident.diagnosis)}"
     summary = f"At {_time(row.at)}, {bad_response.summary(capture)} {rate}".strip()
-    steps = [*faults, *bad_response.steps(capture), *risks]
-    about = [_incident_summary(incident), *_related(store, incident)] if incident else []
-    return bad_response.title(capture), [
-        section("Summary", *about, summary),
+    advice = bad_response.advice(capture, known, pattern, epoch)
+    return advice.title, [
+        section("Summary", *(_summary(store, incident) if incident else ()), summary),
         *bad_response.findings(capture),
         _engine(store, epoch),
-        section("Likely cause", pattern, bad_response.likely_cause(capture, known)),
-        section("What to try", bullets(steps)),
-        section("Workaround", bad_response.workaround(capture)),
+        *advice.sections(),
         _timeline(incident) if incident else "",
         bad_response.request(capture) if prompts else "",
     ]
@@ -187,12 +151,13 @@ def _time(at: float) -> str:
     return datetime.fromtimestamp(at, UTC).strftime("%Y-%m-%d %H:%M:%S")
 
 
-def _incident_summary(incident: Incident) -> str:
-    text = f"{plain(incident.summary)}\n\nIt began at {_time(incident.began_at)} "
-    if incident.resolved_at is None:
-        return text + "and has not ended."
-    lasted = incident.resolved_at - incident.began_at
-    return f"{text}and lasted {lasted:,.0f} s. {plain(incident.resolution or '')}".strip()
+def _summary(store: Store, incident: Incident) -> list[str]:
+    end = "has not ended."
+    if incident.resolved_at is not None:
+        lasted = incident.resolved_at - incident.began_at
+        end = f"lasted {lasted:,.0f} s. {plain(incident.resolution or '')}".strip()
+    when = f"It began at {_time(incident.began_at)} and {end}"
+    return [plain(incident.summary), when, *_related(store, incident)]
 
 
 def _timeline(incident: Incident) -> str:
@@ -201,19 +166,14 @@ def _timeline(incident: Incident) -> str:
         for event in incident.timeline
         if event.kind != "page"
     ]
-    return section("Timeline", table(("Time", "Since it began", "Event"), rows) if rows else "")
+    return section("Timeline", table(("Time", "Since it began", "Event"), rows))
 
 
 def _engine(store: Store, epoch: Epoch | None) -> str:
     if epoch and epoch.behind:
         until_then = [each for each in store.epochs(epoch.engine) if each.id <= epoch.id]
-        served = {count.key for count in store.counts(Selection(epoch.engine))}
-        epoch = fold(until_then, served)[-1]
+        epoch = fold(until_then, store.counts(Selection(epoch.engine)))[-1]
     changed = ""
     if epoch and (epoch.changes or epoch.note):
         changed = f"Last change, at {_time(epoch.began_at)}: {plain(describe(epoch))}"
     return flags.versions_and_flags(epoch, changed)
-
-
-def _faults(setup: Setup) -> Iterable[Check]:
-    return [check for check in check_flags(setup) if check.level is Level.ERROR]

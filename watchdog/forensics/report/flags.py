@@ -6,8 +6,7 @@ from typing import Any
 
 from ...store.records import Epoch, ServerEpoch
 from ..doctor.flag_checks import Check, Setup
-from .bad_response import value
-from .markdown import code, collapsed, fence, plain, section, table
+from .markdown import code, collapsed, fence, plain, section, table, value
 
 MAX_SERVERS = 8
 _MAX_FLAGS_TEXT = 25_000
@@ -60,7 +59,7 @@ def versions_and_flags(epoch: Epoch | None, last_change: str) -> str:
     )
 
 
-def advice(epoch: Epoch | None, rule: Callable[[Setup], Iterable[Check]]) -> list[str]:
+def flag_advice(epoch: Epoch | None, rule: Callable[[Setup], Iterable[Check]]) -> list[str]:
     """What `rule` finds in the flags. Behind a router, each finding names its engines."""
     found: dict[Check, list[str]] = {}
     for name, server in _servers(epoch).items():

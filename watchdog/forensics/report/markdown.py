@@ -1,5 +1,6 @@
 """Builds Markdown in which untrusted text cannot act as markup or control a terminal."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -40,6 +41,12 @@ def code(value: object) -> str:
     return f"{ticks}{padding}{text}{padding}{ticks}"
 
 
+def value(anything: object) -> str:
+    """A JSON value, or its first 300 characters, as a code span."""
+    text = anything if isinstance(anything, str) else json.dumps(anything, ensure_ascii=False)
+    return code(text[:300])
+
+
 def plain(text: str) -> str:
     """Escape untrusted text for use within a sentence."""
     parts = _LINKED.split(visible_line(text))
@@ -49,8 +56,11 @@ def plain(text: str) -> str:
     )
 
 
-def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """The cells must be Markdown already. `|` is escaped, as it ends a cell even in a code span."""
+def table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """The cells must be Markdown already. Without rows, there is no table."""
+    if not rows:
+        return ""
+    # `|` is escaped, as it ends a cell even in a code span.
     lines = [head, ["---"] * len(head), *rows]
     return "\n".join(
         "| " + " | ".join(re.sub(r"\\?\|", r"\\|", cell) for cell in line) + " |" for line in lines

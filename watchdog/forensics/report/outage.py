@@ -4,7 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...engine import stacks
-from ...store.records import Evidence, Incident, IncidentKind
+from ...store.records import Epoch, Evidence, Incident, IncidentKind
+from ..doctor.flag_checks import hang_risks
+from ..phrases import shortened
+from .advice import ReportAdvice
+from .flags import flag_advice
 from .markdown import bullets, code, fence, plain, section, table
 
 MAX_STACKS = 8
@@ -14,9 +18,9 @@ MAX_LINE = 300
 MAX_FAULTS = 32
 MAX_FAULTS_IN_CAUSE = 3
 
-WORKAROUND = (
+_WORKAROUND = (
     "Restart the engine by killing all its processes: a wedged server may never act on SIGTERM. "
-    "The watchdog does that by itself once a restart backend is configured."
+    "The watchdog does that by itself once its `restart` settings are filled in."
 )
 
 _CAUSES = {
@@ -69,7 +73,7 @@ def findings(evidence: Sequence[Evidence]) -> list[str]:
     if not evidence:
         return [section("Evidence", "None was saved with this incident.")]
     lines = next((item.log for item in reversed(evidence) if item.log), [])
-    log = [_cut(line) for line in lines[-MAX_LOG_LINES:]]
+    log = [shortened(line, MAX_LINE) for line in lines[-MAX_LOG_LINES:]]
     return [
         section("Stacks by rank", *_stacks(evidence)),
         section("Progress by DP rank", _records(_latest(evidence, "ranks"))),
@@ -101,15 +105,11 @@ def _stacks(evidence: Sequence[Evidence]) -> list[str]:
 
 
 def _frames(frames: Sequence[str]) -> list[str]:
-    lines = [_cut(frame) for frame in frames[:MAX_FRAMES]]
+    lines = [shortened(frame, MAX_LINE) for frame in frames[:MAX_FRAMES]]
     if (more := len(frames) - MAX_FRAMES) > 0:
         count = f"{more} or more" if len(frames) >= stacks.MAX_FRAMES else str(more)
         lines.append(f"… cut here; outer frames left out: {count}")
     return lines
-
-
-def _cut(line: str) -> str:
-    return line if len(line) <= MAX_LINE else f"{line[: MAX_LINE - 1]}…"
 
 
 def _environment(evidence: Sequence[Evidence]) -> str:
@@ -170,10 +170,13 @@ def likely_cause(incident: Incident, evidence: Sequence[Evidence]) -> str:
     return f"{cause} Likely trigger: {plain(trigger)}." if trigger else cause
 
 
-def steps(incident: Incident) -> list[str]:
-    if incident.kind is not IncidentKind.WEDGE:
-        return ["Read the engine's log from its last start, and the kernel's."]
-    return [
-        "On an engine without traffic, `sglang-watchdog replay --upstream URL --mass-cancel` "
-        "shows whether many cancellations at once bring it back."
-    ]
+def advice(incident: Incident, evidence: Sequence[Evidence], epoch: Epoch | None) -> ReportAdvice:
+    steps = ["Read the engine's log from its last start, and the kernel's."]
+    if incident.kind is IncidentKind.WEDGE:
+        steps = [
+            "On an engine without traffic, `sglang-watchdog replay --upstream URL --mass-cancel` "
+            "shows whether many cancellations at once bring it back.",
+            *flag_advice(epoch, hang_risks),
+        ]
+    cause = likely_cause(incident, evidence)
+    return ReportAdvice(title(incident, evidence), cause, steps, _WORKAROUND)

@@ -7,6 +7,7 @@ from ...common.errors import UserError
 from ...forensics.compare.folding import fold
 from ...forensics.compare.periods import describe
 from ...forensics.compare.queries import BY_CHOICES, choose_engine
+from ...forensics.rates import pooled
 from ...forensics.report import bad_response
 from ...inspection.markup.scanner import markup_spans
 from ...store.reader import Selection, Store
@@ -26,7 +27,7 @@ def evidence(store: Store, incident_id: str) -> dict[str, Any]:
     """What the store has from the time of an incident, without any text of a model or a log."""
     found = incident(store, incident_id)
     during = Selection(found.engine, found.began_at, found.resolved_at)
-    counts = store.counts(during)
+    rate = pooled(store.counts(during).values())
     samples = [
         {"at": each.at, "stacks": each.details.get("evidence", {}).get("stacks", [])}
         for each in store.evidence(found)
@@ -34,8 +35,8 @@ def evidence(store: Store, incident_id: str) -> dict[str, Any]:
     # Evidence that is saved twice in a moment holds the same reading of the stacks.
     distinct = (next(alike) for _, alike in groupby(samples, lambda sample: sample["stacks"]))
     return {
-        "bad": sum(count.bad for count in counts),
-        "responses": sum(count.total for count in counts),
+        "bad": rate.bad,
+        "responses": rate.total,
         "captures": store.captures_of(found, _CAPTURES_OF_INCIDENT),
         "capture_count": sum(store.capture_counts(during).values()),
         "samples": [sample for sample in distinct if sample["stacks"]],
@@ -45,10 +46,10 @@ def evidence(store: Store, incident_id: str) -> dict[str, Any]:
 def epochs(store: Store, engine: str) -> dict[str, Any]:
     """The newest epochs that have responses, and the current one, oldest first."""
     name = choose_engine(store, engine)
-    totals = {count.key: count.total for count in store.counts(Selection(name))}
+    totals = {epoch: rate.total for epoch, rate in store.counts(Selection(name)).items()}
     listed = [
         {"id": e.id, "began_at": e.began_at, "change": describe(e), "total": totals.get(e.id, 0)}
-        for e in fold(store.epochs(name), set(totals))
+        for e in fold(store.epochs(name), totals)
     ]
     kept = [each for each in listed[:-1] if each["total"]] + listed[-1:]
     return {"engine": name, "epochs": kept[-MAX_EPOCHS:], "by": BY_CHOICES}
