@@ -25,17 +25,18 @@ class SteadySpan(msgspec.Struct):
     first: float
     last: float
     behind: float
-    """How much later it really was."""
+    """By how many seconds the wall clock was behind the true time."""
 
 
 class Moment(NamedTuple):
     now: float
     is_sure: bool = True
-    """The wall clock agrees, so a stamp that lies in the future is wrong."""
+    """The wall clock is trusted, so a timestamp that lies in the future is wrong."""
     backdated: tuple[SteadySpan, ...] = ()
+    """When the wall clock was behind. Data with these timestamps is younger than it looks."""
 
     def expiry(self, max_age: float) -> tuple[float, list[tuple[float, float]]]:
-        """Stamps before this time are too old, except those within these ranges."""
+        """The time before which data has expired, and the ranges of timestamps that are spared."""
         cutoff = self.now - max_age
         spans = self.backdated
         return cutoff, [(max(s.first - _SLACK, cutoff - s.behind), s.last + _SLACK) for s in spans]
@@ -47,10 +48,11 @@ class _Saved(msgspec.Struct):
 
 
 class AgeClock:
-    """It runs on from where the last watchdog left it, at the pace of the monotonic clock.
+    """Continues from the time that the last watchdog saved, at the pace of the monotonic clock.
 
-    A wall clock that differs is believed once it has done so for as long as the difference, or for
-    a day. Until then the earlier of the two counts. Downtime looks the same, and delays as much.
+    A wall clock that differs is trusted once it has differed for as long as the difference, or for
+    a day. Until then the earlier of the two times counts. Downtime looks like such a jump, so it
+    delays expiry in the same way.
     """
 
     def __init__(self, state_dir: Path) -> None:

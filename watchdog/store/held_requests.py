@@ -52,7 +52,7 @@ class HeldRequests:
         return mask_bytes(*found) if found else None
 
     def tidy(self) -> None:
-        """A request goes with its capture, whether that has expired or was purged."""
+        """Forget the requests whose captures have expired or were purged."""
         with self._lock:
             for capture_id in list(self._held):
                 if not text_files.capture_path(self._state_dir, capture_id).exists():

@@ -78,7 +78,7 @@ class Incident(Struct, kw_only=True):
     diagnosis: str = ""
     """What a spike's bad responses share, in figures."""
     suspect: str = ""
-    """What that points to, if anything."""
+    """The likely cause that the diagnosis points to, if any."""
     remedies: list[Event] = []
     """The steps that make up the action of a spike or a corruption. The kinds are recovery's."""
     joined: str | None = None
@@ -86,11 +86,11 @@ class Incident(Struct, kw_only=True):
     updates: int = 0
     """How many updates of its page were sent."""
     update_due: bool = False
-    """Its receivers have not heard the latest."""
+    """It has changed since its page was last sent."""
 
     @property
     def fault_id(self) -> str:
-        """Incidents that share a page have the same."""
+        """An id that is the same for all the incidents that share a page."""
         return self.joined or self.id
 
 

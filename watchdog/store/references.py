@@ -21,7 +21,7 @@ def trace_id(traceparent: str) -> str | None:
 
 
 def digest(reference: str) -> bytes:
-    """Clients choose these ids, and the database holds no text of theirs.
+    """Hash an id, since clients choose it and the database must hold no client's text.
 
     An id may be pasted in any case, and a whole `traceparent` stands for its trace id.
     """

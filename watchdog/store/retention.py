@@ -170,7 +170,7 @@ def trim_responses(
 
 
 def trim_history(connection: sqlite3.Connection) -> None:
-    """Each write of an incident gives it a new rowid, and no clock can change that order."""
+    """Delete the oldest incidents and epochs. Age goes by rowid, which no clock can disturb."""
     connection.execute(
         "DELETE FROM incidents WHERE id IN (SELECT id FROM incidents"
         " WHERE resolved_at IS NOT NULL ORDER BY rowid DESC LIMIT -1 OFFSET ?)",

@@ -56,7 +56,7 @@ class Bisection:
 
     @property
     def fingerprint(self) -> str:
-        """The same for two runs whose verdicts can be mixed. No key goes into it."""
+        """A hash of the options that must be the same to resume a search. No key goes into it."""
         asked = (
             shown(self.command),
             [method.value for method in self.methods],

@@ -31,7 +31,7 @@ class TriedLaunch(Struct, frozen=True, kw_only=True):
 
 
 class SavedProgress(Struct, kw_only=True):
-    """It holds no command, key, prompt or answer."""
+    """What `progress.json` holds. It has no command, key, prompt or answer."""
 
     fingerprint: str
     version: str | None = None

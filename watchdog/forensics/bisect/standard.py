@@ -94,6 +94,7 @@ class Standard:
         )
 
     def _enough(self, bad: int) -> int:
+        """The trials after which only `bad` failures rule the fault out, at `RISK`."""
         low = self.rate.interval[0]
 
         def unlikely(trials: int) -> bool:

@@ -48,7 +48,7 @@ class Breakdown:
 
     @property
     def suspect(self) -> str:
-        """What the clearest difference that points anywhere points to."""
+        """The likely cause, from the clearest difference that suggests one."""
         return next((each.suspect for each in self.path if each.suspect), "")
 
     @property

@@ -64,7 +64,7 @@ def sides(
 
 
 def _baseline(earlier: Sequence[Period], rates: Rates) -> Period:
-    """The last of these with responses, but not one that a router only passed through."""
+    """The last period with responses. A router's needs `MIN_BASELINE`, if any has that many."""
     served = [period for period in earlier if responses_in(period, rates)]
     lasting = [p for p in served if not p[0].behind or responses_in(p, rates) >= MIN_BASELINE]
     return (lasting or served)[-1] if served else ()

@@ -56,7 +56,7 @@ class Breakdowns:
     epochs: EpochTable
     sides: tuple[Breakdown, ...]
     warnings: tuple[str, ...]
-    """Those that concern no one side."""
+    """Each side has its own warnings too."""
 
     def to_json(self) -> dict[str, Any]:
         """The last side's fields are repeated at the top, where a single split is read from."""

@@ -32,7 +32,7 @@ class Dimension(StrEnum):
 
 
 ALL_DIMENSIONS = tuple(each for each in Dimension if each is not Dimension.CLIENT)
-"""A client stands for all its habits at once, so it would hide the one that matters."""
+"""The client is left out: it correlates with the other dimensions, and would hide the cause."""
 
 
 class _Axis(NamedTuple):

@@ -86,7 +86,7 @@ def _unreachable(answer: Answer, url: str) -> Check:
 
 
 async def _tool_calls(sender: Sender, url: str, identity: Identity) -> list[Check]:
-    """The two findings say which is which only if they differ."""
+    """Make a whole and a streamed call. The findings are labelled so only if they differ."""
     whole = await _tool_call(sender, url, identity, stream=False)
     streamed = await _tool_call(sender, url, identity, stream=True)
     if whole.summary == streamed.summary:

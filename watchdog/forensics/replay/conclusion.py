@@ -100,7 +100,7 @@ def nouns(factors: Iterable[Factor], joint: str) -> str:
 def _untested(
     rates: Round, weighed: Mapping[Factor, Effect], unproven: Collection[Condition]
 ) -> dict[Factor, str]:
-    """The rank and the engine are not missed here, since there may be only one of each."""
+    """Why factors could not be compared. One rank or one engine may be all that there is."""
     always = (Factor.CONCURRENCY, Factor.CACHE, Factor.TEMPERATURE)
     found = {factor: _ONE_LEVEL for factor in always if factor not in weighed}
     if Factor.CACHE in weighed and len(weighed[Factor.CACHE].rates) < 2:

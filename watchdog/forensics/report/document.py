@@ -90,7 +90,7 @@ def _about_an_incident(store: Store, incident: Incident) -> tuple[str, list[str]
 
 
 def _related(store: Store, incident: Incident) -> list[str]:
-    """The latest incidents of the other kind that share its page."""
+    """The latest incidents of other kinds that share its page."""
     others = (e for e in store.incidents(MAX_INCIDENTS) if e.fault_id == incident.fault_id)
     found = [each for each in others if each.kind is not incident.kind][:_MAX_RELATED]
     return [f"{code(each.id)} is the same fault. {plain(each.summary)}" for each in found]
