@@ -103,4 +103,4 @@ def test_on_a_pair_the_bypass_reaches_prefill_or_says_that_it_does_not(inner_rel
             else:
                 wait_outcome(product, "bypass_cache", "not_helped", "prefill")
                 summary = remedy(product, "bypass_cache", "prefill")["summary"]
-                assert salts == {None} and "the router dropped the salt" in summary
+                assert salts == {None} and "could still use the cache" in summary

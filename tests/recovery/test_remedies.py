@@ -48,7 +48,7 @@ def test_only_remedies_that_fit_are_tried(trouble, may_restart, remedies):
 def test_on_call_learns_why_a_listed_remedy_is_not_used():
     assert tried_in_turn(Trouble(0, fault=Fault.COMPUTATION), spike_remedies=[FLUSH, RESTART]) == (
         (),
-        "A computation fault is no case for flush_cache. "
+        "A computation fault is not cured by flush_cache. "
         "A restart for it needs recovery.restart_on_corruption.",
     )
 
@@ -106,13 +106,14 @@ async def case(tmp_path):
 
 
 async def test_a_cap_that_cured_the_leak_holds_while_the_spike_is_still_open(case):
+    case.respond(12, bad=True)
     await case.apply(CAP)
     case.respond(10, age=5, bad=True)
     case.respond(40)
     assert case.step(301) == ["helped"]
     assert case.said.startswith(
-        "The cap on concurrency helped: since then, 0 of 40 responses were bad. Production is "
-        "capped at 32 concurrent requests until "
+        "The cap on concurrency helped: since then, 0 of 40 responses were bad, against 12 of 12 "
+        "before. Production is capped at 32 concurrent requests until "
     )
     case.respond(1, bad=True)
     case.step(302)
@@ -137,7 +138,24 @@ async def test_a_flush_has_helped_only_once_the_probes_let_the_fault_go(case):
     case.read(30, Source.DEVICE)
     assert case.step(301) == ["checking"]
     case.engine.corruption = None
-    assert case.step() == ["helped"] and "0 of 30 cached reads" in case.said
+    assert case.step() == ["helped"] and "0 of 30 reads were wrong" in case.said
+
+
+@pytest.mark.parametrize(("wrong", "outcome"), [(1, "unknown"), (2, "not_helped")])
+async def test_wrong_reads_after_a_flush_let_the_next_remedy_come(case, wrong, outcome):
+    await case.apply(FLUSH, Fault.CACHE)
+    case.read(100, Source.DEVICE)
+    case.read(wrong, Source.DEVICE, wrong=True)
+    assert case.step(301) == [outcome] and case.remedies.trouble.holding is None
+
+
+async def test_requests_that_take_no_salt_end_the_wait_for_a_bypass_but_not_the_bypass(case):
+    await case.apply(BYPASS, Fault.CACHE)
+    case.read(5, Source.UNCACHED)
+    case.respond(20)
+    case.engine.unsalted = 5
+    assert case.step() == ["not_helped"] and "5 of 20 requests could still use" in case.said
+    assert case.engine.bypassed and case.remedies.trouble.holding is None
 
 
 async def test_without_probes_nothing_is_claimed_and_the_next_remedy_may_come(case):
@@ -151,11 +169,11 @@ async def test_without_probes_nothing_is_claimed_and_the_next_remedy_may_come(ca
     [
         ([(20, {"cached": False})], "helped", "confirms the bypass for 20 of 20"),
         ([(20, {})], "helped", "no response confirms the bypass"),
-        ([(99, {"cached": False}), (1, {"cached": True})], "partly_helped", "1 of 100 responses"),
-        ([(20, {"cached": True})], "not_helped", "20 of 20 responses still had cached tokens"),
-        ([(20, {"salt_dropped": True})], "not_helped", "the router dropped the salt of 20"),
+        ([(99, {"cached": False}), (1, {"cached": True})], "helped", "1 of 100 requests could"),
+        ([(20, {"cached": True})], "not_helped", "20 of 20 requests could still use the cache"),
+        ([(20, {"salt_dropped": True})], "not_helped", "20 of 20 requests could still use"),
         ([(20, {"salt_dropped": True, "cached": False})], "helped", "for 20 of 20"),
-        ([(20, {"cached": True, "age": 5})], "helped", "no client's response has confirmed"),
+        ([(20, {"cached": True, "age": 5})], "helped", "no response confirms the bypass"),
     ],
 )
 async def test_a_bypass_is_claimed_only_as_far_as_responses_allow(case, responses, outcome, words):

@@ -1,8 +1,9 @@
-"""A remedy that has been applied: what is known of it, and how that is put. No I/O."""
+"""A remedy that has been applied: what is known of it, and the sentences that say so. No I/O."""
 
 from dataclasses import dataclass, field
 
 from ...common.durations import describe_duration
+from ...common.rate import Rate
 from ..settings import Remedy
 from .check import RemedyFinding, RemedyOutcome, ResponseCounts
 
@@ -15,10 +16,10 @@ _NAMES = {
 _VERDICTS = {
     RemedyOutcome.CHECKING: "The {} is being checked",
     RemedyOutcome.HELPED: "The {} helped",
-    RemedyOutcome.PARTLY: "The {} helped in part",
     RemedyOutcome.NOT_HELPED: "The {} did not help",
     RemedyOutcome.UNKNOWN: "Whether the {} helped is not known",
 }
+_NOTHING_YET = RemedyFinding(RemedyOutcome.CHECKING, "nothing is known yet")
 LASTING = (Remedy.BYPASS_CACHE, Remedy.CAP_CONCURRENCY)
 
 
@@ -31,12 +32,13 @@ class AppliedRemedy:
     """Set while it is in force."""
     limit: int | None = None
     """That of a cap."""
-    finding: RemedyFinding = field(
-        default=RemedyFinding(RemedyOutcome.CHECKING, "nothing is known yet")
-    )
+    responses_before: Rate = field(default_factory=Rate)
+    reads_before: Rate = field(default_factory=Rate)
+    finding: RemedyFinding = _NOTHING_YET
     seen: ResponseCounts = field(default_factory=ResponseCounts)
     unsalted_before: int = 0
     for_corruption: bool = False
+    """The probes have seen a fault since it was applied, so they judge it."""
     settled_at: float | None = None
     """Set once its finding is final."""
 

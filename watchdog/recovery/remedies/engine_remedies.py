@@ -4,22 +4,16 @@ import asyncio
 import time
 from typing import Any
 
-from ...checks.cache.reads import Fault
+from ...checks.cache.reads import Fault, ReadCounts
+from ...common.rate import Rate
+from ...common.window import Window
 from ..engine_state import EngineRecovery
 from ..interfaces import EventKind
 from ..metrics import RecoveryMetrics
 from ..settings import RecoverySettings, Remedy
+from . import check
 from .applied import AppliedRemedy
-from .check import (
-    JudgedResponse,
-    RemedyFinding,
-    RemedyOutcome,
-    by_probes,
-    by_responses,
-    by_uncached_probes,
-    following,
-    with_reach,
-)
+from .check import JudgedResponse, Measured, RemedyFinding, RemedyOutcome
 from .trouble import Trouble
 
 _BYPASS, _CAP = Remedy.BYPASS_CACHE, Remedy.CAP_CONCURRENCY
@@ -34,6 +28,8 @@ class Remedies:
         """When the present trouble began."""
         self._lifted = ""
         """Why the bypass was lifted, if that was during the present trouble."""
+        self._responses = Window(60.0, buckets=60)
+        """They give the rate before a remedy."""
         self._burst: asyncio.Task[None] | None = None
 
     @property
@@ -53,6 +49,7 @@ class Remedies:
         )
 
     def on_response(self, response: JudgedResponse) -> None:
+        self._responses.add(time.monotonic(), response.bad)
         for applied in self._applied.values():
             if response.sent_at >= applied.at:
                 applied.seen.add(response)
@@ -109,12 +106,15 @@ class Remedies:
             self._target.engine.relay.cap(limit)
         else:
             self._target.engine.relay.bypass_cache(True)
-        self.begin_check(remedy, lasts).limit = limit
+        self._check_afresh(remedy, lasts, limit)
 
     def begin_check(self, remedy: Remedy, lasts: float | None = None) -> AppliedRemedy:
         now = time.monotonic()
         applied = AppliedRemedy(remedy, now, None if lasts is None else now + lasts)
         applied.for_corruption = self._probes_see_a_fault
+        applied.responses_before = self._responses.rate(now)
+        if corruption := self._target.engine.probes.corruption:
+            applied.reads_before = _wrong_reads(corruption.tally)
         if remedy is _BYPASS:
             applied.unsalted_before = self._target.engine.relay.unsalted
         self._applied.pop(remedy, None)
@@ -154,14 +154,17 @@ class Remedies:
         self._lifted = ""
         for old in before.values():
             if old.until is not None:
-                self.begin_check(old.remedy, old.until - now).limit = old.limit
+                self._check_afresh(old.remedy, old.until - now, old.limit)
+
+    def _check_afresh(self, remedy: Remedy, lasts: float, limit: int | None) -> None:
+        """It was in force already, so there is no rate from before it."""
+        applied = self.begin_check(remedy, lasts)
+        applied.limit, applied.responses_before, applied.reads_before = limit, Rate(), Rate()
 
     def _fail(self, remedy: Remedy, why: str) -> None:
         applied = self.begin_check(remedy)
-        applied.finding, applied.settled_at = (
-            RemedyFinding(RemedyOutcome.NOT_HELPED, why),
-            applied.at,
-        )
+        applied.finding = RemedyFinding(RemedyOutcome.NOT_HELPED, why)
+        applied.settled_at = applied.at
         self.emit(EventKind.REMEDY_FAILED, f"{why[0].upper()}{why[1:]}.")
 
     def _check(self, applied: AppliedRemedy, settings: RecoverySettings, now: float) -> None:
@@ -180,20 +183,29 @@ class Remedies:
             self.emit(EventKind.REMEDY_CHECKED, applied.verdict)
 
     def _judge(self, applied: AppliedRemedy, overdue: bool) -> RemedyFinding:
-        engine, corrupt = self._target.engine, self._probes_see_a_fault
-        spiking = engine.spiking()
-        if not (corrupt or (applied.for_corruption and not spiking)):
-            threshold = engine.spike_threshold()
-            finding = by_responses(applied.seen, threshold, spiking=spiking, overdue=overdue)
+        engine, corrupt, seen = self._target.engine, self._probes_see_a_fault, applied.seen
+        spiking, reads = engine.spiking(), engine.probes.tally(applied.at)
+        if not corrupt and (spiking or not applied.for_corruption):
+            limits = check.response_limits(engine.spike_threshold())
+            groups = [
+                Measured(seen.all, "responses were bad", applied.responses_before),
+                Measured(seen.with_tools, "responses to requests with tools were bad"),
+            ]
         elif applied.remedy is _BYPASS:
-            finding = by_uncached_probes(engine.probes.tally(applied.at), overdue=overdue)
+            limits, uncached = check.UNCACHED_READS, Rate(reads.uncached_wrong, reads.uncached)
+            groups = [Measured(uncached, "uncached reads were wrong", applied.reads_before)]
         else:
-            finding = by_probes(engine.probes.tally(applied.at), corrupt=corrupt, overdue=overdue)
-        finding = following(applied.finding.outcome, finding)
+            limits = check.WHILE_CORRUPT if corrupt else check.NO_LONGER_CORRUPT
+            groups = [Measured(_wrong_reads(reads), "reads were wrong", applied.reads_before)]
+        finding = check.judge(groups, limits, overdue=overdue, ended=not (corrupt or spiking))
+        # Once a remedy has helped, only evidence against it ends that, and not mere doubt.
+        has_helped = applied.finding.outcome is RemedyOutcome.HELPED
+        if has_helped and finding.outcome is not RemedyOutcome.NOT_HELPED:
+            finding = finding._replace(outcome=RemedyOutcome.HELPED)
         if applied.remedy is not _BYPASS:
             return finding
-        applied.seen.unsalted = engine.relay.unsalted - applied.unsalted_before
-        return with_reach(finding, applied.seen)
+        seen.unsalted = engine.relay.unsalted - applied.unsalted_before
+        return check.with_escapes(finding, seen)
 
     def _want_burst(self) -> None:
         """The prober spaces its bursts, and the check reads them from its tally."""
@@ -239,3 +251,7 @@ class Remedies:
         # A bypass that some requests escape may still protect the others.
         useless = applied.finding.outcome is RemedyOutcome.NOT_HELPED and not applied.seen.escaped
         return "the bypass did not help" if useless else None
+
+
+def _wrong_reads(reads: ReadCounts) -> Rate:
+    return Rate(reads.cached_wrong + reads.uncached_wrong, reads.cached + reads.uncached)

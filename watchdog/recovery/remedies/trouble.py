@@ -57,7 +57,7 @@ class Trouble:
         fault = self.fault or self.fault_behind
         assert fault is not None
         if useless := [each for each in unfit if each not in _FITTING[fault]]:
-            sentences.append(f"A {fault} fault is no case for {' or '.join(useless)}.")
+            sentences.append(f"A {fault} fault is not cured by {' or '.join(useless)}.")
         if len(useless) < len(unfit):
             sentences.append("A restart for it needs recovery.restart_on_corruption.")
         return " ".join(sentences)
