@@ -69,5 +69,5 @@ def test_a_bypass_gives_clients_the_right_answer_from_a_stale_engine(tmp_path, m
 
         cached = cached_when_repeated(product.url)
         assert [path for path, tokens in cached.items() if tokens] == ["/v1/messages"]
-        wait_for(lambda: "could still use the cache" in bypass()["summary"])
+        wait_for(lambda: bypass()["outcome"] == "partly_helped")
         print(cached, bypass())

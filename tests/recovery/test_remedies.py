@@ -169,7 +169,11 @@ async def test_without_probes_nothing_is_claimed_and_the_next_remedy_may_come(ca
     [
         ([(20, {"cached": False})], "helped", "confirms the bypass for 20 of 20"),
         ([(20, {})], "helped", "no response confirms the bypass"),
-        ([(99, {"cached": False}), (1, {"cached": True})], "helped", "1 of 100 requests could"),
+        (
+            [(99, {"cached": False}), (1, {"cached": True})],
+            "partly_helped",
+            "1 of 100 requests could",
+        ),
         ([(20, {"cached": True})], "not_helped", "20 of 20 requests could still use the cache"),
         ([(20, {"salt_dropped": True})], "not_helped", "20 of 20 requests could still use"),
         ([(20, {"salt_dropped": True, "cached": False})], "helped", "for 20 of 20"),

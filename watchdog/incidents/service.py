@@ -17,13 +17,11 @@ from ..checks.cache.prober import Prober
 from ..checks.health.assessment import Assessment
 from ..checks.pace.detector import Detector
 from ..checks.rates.settings import SpikeSettings
-from ..checks.rates.spikes import SpikeDetector, TrafficKind
 from ..common.culprits import Culprit
 from ..common.errors import UserError
 from ..common.masking import mask, mask_value, one_line
 from ..common.metrics import Families
 from ..common.traffic import RequestMeta
-from ..inspection.judge.blame import engine_fault
 from ..inspection.judge.judgement import Judgement
 from ..paging.page import Page
 from ..paging.settings import PagingSettings
@@ -46,8 +44,8 @@ from .diagnosis import Splitter
 from .joining import Joining
 from .ledger import MAX_RECENT, Ledger
 from .outages import OutageTracker
-from .quality import RecentQuality
 from .remedies import REMEDY_EVENTS, note_recovery
+from .responses import RecentResponses
 from .spikes import DiagnosisSources, SpikeSource
 
 JUDGE_INTERVAL = 0.5
@@ -93,7 +91,7 @@ class IncidentService:
         self.ledger = Ledger(
             state_dir, upstreams, options.paging, self._writer, registry, self._mask
         )
-        self._bad_share = make.gauge(
+        bad_share = make.gauge(
             "spike_window_bad_ratio",
             "The share of responses in the spike window that are bad by the engine's fault, for "
             "all requests and for those with tools.",
@@ -105,18 +103,16 @@ class IncidentService:
         self._probes: dict[str, Prober] = {}
         self._flags: dict[str, Mapping[str, Any]] = {}
         self._cache_reporting = {name: CacheReporting() for name in upstreams}
-        self._quality = {name: RecentQuality(options.spikes.window) for name in upstreams}
+        self._responses = {
+            name: RecentResponses(name, options.spikes, bad_share) for name in upstreams
+        }
         sources = DiagnosisSources(self._split, self._probes, self._flags_serving)
         self._spikes = {
-            name: SpikeSource(
-                name, SpikeDetector(options.spikes), self.ledger, self._joining, sources
-            )
-            for name in upstreams
+            name: SpikeSource(name, responses.detector, self.ledger, self._joining, sources)
+            for name, responses in self._responses.items()
         }
         self._sources: list[ConditionSource[Any]] = []
         """All but the spikes."""
-        for name in upstreams:
-            self._show_bad_share(name)
         self.reconfigure(options)
         self._watch_engines()
 
@@ -140,9 +136,8 @@ class IncidentService:
         self._options, self._recorder.settings = options, options.captures
         self.ledger.pager.reconfigure(options.paging)
         for name, spikes in self._spikes.items():
-            spikes.detector.reconfigure(options.spikes)
             spikes.action = _REPAIRS if options.repairs else _OBSERVES
-            self._quality[name].resize(options.spikes.window)
+            self._responses[name].reconfigure(options.spikes)
 
     async def start(self) -> None:
         """Load the incidents and undelivered pages that the previous process left."""
@@ -177,7 +172,7 @@ class IncidentService:
                 for name, spikes in self._spikes.items():
                     spikes.judge(group)
                     self.ledger.reconcile(spikes)
-                    self._show_bad_share(name)
+                    self._responses[name].show_bad_share()
 
     async def finish(self) -> None:
         """Call it while `run` still runs, so that the last pages go out."""
@@ -229,15 +224,7 @@ class IncidentService:
         row = row_of(engine, judgement, meta, time.time(), client)
         if (use := self.cache_use(engine, meta.api, judgement.usage)) is not CacheUse.HIT:
             row = row._replace(cached_tokens=0 if use is CacheUse.MISS else None)
-        now, fault = time.monotonic(), engine_fault(judgement) if row.cause else None
-        self._quality[engine].add(now, is_bad=judgement.bad, has_tools=row.tools > 0)
-        self._spikes[engine].detector.add(
-            now,
-            TrafficKind(row.tools > 0, row.dp_rank),
-            fault.cause.value if fault else None,
-            has_calls=not row.cause and any(choice.output.calls for choice in judgement.choices),
-            excused=bool(row.cause and not fault),
-        )
+        self._responses[engine].add(judgement, row.dp_rank)
         self._recorder.add_row(row)
         if row.cause:
             own_key = meta.client_key.decode("latin-1").strip().rpartition(" ")[2]
@@ -285,12 +272,7 @@ class IncidentService:
         }
 
     def quality(self, engine: str) -> dict[str, Any]:
-        return {**self._quality[engine].status(time.monotonic()), "spiking": self.spiking(engine)}
-
-    def _show_bad_share(self, engine: str) -> None:
-        detector, now = self._spikes[engine].detector, time.monotonic()
-        for requests, alarm in ("all", detector.all), ("tools", detector.tools):
-            self._bad_share.labels(engine, requests).set(alarm.window.rate(now).share)
+        return self._responses[engine].status()
 
     async def _split(self, engine: str, since: float) -> Mapping[str, Any]:
         async with self._one_split:  # Spikes on many engines must not take all the threads.
@@ -320,8 +302,8 @@ class IncidentService:
 
     def _load(self) -> tuple[list[Incident], list[tuple[str, Page]]]:
         with Store.open(self._state_dir) as store:
-            for name, quality in self._quality.items():
-                quality.load(store, name)
+            for responses in self._responses.values():
+                responses.load(store)
             found = [*store.incidents(MAX_RECENT), *store.incidents(only_open=True)]
             joined = {each.joined for each in found if each.joined and each.resolved_at is None}
             found += filter(None, map(store.incident, joined))

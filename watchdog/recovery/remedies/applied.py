@@ -16,6 +16,7 @@ _NAMES = {
 _VERDICTS = {
     RemedyOutcome.CHECKING: "The {} is being checked",
     RemedyOutcome.HELPED: "The {} helped",
+    RemedyOutcome.PARTLY: "The {} helped in part",
     RemedyOutcome.NOT_HELPED: "The {} did not help",
     RemedyOutcome.UNKNOWN: "Whether the {} helped is not known",
 }

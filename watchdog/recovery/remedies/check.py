@@ -12,6 +12,8 @@ from ...common.rate import Rate
 class RemedyOutcome(StrEnum):
     CHECKING = "checking"
     HELPED = "helped"
+    PARTLY = "partly_helped"
+    """A bypass has helped, but a few of the clients' requests escape it."""
     NOT_HELPED = "not_helped"
     UNKNOWN = "unknown"
 
@@ -126,5 +128,9 @@ def with_escapes(finding: RemedyFinding, seen: ResponseCounts) -> RemedyFinding:
         reach = f"the engine confirms the bypass for {seen.uncached} of {escapes.total} responses"
     else:
         reach = "no response confirms the bypass yet, which takes --enable-cache-report"
-    outcome = RemedyOutcome.NOT_HELPED if _ESCAPES.is_failed_by(escapes) else finding.outcome
+    outcome = finding.outcome
+    if _ESCAPES.is_failed_by(escapes):
+        outcome = RemedyOutcome.NOT_HELPED
+    elif escapes.bad and outcome is RemedyOutcome.HELPED:
+        outcome = RemedyOutcome.PARTLY
     return RemedyFinding(outcome, f"{finding.evidence}; {reach}")

@@ -101,12 +101,13 @@ class Remedies:
         return [each for each in self._applied.values() if each.until is not None]
 
     def take_over(self, remedy: Remedy, lasts: float, limit: int | None) -> None:
-        """Keep up a cap or a bypass that another watchdog has applied, and check it afresh."""
+        """Keep up a cap or a bypass that is in force, and check it afresh, with no rate before."""
         if remedy is _CAP:
             self._target.engine.relay.cap(limit)
         else:
             self._target.engine.relay.bypass_cache(True)
-        self._check_afresh(remedy, lasts, limit)
+        applied = self.begin_check(remedy, lasts)
+        applied.limit, applied.responses_before, applied.reads_before = limit, Rate(), Rate()
 
     def begin_check(self, remedy: Remedy, lasts: float | None = None) -> AppliedRemedy:
         now = time.monotonic()
@@ -154,12 +155,7 @@ class Remedies:
         self._lifted = ""
         for old in before.values():
             if old.until is not None:
-                self._check_afresh(old.remedy, old.until - now, old.limit)
-
-    def _check_afresh(self, remedy: Remedy, lasts: float, limit: int | None) -> None:
-        """It was in force already, so there is no rate from before it."""
-        applied = self.begin_check(remedy, lasts)
-        applied.limit, applied.responses_before, applied.reads_before = limit, Rate(), Rate()
+                self.take_over(old.remedy, old.until - now, old.limit)
 
     def _fail(self, remedy: Remedy, why: str) -> None:
         applied = self.begin_check(remedy)
@@ -199,7 +195,7 @@ class Remedies:
             groups = [Measured(_wrong_reads(reads), "reads were wrong", applied.reads_before)]
         finding = check.judge(groups, limits, overdue=overdue, ended=not (corrupt or spiking))
         # Once a remedy has helped, only evidence against it ends that, and not mere doubt.
-        has_helped = applied.finding.outcome is RemedyOutcome.HELPED
+        has_helped = applied.finding.outcome in (RemedyOutcome.HELPED, RemedyOutcome.PARTLY)
         if has_helped and finding.outcome is not RemedyOutcome.NOT_HELPED:
             finding = finding._replace(outcome=RemedyOutcome.HELPED)
         if applied.remedy is not _BYPASS:
