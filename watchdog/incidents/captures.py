@@ -23,11 +23,11 @@ from ..store.records import (
 )
 from ..wire.cache_salt import own_salt
 from ..wire.response_ids import response_ids
+from ..wire.routes import ApiFormat
 from .prompt_shape import outline
 
 MAX_REQUEST = 8 << 20
 MAX_ARGUMENTS = 64 << 10
-_PATHS = {"chat": "/v1/chat/completions", "generate": "/generate"}
 
 
 def client_name(judgement: Judgement, meta: RequestMeta, header: str | None) -> bytes:
@@ -131,7 +131,7 @@ def capture_of(
     return Capture(
         id=new_id("cap"),
         response=row,
-        path=_PATHS.get(row.api, f"/v1/{row.api}"),
+        path=ApiFormat(row.api).spec.routes[0],
         streamed=judgement.streamed,
         sampling=msgspec.to_builtins(judgement.request.sampling),
         load=load,
