@@ -22,8 +22,14 @@ _CANDIDATES = 12
 _OVERLAP = 256
 """A line that spans two checks is seen whole by the second, if it is shorter than this."""
 _DIVISIONS = tuple(
+    # Each starts only after its own delimiter. Otherwise text without one takes quadratic time.
     re.compile(pattern, re.S)
-    for pattern in (r"[^\n]*\n", r"[^.!?。！？]*[.!?。！？]", r"\S*\s", r".{8}")
+    for pattern in (
+        r"(?<![^\n])[^\n]*\n",
+        r"(?<![^.!?。！？])[^.!?。！？]*[.!?。！？]",
+        r"(?<!\S)\S*\s",
+        r".{8}",
+    )
 )
 """Lines, sentences, words and slices. A table has few words, but its lines all differ."""
 _NUMBER = re.compile(r"\d+")
