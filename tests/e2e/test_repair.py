@@ -152,9 +152,11 @@ def test_a_runaway_is_ended_at_the_engine(product, engine, ask):
     ],
 )
 def test_a_runaway_is_ended_on_the_raw_routes(product, engine, path, prompt, end):
+    # Each event of /generate repeats all the text so far, so large pieces save much time.
+    loop = LOOP | {"loop": LOOP["loop"] * 20, "loops": 50_000, "piece": 300}
     limits = {"max_tokens": 100_000, "sampling_params": {"max_new_tokens": 100_000}}
     text = http.post(
-        product.url + path, json={prompt: "Go", "stream": True, "simulate": LOOP, **limits}
+        product.url + path, json={prompt: "Go", "stream": True, "simulate": loop, **limits}
     ).text
     *_, last, done, _ = text.split("\n\n")
     assert end in last and done == "data: [DONE]"
