@@ -131,7 +131,7 @@ def capture_of(
     return Capture(
         id=new_id("cap"),
         response=row,
-        path=ApiFormat(row.api).spec.routes[0],
+        path=ApiFormat(row.api).path,
         streamed=judgement.streamed,
         sampling=msgspec.to_builtins(judgement.request.sampling),
         load=load,

@@ -58,6 +58,10 @@ class ApiFormat(StrEnum):
         return _SPECS[self]
 
     @property
+    def path(self) -> str:
+        return _SPECS[self].routes[0].split()[1]
+
+    @property
     def raw(self) -> bool:
         """Whether the model's text is returned as it is, with no reasoning or tool-call parser."""
         return _SPECS[self].writer is None
