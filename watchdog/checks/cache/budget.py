@@ -1,8 +1,9 @@
 """How many tokens the routine probes may have the engine compute. The time is passed in."""
 
+from ...common.token_bucket import TokenBucket
 from .settings import IntegritySettings
 
-_SAVED_MINUTES = 2
+_SAVED_SECONDS = 120
 """Unused allowance is kept for this long, so that it cannot pile up into a flood."""
 
 
@@ -14,20 +15,19 @@ class Budget:
 
     def __init__(self, settings: IntegritySettings, now: float) -> None:
         self.settings = settings
-        self._left = float(settings.token_floor)
-        self._minute_began = now
+        self._bucket = TokenBucket(settings.token_floor, now)
         self._client_tokens = 0
 
     def note_client_tokens(self, tokens: int) -> None:
         self._client_tokens += tokens
 
     def spend(self, tokens: int) -> None:
-        self._left -= tokens
+        self._bucket.take(tokens)
 
     def allows(self, now: float) -> bool:
-        if (minutes := (now - self._minute_began) / 60) >= 1:
-            settings = self.settings
-            earned = max(settings.token_floor * minutes, settings.token_share * self._client_tokens)
-            self._left = min(self._left + earned, _SAVED_MINUTES * earned / minutes)
-            self._minute_began, self._client_tokens = now, 0
-        return self._left > 0
+        if (seconds := now - self._bucket.refilled_at) >= 60:
+            share = self.settings.token_share * self._client_tokens
+            rate = max(self.settings.token_floor / 60, share / seconds)
+            self._bucket.refill(now, rate=rate, capacity=_SAVED_SECONDS * rate)
+            self._client_tokens = 0
+        return self._bucket.tokens > 0

@@ -3,6 +3,7 @@
 from collections import deque
 from typing import Generic, TypeVar
 
+from ...common.token_bucket import TokenBucket
 from ...common.traffic import CancelStorm
 from ..settings import RelaySettings
 
@@ -21,24 +22,21 @@ class CancelPacer(Generic[T]):
     def __init__(self, settings: RelaySettings) -> None:
         self.settings = settings
         self.waiting: deque[tuple[float, T]] = deque()
-        self._credit = float(BURST)
-        self._updated = 0.0
+        self._bucket = TokenBucket(BURST, 0.0)
 
     def add(self, item: T, now: float) -> None:
         self.waiting.append((now + self.settings.cancel_within, item))
 
     def due(self, now: float) -> list[T]:
-        waiting = self.waiting
+        waiting, bucket = self.waiting, self._bucket
         rate = self.settings.cancel_rate
         if waiting:
             rate = max(rate, len(waiting) / max(waiting[0][0] - now, TICK))
         # The cap keeps a stalled event loop from saving up a burst.
-        earned = self._credit + rate * max(now - self._updated, 0)
-        self._credit = min(earned, max(BURST, 2 * rate * TICK))
-        self._updated = now
+        bucket.refill(now, rate=rate, capacity=max(BURST, 2 * rate * TICK))
         items = []
-        while waiting and (self._credit >= 1 or waiting[0][0] <= now):
-            self._credit = max(self._credit - 1, 0)
+        while waiting and (bucket.tokens >= 1 or waiting[0][0] <= now):
+            bucket.take(min(bucket.tokens, 1))  # One that is overdue leaves no debt.
             items.append(waiting.popleft()[1])
         return items
 

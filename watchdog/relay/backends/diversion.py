@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from ...common.token_bucket import TokenBucket
 from ...common.traffic import OpenRequest
 
 QUIET = 2.0
@@ -36,18 +37,17 @@ class MovePacer:
     """Allows `rate` moves a second, and saves up none while there is nothing to move."""
 
     def __init__(self) -> None:
-        self._credit, self._updated = 0.0, -math.inf
+        self._bucket = TokenBucket(0, -math.inf)
 
     def earn(self, rate: float, tick: float, now: float) -> None:
-        self._credit = min(self._credit + rate * (now - self._updated), max(1.0, 2 * rate * tick))
-        self._updated = now
+        self._bucket.refill(now, rate=rate, capacity=max(1.0, 2 * rate * tick))
 
     @property
     def allows(self) -> bool:
-        return self._credit >= 1
+        return self._bucket.tokens >= 1
 
     def spend(self) -> None:
-        self._credit -= 1
+        self._bucket.take()
 
 
 class GradualReturn:
