@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sglang_watchdog.forensics.bisect.command_line import Edit
-from sglang_watchdog.forensics.bisect.search import Result, Step, next_step, usual_launches
+from sglang_watchdog.forensics.bisect.search import Result, SearchStep, next_step, usual_launches
 from sglang_watchdog.forensics.bisect.standard import LaunchVerdict
 from sglang_watchdog.forensics.bisect.suspects import SuspectSetting
 
@@ -39,8 +39,8 @@ def cured_by(*cures, no_start=(), harmful=""):
 def search(suspects, engine):
     """The result, the cures as lists of names, and the verdicts of all launches but the first."""
     verdicts = {}
-    while isinstance(step := next_step(suspects, verdicts), Step):
-        assert step not in verdicts and step != Step()
+    while isinstance(step := next_step(suspects, verdicts), SearchStep):
+        assert step not in verdicts and step != SearchStep()
         verdicts[step] = engine(step)
     return step.result, [[suspect.name for suspect in cure] for cure in step.cures], verdicts
 
@@ -51,8 +51,8 @@ def test_one_flag_is_found_and_switched_back_within_the_launches_of_the_plan(siz
     for hidden in letters:
         result, cures, verdicts = search(lettered(letters, letters[-2:]), cured_by(hidden))
         assert (result, cures) == (Result.FOUND, [[hidden]])
-        assert verdicts[Step(frozenset(hidden))] is LaunchVerdict.PASSES
-        assert verdicts[Step(switches_back=True)] is LaunchVerdict.FAILS
+        assert verdicts[SearchStep(frozenset(hidden))] is LaunchVerdict.PASSES
+        assert verdicts[SearchStep(switches_back=True)] is LaunchVerdict.FAILS
         launches.append(1 + len(verdicts))
     assert usual_launches(size) - 1 <= max(launches) <= usual_launches(size)
 
@@ -61,7 +61,9 @@ def test_every_pair_is_found_whether_both_changes_are_needed_or_either_cures():
     for first, second in combinations("abcdefg", 2):
         _, cures, verdicts = search(lettered("abcdefg"), cured_by(first + second))
         assert cures == [[first, second]]
-        assert {verdicts[Step(frozenset(one))] for one in (first, second)} == {LaunchVerdict.FAILS}
+        assert {verdicts[SearchStep(frozenset(one))] for one in (first, second)} == {
+            LaunchVerdict.FAILS
+        }
         assert search(lettered("abcdefg"), cured_by(first, second))[1] == [[first], [second]]
 
 
@@ -103,7 +105,7 @@ def test_whatever_the_verdicts_the_search_ends_and_every_cure_was_seen_to_pass(r
     result, cures, verdicts = search(
         lettered("abcdef"[:size]), lambda _: random.choice([*LaunchVerdict])
     )
-    assert all(verdicts[Step(frozenset(cure))] is LaunchVerdict.PASSES for cure in cures)
+    assert all(verdicts[SearchStep(frozenset(cure))] is LaunchVerdict.PASSES for cure in cures)
     assert (result is Result.FOUND) == (
-        verdicts.get(Step(switches_back=True)) is LaunchVerdict.FAILS
+        verdicts.get(SearchStep(switches_back=True)) is LaunchVerdict.FAILS
     )

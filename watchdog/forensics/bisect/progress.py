@@ -12,7 +12,7 @@ from msgspec import Struct
 from ...common.errors import UserError
 from ...common.private_files import write_private
 from .methods import Method
-from .search import Step
+from .search import SearchStep
 from .standard import LaunchVerdict, TrialOutcome
 from .suspects import Features
 
@@ -22,7 +22,7 @@ _PROGRESS = "progress.json"
 class TriedLaunch(Struct, frozen=True, kw_only=True):
     """A launch after the first."""
 
-    step: Step
+    step: SearchStep
     verdict: LaunchVerdict
     count: TrialOutcome
     seconds: float

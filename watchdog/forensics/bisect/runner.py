@@ -13,7 +13,7 @@ from .launch import DidNotStart, Engine, MakeProcess, launched
 from .methods import TRAITS, Method
 from .outcome import BisectOutcome, standard_of
 from .progress import Folder, SavedProgress, TriedLaunch
-from .search import Result, SearchResult, Step, next_step
+from .search import Result, SearchResult, SearchStep, next_step
 from .standard import FAILS_AT, MEASURED_AT, LaunchVerdict, TrialOutcome
 from .suspects import SuspectSetting, changed_command, reported_features, unchanged
 from .trials import NEVER, Trials
@@ -74,7 +74,9 @@ class Runner:
             raise UserError(f"the engine did not start: {error}; see {log}") from None
         progress.first_seconds = time.monotonic() - began
 
-    async def _try(self, step: Step, suspects: Sequence[SuspectSetting], method: Method) -> None:
+    async def _try(
+        self, step: SearchStep, suspects: Sequence[SuspectSetting], method: Method
+    ) -> None:
         job, progress, began = self._job, self._progress, time.monotonic()
         changed = [suspect for suspect in suspects if suspect.name in step.changes]
         number, standard = len(progress.launches) + 2, standard_of(job, progress, method)

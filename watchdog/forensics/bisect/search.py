@@ -16,7 +16,7 @@ from .suspects import SuspectSetting
 Suspects = tuple[SuspectSetting, ...]
 
 
-class Step(NamedTuple):
+class SearchStep(NamedTuple):
     """A launch, known by the names of the suspects that are changed in it."""
 
     changes: frozenset[str] = frozenset()
@@ -39,16 +39,16 @@ class SearchResult:
     """The best comes first. Each cures by itself, and needs all of its changes."""
 
 
-def step_for(suspects: Sequence[SuspectSetting]) -> Step:
-    return Step(frozenset(name for each in suspects for name in (each.name, *each.includes)))
+def step_for(suspects: Sequence[SuspectSetting]) -> SearchStep:
+    return SearchStep(frozenset(name for each in suspects for name in (each.name, *each.includes)))
 
 
 def next_step(
-    suspects: Sequence[SuspectSetting], verdicts: Mapping[Step, LaunchVerdict]
-) -> Step | SearchResult:
+    suspects: Sequence[SuspectSetting], verdicts: Mapping[SearchStep, LaunchVerdict]
+) -> SearchStep | SearchResult:
     """The unchanged command is known to fail. Narrower suspects must come before wider ones."""
     try:
-        return _Search({Step(): LaunchVerdict.FAILS, **verdicts}).conclude(tuple(suspects))
+        return _Search({SearchStep(): LaunchVerdict.FAILS, **verdicts}).conclude(tuple(suspects))
     except _NotLaunched as needed:
         return needed.step
 
@@ -63,12 +63,12 @@ def usual_launches(suspects: int) -> int:
 
 
 class _NotLaunched(Exception):
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: SearchStep) -> None:
         self.step = step
 
 
 class _Search:
-    def __init__(self, verdicts: Mapping[Step, LaunchVerdict]) -> None:
+    def __init__(self, verdicts: Mapping[SearchStep, LaunchVerdict]) -> None:
         self._verdicts = verdicts
 
     def conclude(self, suspects: Suspects) -> SearchResult:
@@ -76,7 +76,10 @@ class _Search:
         group = next(filter(self._passes, self._groups(suspects)), ())
         while self._passes(group):
             cures.append(self._narrow(group))
-            if len(cures) == 1 and self._ask(Step(switches_back=True)) is not LaunchVerdict.FAILS:
+            if (
+                len(cures) == 1
+                and self._ask(SearchStep(switches_back=True)) is not LaunchVerdict.FAILS
+            ):
                 return SearchResult(Result.UNCONFIRMED, tuple(cures))
             # If the fault needs two features at once, the other suspects hold a second cure.
             used = {suspect.name for suspect in cures[-1]}
@@ -138,7 +141,7 @@ class _Search:
     def _verdict(self, group: Suspects) -> LaunchVerdict:
         return self._ask(step_for(group))
 
-    def _ask(self, step: Step) -> LaunchVerdict:
+    def _ask(self, step: SearchStep) -> LaunchVerdict:
         if step not in self._verdicts:
             raise _NotLaunched(step)
         return self._verdicts[step]

@@ -9,7 +9,7 @@ from .job import Bisection
 from .methods import TRAITS, Method
 from .outcome import BisectOutcome, standard_of
 from .progress import SavedProgress, TriedLaunch
-from .search import Result, Step, Suspects, step_for, usual_launches
+from .search import Result, SearchStep, Suspects, step_for, usual_launches
 from .standard import FAILS_AT, LaunchVerdict, TrialOutcome
 from .suspects import SuspectSetting, expected_features
 
@@ -54,7 +54,7 @@ def search_plan(
         yield f"If one change cures it, launches left: up to {left}. The first took {took}."
 
 
-def step(launch: Step, suspects: Sequence[SuspectSetting]) -> str:
+def step(launch: SearchStep, suspects: Sequence[SuspectSetting]) -> str:
     if launch.switches_back:
         return "the command as it was, to see the failure return"
     return _changes([suspect for suspect in suspects if suspect.name in launch.changes])
@@ -122,7 +122,7 @@ def _cured(outcome: BisectOutcome, method: Method, before: str) -> list[str]:
     best, *others = cures = outcome.conclusion.cures
     launches = {launch.step: launch for launch in outcome.progress.launches}
     after = evidence(launches[step_for(best)], method)
-    back = evidence(launches[Step(switches_back=True)], method)
+    back = evidence(launches[SearchStep(switches_back=True)], method)
     figures = f"As given, {before}. {capitalized(_changes(best))}, {after}. Switched back, {back}."
     if outcome.result is Result.UNCONFIRMED:
         return [
