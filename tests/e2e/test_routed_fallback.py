@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from sglang_watchdog.service.fallback_watch import CHECK_EVERY
+from sglang_watchdog.relay.backends.fallback_watch import CHECK_EVERY
 from sglang_watchdog.wire.marks import MOVED_HEADER
 from support.clients import HELLO, openai_client
 from support.product import Product

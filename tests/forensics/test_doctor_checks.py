@@ -1,5 +1,7 @@
 import pytest
 
+from sglang_watchdog.engine.roles import Role
+from sglang_watchdog.engine.topology import Placement, Topology
 from sglang_watchdog.forensics.doctor.flag_checks import Setup, check_flags
 from sglang_watchdog.forensics.doctor.probe_check import check_probes
 
@@ -36,6 +38,7 @@ def test_the_kv_canary_is_named_only_if_the_release_has_it():
 )
 def test_a_cache_counts_as_probed_by_any_way_that_reaches_it(not_probed, warned):
     why_not = {name: "A reason." if name in not_probed else None for name in "rab"}
-    checks = {name: check_probes(name, why_not, {"r": ("a", "b")}) for name in "rab"}
+    topology = Topology({"r": Placement(Role.ROUTER), "a": Placement(), "b": Placement()})
+    checks = {name: check_probes(name, why_not, topology) for name in "rab"}
     assert "".join(name for name in checks if checks[name].level == "warning") == warned
     assert all(checks[name].summary.endswith("A reason.") for name in warned)

@@ -9,8 +9,6 @@ from sglang_watchdog.common.errors import UserError
 from sglang_watchdog.common.private_files import write_private
 from sglang_watchdog.forensics.compare.queries import compare_by
 from sglang_watchdog.forensics.report.document import write_report
-from sglang_watchdog.service.config.model import Config
-from sglang_watchdog.service.config.routers import engines_behind
 from sglang_watchdog.store import database, text_files
 from sglang_watchdog.store.epochs import EpochWriter, LaunchRecord
 from sglang_watchdog.store.reader import Store
@@ -74,12 +72,6 @@ def pair(unwatched):
     unwatched.start_watchdog()
     unwatched.serve(30, 100)
     return unwatched
-
-
-def test_a_router_has_its_peers_behind_it_or_else_every_engine_that_is_no_router():
-    engines = [{"name": "a"}, {"name": "b"}, {"name": "all", "role": "router"}]
-    engines.append({"name": "some", "role": "router", "peers": ["b", "all"]})
-    assert engines_behind(Config(engines=engines)) == {"all": ("a", "b"), "some": ("b",)}
 
 
 def test_starts_of_the_watchdog_alone_begin_no_epoch(pair):

@@ -13,6 +13,7 @@ from sglang_watchdog.checks.rates.settings import SpikeSettings
 from sglang_watchdog.checks.rates.spikes import SpikeDetector, TrafficKind
 from sglang_watchdog.common.metrics import Families
 from sglang_watchdog.common.rate import Rate
+from sglang_watchdog.engine.topology import Topology
 from sglang_watchdog.incidents.corruptions import CorruptionSource
 from sglang_watchdog.incidents.degradations import DegradationSource
 from sglang_watchdog.incidents.joining import Joining
@@ -65,7 +66,7 @@ def is_untouched(incident, figures):
 )
 async def test_a_spike_resumes_where_it_was(ledger, more, reason, where):
     detector = SpikeDetector(SpikeSettings())
-    source = SpikeSource("e", detector, ledger, Joining(ledger, {}), None)
+    source = SpikeSource("e", detector, ledger, Joining(ledger, Topology({})), None)
     figures = {"bad": 6, "responses": 22, "bad_share": 0.273} | more
     assert is_untouched(resume(ledger, source, "loop", figures, reason), figures)
     assert detector.uncured == where
@@ -73,14 +74,14 @@ async def test_a_spike_resumes_where_it_was(ledger, more, reason, where):
 
 async def test_a_corruption_resumes_in_its_tiers_and_ranks(ledger):
     probes, figures = Probes(), READS | {"tiers": "host", "wrong_dp_ranks": "1,2"}
-    source = CorruptionSource("e", probes, Joining(ledger, {}))
+    source = CorruptionSource("e", probes, Joining(ledger, Topology({})))
     assert is_untouched(resume(ledger, source, "cache", figures), figures)
     assert (probes.corruption.tiers, probes.corruption.dp_ranks) == (("host",), (1, 2))
 
 
 async def test_new_figures_are_stored_and_only_a_new_symptom_updates_the_page(ledger):
     detector, now = Detector(DegradedSettings()), time.monotonic()
-    source = DegradationSource("e", detector, Joining(ledger, {}))
+    source = DegradationSource("e", detector, Joining(ledger, Topology({})))
     incident = resume(ledger, source, "slow", SLOW)
     assert is_untouched(incident, SLOW)
 
@@ -100,5 +101,5 @@ async def test_new_figures_are_stored_and_only_a_new_symptom_updates_the_page(le
 
 
 async def test_figures_that_cannot_be_read_are_not_called_a_cure(ledger):
-    source = DegradationSource("e", Detector(DegradedSettings()), Joining(ledger, {}))
+    source = DegradationSource("e", Detector(DegradedSettings()), Joining(ledger, Topology({})))
     assert "the fault may remain" in resume(ledger, source, "slow", {"load": "x"}).resolution

@@ -14,6 +14,8 @@ from sglang_watchdog.checks.cache.reads import Corruption, Fault, ReadCounts, So
 from sglang_watchdog.checks.rates.settings import SpikeSettings
 from sglang_watchdog.common.errors import Unavailable
 from sglang_watchdog.common.traffic import RequestMeta
+from sglang_watchdog.engine.roles import Role
+from sglang_watchdog.engine.topology import Placement, Topology
 from sglang_watchdog.forensics.report.document import write_report
 from sglang_watchdog.incidents import ledger, service
 from sglang_watchdog.incidents.diagnosis import describe_probes
@@ -26,6 +28,9 @@ from support.receiver import Receiver
 from support.waiting import eventually
 
 ENGINES = ("router", "prefill", "other")
+PLACEMENTS = dict(
+    zip(ENGINES, map(Placement, (Role.ROUTER, Role.PREFILL, Role.REGULAR)), strict=True)
+)
 LEAK = block(dsml("read", path="a"))
 META = RequestMeta("chat", 1, None, False, b"")
 NO_PATTERN = {"causes": [], "overall": {"bad": 10}, "more_needed": 60}
@@ -61,7 +66,7 @@ async def running(state_dir, *receivers, split=lambda engine, since: NO_PATTERN)
         dict.fromkeys(ENGINES, "http://127.0.0.1:1"),
         options,
         CollectorRegistry(),
-        {"router": ["prefill"]},
+        Topology(PLACEMENTS),
         split,
     )
     probes = {name: Probes() for name in ENGINES}

@@ -2,9 +2,7 @@
 
 import json
 
-from sglang_watchdog.service.cached_tokens import CachedTokens
 from sglang_watchdog.wire.cache_salt import SALT_HEADER
-from sglang_watchdog.wire.deltas import Usage
 from sglang_watchdog.wire.marks import REPLAY_HEADER, Proofs
 from support.clients import HELLO
 from support.raw_engine import reply
@@ -42,13 +40,3 @@ async def test_a_request_that_takes_no_salt_passes_and_is_counted():
         await relay.post(path="/tokenize")
         assert [json.loads(seen.body) for seen in relay.engine.seen] == [HELLO, large, HELLO]
         assert relay.backend.cache_bypass.unsalted == 2
-
-
-def test_a_count_of_zero_confirms_nothing_from_an_engine_that_does_not_count():
-    counts = CachedTokens()
-    assert counts.were_read("responses", Usage(50, 0), reported=False) is None
-    assert counts.were_read("generate", Usage(50, 0), reported=False) is False
-    assert counts.were_read("chat", Usage(50, None), reported=True) is False
-    assert counts.were_read("chat", Usage(), reported=True) is None
-    assert counts.were_read("chat", Usage(50, 40), reported=False) is True
-    assert counts.were_read("chat", Usage(50, None), reported=False) is False

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
+from sglang_watchdog.checks.fallback import model_problem
 from sglang_watchdog.checks.health.assessment import Assessment, HealthReason, RankAssessment, State
 from sglang_watchdog.engine.client import Identity
 from sglang_watchdog.engine.roles import Role
 from sglang_watchdog.relay.backends.diversion import StalledPart
-from sglang_watchdog.service.fallback_watch import model_problem
-from sglang_watchdog.service.stalls import stall_of
+from sglang_watchdog.service.relay_director import stall_of
 
 OWN = Identity(
     Role.REGULAR, "chat", "deepseek-ai/DeepSeek-V4-Flash", True, True, ("v4", "v4"), 8192

@@ -1,24 +1,23 @@
 """Decides which spike and corruption are one fault, and so share a page."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
+from ..engine.topology import Topology
 from ..store.records import Incident, IncidentKind
 from .ledger import Ledger
 
 
 class Joining:
-    def __init__(self, ledger: Ledger, behind: Mapping[str, Sequence[str]]) -> None:
-        self._ledger = ledger
-        self.behind = behind
-        """The engines behind each router, as far as their roles are known."""
+    def __init__(self, ledger: Ledger, topology: Topology) -> None:
+        self._ledger, self._topology = ledger, topology
 
     def serving(self, engine: str) -> tuple[str, ...]:
         """The engines that have a part in this engine's responses, itself first."""
-        return (engine, *self.behind.get(engine, ()))
+        return (engine, *self._topology.behind(engine))
 
     def served_by(self, engine: str) -> tuple[str, ...]:
         """The engines whose responses this engine has a part in, itself first."""
-        return (engine, *(router for router, names in self.behind.items() if engine in names))
+        return (engine, *self._topology.routers_of(engine))
 
     def corruption_for(self, engine: str) -> Incident | None:
         """The open corruption that explains a spike of this engine's."""

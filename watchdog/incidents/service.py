@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -22,6 +22,7 @@ from ..common.errors import UserError
 from ..common.masking import mask, mask_value, one_line
 from ..common.metrics import Families
 from ..common.traffic import RequestMeta
+from ..engine.topology import Topology
 from ..inspection.judge.judgement import Judgement
 from ..paging.page import Page
 from ..paging.settings import PagingSettings
@@ -73,13 +74,14 @@ class IncidentService:
         upstreams: Mapping[str, str],
         options: IncidentOptions,
         registry: CollectorRegistry,
-        behind: Mapping[str, Sequence[str]],
+        topology: Topology,
         splitter: Splitter,
     ) -> None:
-        """`behind` names the engines behind each router."""
         self._state_dir = state_dir
         self._upstreams = upstreams
-        self._behind = behind
+        self._topology = topology
+        self._behind = topology.routers
+        """The engines behind each router, as the store was last told."""
         self._options = options
         self._splitter, self._one_split = splitter, asyncio.Lock()
         make = Families(registry)
@@ -99,7 +101,7 @@ class IncidentService:
             "requests",
         )
         self._outages = {name: OutageTracker(name, self.ledger) for name in upstreams}
-        self._joining = Joining(self.ledger, behind)
+        self._joining = Joining(self.ledger, topology)
         self._probes: dict[str, Prober] = {}
         self._flags: dict[str, Mapping[str, Any]] = {}
         self._cache_reporting = {name: CacheReporting() for name in upstreams}
@@ -124,13 +126,6 @@ class IncidentService:
     def watch_pace(self, engine: str, detector: Detector) -> None:
         """Call it for each engine before `start`."""
         self._sources.append(DegradationSource(engine, detector, self._joining))
-
-    def place(self, behind: Mapping[str, Sequence[str]], *, all_known: bool) -> None:
-        """Epochs are told only once every role is known, or each new role would begin an epoch."""
-        self._joining.behind = behind
-        if all_known and behind != self._behind:
-            self._behind = behind
-            self._watch_engines()
 
     def reconfigure(self, options: IncidentOptions) -> None:
         self._options, self._recorder.settings = options, options.captures
@@ -166,6 +161,10 @@ class IncidentService:
                 group.create_task(work)
             while True:
                 await asyncio.sleep(JUDGE_INTERVAL)
+                # The store is told only once every role is known, or each would begin an epoch.
+                if self._topology.confirmed and self._topology.routers != self._behind:
+                    self._behind = self._topology.routers
+                    self._watch_engines()
                 for source in self._sources:
                     self.ledger.reconcile(source)
                 # Spikes come last, so that a corruption found at the same time leads the page.
@@ -281,8 +280,8 @@ class IncidentService:
 
     def _flags_serving(self, engine: str) -> tuple[Mapping[str, Any], ...]:
         """The engine's flags, or for a router those of each engine behind it."""
-        own, *behind = self._joining.serving(engine)
-        return tuple(self._flags.get(name, {}) for name in behind or [own])
+        names = self._topology.behind(engine) or (engine,)
+        return tuple(self._flags.get(name, {}) for name in names)
 
     def _keep_evidence(self, incident: Incident, slot: int, assessment: Assessment) -> None:
         details = mask_value(assessment.as_json(), self._options.secrets)

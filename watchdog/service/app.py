@@ -29,12 +29,11 @@ from .admin.compare_subprocess import Comparer
 from .admin.metrics import ProcessMetrics
 from .config.model import Config
 from .config.proofs import users_key
-from .config.routers import engines_behind
 from .degradation_watch import DegradationMetrics
-from .doctor import Running, examine_setup
+from .doctor import RunningFacts, examine_setup
 from .engine_info import EngineInfo
 from .engine_runtime import EngineRuntime, Services
-from .stored_roles import stored_roles
+from .placements import presumed_topology
 
 log = structlog.get_logger()
 
@@ -76,13 +75,13 @@ class App:
         self.engines: dict[str, EngineRuntime] = {}
         upstreams = {engine.name: engine.upstream or "" for engine in config.engines}
         comparer = Comparer(state_dir)
-        self._roles = stored_roles(state_dir)
+        self.topology = presumed_topology(config, state_dir)
         self.incidents = IncidentService(
             state_dir,
             upstreams,
             _options(config),
             registry,
-            engines_behind(config, self._roles),
+            self.topology,
             lambda engine, since: comparer.ask(engine, "all", since),
         )
         self.incidents.held_requests.url = config.admin.local_url
@@ -92,15 +91,16 @@ class App:
             IntegrityMetrics(registry),
             DegradationMetrics(registry),
             self.incidents,
+            self.topology,
             self.engines,
             lambda: self.recovery,
             users_key(),
         )
-        for engine in config.engines:
-            self.engines[engine.name] = EngineRuntime(engine, config, command, services)
-            self.engines[engine.name].prober.crash_file = CrashFile(state_dir, engine.name)
-            self.incidents.watch_probes(engine.name, self.engines[engine.name].prober)
-            self.incidents.watch_pace(engine.name, self.engines[engine.name].degradation.detector)
+        for own in config.engines:
+            self.engines[own.name] = engine = EngineRuntime(own, config, command, services)
+            engine.prober.crash_file = CrashFile(state_dir, own.name)
+            self.incidents.watch_probes(own.name, engine.prober)
+            self.incidents.watch_pace(own.name, engine.degradation.detector)
         registry.register(EngineInfo(self.engines))
         self.recovery: Recovery = Recovery(
             self._handles(),
@@ -161,9 +161,8 @@ class App:
     async def _examine(self, timeout: float) -> Findings:
         restarters = {name: engine.restarter for name, engine in self.recovery.engines.items()}
         probes = {name: engine.prober.unavailable for name, engine in self.engines.items()}
-        return await examine_setup(
-            self.config, timeout, Running(self._state_dir, restarters, probes)
-        )
+        running = RunningFacts(self._state_dir, self.topology, restarters, probes)
+        return await examine_setup(self.config, timeout, running)
 
     def _handles(self) -> list[EngineHandles]:
         return [engine.for_recovery() for engine in self.engines.values()]
@@ -171,14 +170,12 @@ class App:
     def _on_recovery(self, event: RecoveryEvent) -> None:
         log.info(event.kind.replace("_", " "), engine=event.engine, summary=event.summary)
         self.incidents.on_recovery(event)
-        self.engines[event.engine].sync_relay()
+        self.engines[event.engine].director.give_orders()
 
     async def _sync_relays(self) -> None:
         """Whether a restart is coming can change with no event, as when a pause runs out."""
         while True:
             await asyncio.sleep(_SYNC_INTERVAL)
-            told = {name: e.identity.role for name, e in self.engines.items() if e.identity}
-            behind = engines_behind(self.config, self._roles | told)
-            self.incidents.place(behind, all_known=len(told) == len(self.engines))
             for engine in self.engines.values():
-                engine.sync_relay()
+                engine.learn_identity()
+                engine.director.give_orders()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..common.errors import UserError
 from ..common.state_dir import default_state_dir
+from ..engine.topology import Topology
 from ..forensics.doctor.flag_checks import Check, Findings, Level
 from ..forensics.doctor.live_checks import Examination, examine
 from ..forensics.doctor.probe_check import PROBES_OFF, check_probes
@@ -16,32 +17,34 @@ from ..recovery.restarters.selection import build_restarter
 from ..recovery.settings import RestartSettings
 from .config.model import Config
 from .config.proofs import stored_proofs
-from .config.routers import engines_behind
-from .stored_roles import stored_roles
+from .placements import presumed_topology
 
 _NO_RESTART_FIX = "Give --restart-command, or fill in the `restart` section."
 
 
-class Running(NamedTuple):
+class RunningFacts(NamedTuple):
     """What only a running watchdog knows. The mappings go by the engines' names."""
 
     state_dir: Path
+    topology: Topology
     restarters: Mapping[str, Restarter | None]
     why_not_probed: Mapping[str, str | None]
 
 
-async def examine_setup(config: Config, timeout: float, running: Running | None = None) -> Findings:
+async def examine_setup(
+    config: Config, timeout: float, running: RunningFacts | None = None
+) -> Findings:
     port = (config.engines[0].listen or config.admin).port
     state = running.state_dir if running else config.state_dir or default_state_dir(port)
-    routers = engines_behind(config, stored_roles(state.expanduser()))
+    topology = running.topology if running else presumed_topology(config, state.expanduser())
     proofs = stored_proofs(config, state)
     examined: dict[str, Examination] = {}
     # Routers come last, since their findings name the versions of the other engines.
-    for engine in sorted(config.engines, key=lambda engine: engine.name in routers):
+    for engine in sorted(config.engines, key=lambda engine: engine.name in topology.routers):
         if engine.upstream is None:
             raise UserError("give --admin, --upstream, or a --config that names the engine's URL")
         key = engine.api_key.get_secret_value() if engine.api_key else None
-        behind = {name: examined[name].version for name in routers.get(engine.name, ())}
+        behind = {name: examined[name].version for name in topology.behind(engine.name)}
         load_time = stored_load_time(state.expanduser(), engine.name)
         examined[engine.name] = await examine(
             engine.upstream, key, engine.role, timeout, behind, load_time, proofs
@@ -50,7 +53,7 @@ async def examine_setup(config: Config, timeout: float, running: Running | None 
     for engine in config.engines:
         name, checks = engine.name, examined[engine.name].checks
         if running and config.probes_enabled:
-            checks.append(check_probes(name, running.why_not_probed, routers))
+            checks.append(check_probes(name, running.why_not_probed, topology))
         if running:
             checks.append(await _check_restarter(running.restarters[name], _NO_RESTART_FIX))
         else:

@@ -25,7 +25,7 @@ class EngineInfo(Collector):
         )
         for name, engine in self._engines.items():
             # A router serves the model of the engines behind it.
-            known = [e.identity for e in engine.engines_behind() or [engine] if e.identity]
+            known = [e.identity for e in engine.behind or [engine] if e.identity]
             model = _last_parts([identity.model or "" for identity in known])
             weights = _last_parts([identity.model_path for identity in known])
             role = engine.identity.role.value if engine.identity else ""

@@ -12,9 +12,9 @@ from sglang_watchdog.checks.cache.scores import Noise, ScoreDistance, Scores, co
 from sglang_watchdog.checks.cache.settings import IntegritySettings
 from sglang_watchdog.checks.cache.verdict import Circumstances, judge
 from sglang_watchdog.checks.health.probe_window import ProbeWindow
+from sglang_watchdog.checks.probe_target import ProbedServer, target_of
 from sglang_watchdog.engine.client import Identity
 from sglang_watchdog.engine.roles import Role
-from sglang_watchdog.service.probe_target import ProbedServer, target_of
 
 
 def reads(pattern, source=Source.DEVICE, rank=None):

@@ -8,8 +8,8 @@ from time import monotonic
 
 import structlog
 
+from ...relay.backends.fallback_watch import HUNG_AFTER
 from ..app import App
-from ..fallback_watch import HUNG_AFTER
 from . import messages
 from .channel import TICK
 from .incoming import Predecessor

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..checks.health.facts import NEVER
-from ..checks.health.rules.router import lost_roles
-from ..common.traffic import OpenRequest
-from ..engine.roles import Role
+from ...common.traffic import OpenRequest
+from ...engine.roles import Role
+from .facts import NEVER
+from .rules.router import lost_roles
 
 QUIET = 3.0
 """A request that has had no output for this many seconds is not known to be alive."""
 
 
 @dataclass(frozen=True, slots=True)
-class Member:
+class RoutedEngine:
     """One engine behind the router."""
 
     role: Role
@@ -30,7 +30,7 @@ class Member:
 
 
 @dataclass(frozen=True, slots=True)
-class Router:
+class RouterFacts:
     answered_at: float = NEVER
     """When the last canary that passed through it was sent."""
     takes_canaries: bool = True
@@ -39,7 +39,7 @@ class Router:
 
 
 @dataclass(frozen=True, slots=True)
-class Service:
+class ServiceState:
     failed: bool = False
     held: bool = False
     """It still serves, but its open requests are left to finish, and new ones wait."""
@@ -53,10 +53,16 @@ class Service:
     stale_before: float | None = None
     """Requests that were sent before this may be at an engine that is gone."""
 
+    def worth_holding(self, *, failed: bool, restart_coming: bool) -> bool:
+        """Whether waiting ends an outage. The arguments describe the router or engine itself."""
+        if failed:
+            return restart_coming and (self.restart_coming or not self.failed)
+        return self.restart_coming or (restart_coming and not self.failed)
+
 
 def judge_service(
-    before: Service, members: Sequence[Member], router: Router, now: float
-) -> Service:
+    before: ServiceState, members: Sequence[RoutedEngine], router: RouterFacts, now: float
+) -> ServiceState:
     lost = lost_roles((m.role, m.serves) for m in members) & {m.role for m in members if m.failed}
     gone = lost - {m.role for m in members if not m.gone}
     since = before.since if (lost, gone) == (before.lost, before.gone) else now
@@ -73,10 +79,10 @@ def judge_service(
         coming = before.restart_coming if failed else any(m.restart_coming for m in members)
     closed = lost_roles((m.role, m.serves and not m.held) for m in members)
     held = any(m.held and m.serves and m.role in closed for m in members)
-    return Service(failed, held, coming, lost, gone, since, stale_before)
+    return ServiceState(failed, held, coming, lost, gone, since, stale_before)
 
 
-def _comes_back(role: Role, members: Sequence[Member]) -> bool:
+def _comes_back(role: Role, members: Sequence[RoutedEngine]) -> bool:
     """Whether a restart is coming for an engine of this role, or for the one that it waits for."""
     failed = [m for m in members if m.failed]
     any_coming = any(m.restart_coming and not m.waits_for_peer for m in failed)
@@ -86,8 +92,8 @@ def _comes_back(role: Role, members: Sequence[Member]) -> bool:
 
 
 def take_stale(
-    service: Service, router: Router, requests: Sequence[OpenRequest], now: float
-) -> tuple[Service, float | None]:
+    service: ServiceState, router: RouterFacts, requests: Sequence[OpenRequest], now: float
+) -> tuple[ServiceState, float | None]:
     """The service from here on, and the time before which to abandon requests now, if any.
 
     A decode server finishes its streams without the prefill server, and so does an engine that

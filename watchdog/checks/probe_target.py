@@ -1,14 +1,15 @@
-"""Describes an engine to its known-answer probes. No I/O."""
+"""Describes an engine to its cache probes, from its health and the topology. No I/O."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..checks.cache.target import Target, cache_layout
-from ..checks.health.probe_window import ProbeWindow
 from ..engine.client import EngineClient, Identity
 from ..engine.roles import Role
+from ..engine.topology import Topology
+from .cache.target import Target, cache_layout
+from .health.probe_window import ProbeWindow
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +24,7 @@ class ProbedServer:
     probed: bool = False
     """It gets probes of its own."""
     violation_at: float = -math.inf
+    client: EngineClient | None = None
 
 
 def target_of(own: ProbedServer, behind: Sequence[ProbedServer], *, enabled: bool) -> Target:
@@ -55,12 +57,22 @@ def target_of(own: ProbedServer, behind: Sequence[ProbedServer], *, enabled: boo
     )
 
 
-def through_router(own: Target, router: Target, client: EngineClient) -> Target:
+def find_target(
+    name: str,
+    topology: Topology,
+    describe: Callable[[str], ProbedServer],
+    is_probed: Callable[[str], bool],
+    *,
+    enabled: bool,
+) -> Target:
     """A router's only prefill server is probed through it, with requests that need no decoding."""
-    return replace(
-        router,
-        paired=False,
-        prefill_is_probed=False,
-        through=client,
-        violation_at=own.violation_at,
-    )
+    own = describe(name)
+    for router in topology.routers_of(name) if own.role is Role.PREFILL else ():
+        entrance, behind = describe(router), [describe(each) for each in topology.behind(router)]
+        if sum(server.role is Role.PREFILL for server in behind) == 1:
+            routed = target_of(entrance, behind, enabled=enabled)
+            return replace(
+                routed, paired=False, through=entrance.client, violation_at=own.violation_at
+            )
+    behind = [replace(describe(each), probed=is_probed(each)) for each in topology.behind(name)]
+    return target_of(own, behind, enabled=enabled)

@@ -4,20 +4,20 @@ from dataclasses import replace
 
 import pytest
 
-from sglang_watchdog.common.traffic import OpenRequest
-from sglang_watchdog.engine.roles import Role
-from sglang_watchdog.service.routed_service import (
+from sglang_watchdog.checks.health.routed_service import (
     QUIET,
-    Member,
-    Router,
-    Service,
+    RoutedEngine,
+    RouterFacts,
+    ServiceState,
     judge_service,
     take_stale,
     worth_waiting_for,
 )
+from sglang_watchdog.common.traffic import OpenRequest
+from sglang_watchdog.engine.roles import Role
 
 PREFILL, DECODE, REPLICA = (
-    Member(role, restart_coming=True) for role in (Role.PREFILL, Role.DECODE, Role.REGULAR)
+    RoutedEngine(role, restart_coming=True) for role in (Role.PREFILL, Role.DECODE, Role.REGULAR)
 )
 
 
@@ -30,7 +30,7 @@ def request(sent_at, last_output=None):
 
 
 def judge(*members, router=None):
-    return judge_service(Service(), members, router or Router(), 100)
+    return judge_service(ServiceState(), members, router or RouterFacts(), 100)
 
 
 TABLE = {
@@ -46,7 +46,7 @@ TABLE = {
         [failed(PREFILL), failed(DECODE, restart_coming=False)],
         "failed",
     ),
-    "the first load is no failure": ([PREFILL, Member(Role.DECODE, serves=False)], "coming"),
+    "the first load is no failure": ([PREFILL, RoutedEngine(Role.DECODE, serves=False)], "coming"),
     "one of two decode servers": ([PREFILL, DECODE, failed(DECODE)], "coming"),
     "one of two replicas": ([REPLICA, failed(REPLICA)], "coming"),
     "both replicas, and one is restarted": (
@@ -69,42 +69,42 @@ def test_the_state_of_the_service(members, expected):
 @pytest.mark.parametrize(
     ("router", "still_failed"),
     [
-        (Router(answered_at=90), True),
-        (Router(answered_at=150), True),
-        (Router(answered_at=201), False),
-        (Router(takes_canaries=False), False),
+        (RouterFacts(answered_at=90), True),
+        (RouterFacts(answered_at=150), True),
+        (RouterFacts(answered_at=201), False),
+        (RouterFacts(takes_canaries=False), False),
     ],
 )
 def test_only_a_canary_sent_after_the_engines_came_back_releases_requests(router, still_failed):
-    back = judge_service(judge(PREFILL, failed(DECODE)), [PREFILL, DECODE], Router(), 200)
+    back = judge_service(judge(PREFILL, failed(DECODE)), [PREFILL, DECODE], RouterFacts(), 200)
     assert back.failed and back.restart_coming
     assert judge_service(back, [PREFILL, DECODE], router, 210).failed is still_failed
 
 
 @pytest.mark.parametrize("assumed", [True, False])
 def test_a_canary_that_passes_without_the_engines_counts_only_if_they_were_assumed(assumed):
-    members, router = [failed(REPLICA)], Router(answered_at=101, members_assumed=assumed)
+    members, router = [failed(REPLICA)], RouterFacts(answered_at=101, members_assumed=assumed)
     assert judge_service(judge(*members), members, router, 102).failed is not assumed
 
 
 def test_nothing_is_cut_while_the_wedged_engine_lives():
     service = judge(PREFILL, failed(DECODE))
-    assert take_stale(service, Router(), [request(90)], 500) == (service, None)
+    assert take_stale(service, RouterFacts(), [request(90)], 500) == (service, None)
 
 
 def test_requests_are_cut_once_when_the_decode_server_is_gone():
     members = [PREFILL, failed(DECODE, gone=True)]
-    service, cut = take_stale(judge(*members), Router(), [request(90, 100)], 100)
+    service, cut = take_stale(judge(*members), RouterFacts(), [request(90, 100)], 100)
     assert cut == 100
-    service = judge_service(service, members, Router(), 101)
-    assert take_stale(service, Router(), [request(90)], 101)[1] is None
+    service = judge_service(service, members, RouterFacts(), 101)
+    assert take_stale(service, RouterFacts(), [request(90)], 101)[1] is None
 
 
 @pytest.mark.parametrize(
     ("members", "router"),
     [
-        ([failed(PREFILL, gone=True), DECODE], Router()),
-        ([failed(REPLICA, gone=True)], Router(members_assumed=True)),
+        ([failed(PREFILL, gone=True), DECODE], RouterFacts()),
+        ([failed(REPLICA, gone=True)], RouterFacts(members_assumed=True)),
     ],
 )
 def test_a_stream_that_another_engine_may_finish_is_cut_only_once_it_is_silent(members, router):
