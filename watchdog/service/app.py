@@ -68,7 +68,7 @@ class App:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.config = config
         self.handing_over = False
-        """From the moment when an upgrade takes this process's duties away."""
+        """True once an upgrade has stopped this process's probes, recovery and paging."""
         self.older_pids: Callable[[], tuple[int, ...]] = tuple
         self.registry = registry = CollectorRegistry()
         self.process_metrics = ProcessMetrics(registry)

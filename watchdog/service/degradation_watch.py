@@ -23,7 +23,7 @@ from ..relay.metrics import TokenGapHistogram
 _INTERVAL = 2.0
 _FEWEST_GAPS, _LEAST_SECONDS = 4, 0.05
 _SMALL_PROMPTS = 4096
-"""Bytes that are added to each size, since below them a prompt costs next to nothing."""
+"""Bytes that are added to the prompts' total size, so that all small loads count as alike."""
 _SMALL_CONTEXT = 1024
 """The same in tokens."""
 _ABORTING_CALLS = ("/abort_request", "/pause")
@@ -63,7 +63,7 @@ class DegradationWatch:
         self._slowdown.set(1)
         self._sampled_at = monotonic()
         self._loads: list[BatchLoad] = []
-        """The load at each look since the last sample of the streams."""
+        """The load at each tick since the gaps between tokens were last sampled."""
 
     def status(self) -> dict[str, object] | None:
         found = self.detector.degradation
@@ -74,7 +74,7 @@ class DegradationWatch:
             await asyncio.sleep(_INTERVAL)
             self._sample(now := monotonic())
             self._sampled_at = now
-            # A stall that is still in doubt may turn out to be a wedge, which has its own page.
+            # A long stall may turn out to be a wedge, which has its own page.
             if self._monitor.assessment.stalled_for < self._monitor.settings.wedged_after / 2:
                 self.detector.judge(now)
             self._failed.set(self.detector.failed_share(now))
@@ -113,7 +113,7 @@ class DegradationWatch:
             load = BatchLoad(len(requests), context, waiting + 4 * _SMALL_PROMPTS)
             self._loads = [*self._loads[-30:], load]
         if (gap := self._gaps.take_typical(_FEWEST_GAPS, _LEAST_SECONDS)) is not None:
-            # Gaps of a router's fallback, or of requests that no look saw, have no known load.
+            # The load is unknown if no tick saw the requests, or if they may be at the fallback.
             if self._loads and not self._backend.in_trouble:
                 load = BatchLoad(*map(median, zip(*self._loads, strict=True)))
                 self.detector.add_sample(STREAMS, PaceSample(now, load, gap))

@@ -149,7 +149,7 @@ class EngineRuntime:
 
     def work(self) -> list[Coroutine[None, None, None]]:
         self._health_file.load()
-        self._use_secrets()  # The stored key has been read by now, and so have the incidents.
+        self._use_secrets()  # Again, since the stored key was not yet read at construction.
         for culprit in stored_culprits(self._services.incidents.ledger, self.name):
             self.relay.suspects.refuse(culprit)
         parts = self.monitor, self._health_file, self.prober, self.degradation, self._fallback_watch
@@ -286,7 +286,7 @@ class EngineRuntime:
         )
 
     async def _finish_probes(self) -> None:
-        """A router's probes run on its engines, and a call to a router reaches them."""
+        """Wait for the probes of its router and of that router's engines too, which they share."""
         routers = self, *self.routers
         related = {*routers, *(e for router in routers for e in router.behind)}
         seen_after = self.monitor.settings.suspect_time

@@ -16,7 +16,7 @@ from ..relay.backends.admin_calls import AdminCalls
 
 _INTERVAL = 1.0
 _LEAST_GAP = 0.05
-"""A flood of calls causes no more writes than this allows."""
+"""The shortest time between two writes, however many admin calls arrive."""
 
 log = structlog.get_logger()
 
@@ -52,7 +52,7 @@ class HealthFile:
             await sleep_or_wake(self._calls.changed, _INTERVAL)
             memory = self._monitor.memory()
             if not (memory.calls or memory.stalls or memory.pause_logged_ago):
-                # The counters of a sound engine always move, and are no reason to write.
+                # The counters of a healthy engine always move, and are no reason to write.
                 memory = Memory(memory.server, step_limit=memory.step_limit)
             if memory != written and await asyncio.to_thread(self._write, memory):
                 written = memory

@@ -162,7 +162,7 @@ def _log_ready(config: Config, state_dir: Path) -> None:
 def _freeze_heap() -> None:
     """Objects from start-up live for ever, so the garbage collector need not search them.
 
-    It would still count them, and put off full collections, until it has run once more.
+    One collection follows, or their number would still put off later full collections.
     """
     gc.freeze()
     gc.collect()

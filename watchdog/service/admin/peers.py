@@ -18,7 +18,7 @@ def user_of(peer: Endpoint, own: Endpoint) -> int | None:
         for _ in range(2):
             for uid, inode in _sockets(peer, own):
                 # A socket that its process has closed has no inode, and is listed as root's.
-                return uid if inode and not _stands_for_many(uid) else None
+                return uid if inode and not _is_overflow_uid(uid) else None
     return None
 
 
@@ -29,7 +29,7 @@ def _sockets(local: Endpoint, remote: Endpoint) -> Iterator[tuple[int, int]]:
     if all(end.startswith(_MAPPED) for end in ends):
         tables = {"tcp": [end.removeprefix(_MAPPED) for end in ends], **tables}
     for table, (near, far) in tables.items():
-        wanted = f" {_spelled(near, local[1])} {_spelled(far, remote[1])} "
+        wanted = f" {_as_in_proc(near, local[1])} {_as_in_proc(far, remote[1])} "
         with suppress(FileNotFoundError), open(f"/proc/self/net/{table}") as rows:
             for fields in (row.split() for row in rows if wanted in row):
                 yield int(fields[7]), int(fields[9])
@@ -40,12 +40,12 @@ def _packed(host: str) -> bytes:
     return _MAPPED + address.packed if isinstance(address, IPv4Address) else address.packed
 
 
-def _spelled(address: bytes, port: int) -> str:
+def _as_in_proc(address: bytes, port: int) -> str:
     """As in proc_net(5): words of 32 bits, each in the machine's byte order."""
     return "".join(f"{word:08X}" for (word,) in struct.iter_unpack("=I", address)) + f":{port:04X}"
 
 
-def _stands_for_many(uid: int) -> bool:
+def _is_overflow_uid(uid: int) -> bool:
     """In a user namespace, all the users that it does not map are listed under one uid."""
     return (
         uid != 0

@@ -130,9 +130,9 @@ class Config(Section):
 
     @property
     def probes_enabled(self) -> bool:
-        """An operator who allows no canary expects no larger request either.
+        """Cache probes are off by default if canaries are off, or if a restart deletes the pod.
 
-        A deleted pod may take with it the record that probes have brought its engine down.
+        A deleted pod may lose the record that the probes crashed its engine.
         """
         if self.integrity.enabled is not None:
             return self.integrity.enabled
