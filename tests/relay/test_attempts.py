@@ -1,63 +1,18 @@
-"""What follows a failed attempt: the decision as a table, and then on real sockets."""
+"""What follows a failed attempt, on real sockets."""
 
 import asyncio
+import json
 import threading
 import time
 
 import pytest
 
-from sglang_watchdog.relay.client_response import ClientHas
-from sglang_watchdog.relay.http.upstream_connection import UpstreamFailure
-from sglang_watchdog.relay.turn.failure_policy import NextStep, RequestState, after_failure
 from support.clients import CHAT, HELLO, WITH_TOOLS
 from support.judging import ROLE, chat_body, chat_stream, event
 from support.raw_engine import LAST_CHUNK, STREAM_HEAD, RawEngine, chunk, reply
 from support.relay import Relay
 from support.waiting import eventually
 
-DIED = UpstreamFailure("died")
-REFUSED = UpstreamFailure("refused", delivered=False)
-STALE = UpstreamFailure("closed", stale=True)
-STALE_UNREAD = UpstreamFailure("closed", delivered=False, stale=True)
-TURNED_AWAY = UpstreamFailure("503", delivered=False, refused=True)
-RESEND, HOLD, FAIL = NextStep
-
-
-@pytest.mark.parametrize(
-    ("failure", "state", "step"),
-    [
-        (DIED, {}, HOLD),
-        (DIED, {"client_has": ClientHas.STREAM_PREAMBLE}, HOLD),
-        (DIED, {"client_has": ClientHas.STREAM_OUTPUT}, FAIL),
-        (DIED, {"client_has": ClientHas.BODY}, FAIL),
-        (DIED, {"may_hold": False}, FAIL),
-        (DIED, {"body_kept": False}, FAIL),
-        (DIED, {"repeatable": False}, FAIL),
-        (DIED, {"resends": 1}, HOLD),
-        (DIED, {"resends": 2}, FAIL),
-        (REFUSED, {"resends": 2}, HOLD),
-        (REFUSED, {"repeatable": False}, FAIL),
-        (STALE, {"may_hold": False}, RESEND),
-        (STALE, {"gate_closed": True}, HOLD),
-        (STALE, {"repeatable": False}, FAIL),
-        (STALE, {"resends": 2}, FAIL),
-        (STALE_UNREAD, {"repeatable": False, "resends": 2}, RESEND),
-        (STALE_UNREAD, {"body_kept": False}, FAIL),
-        (DIED, {"client_has": ClientHas.STREAM_OUTPUT, "continuable": True}, HOLD),
-        (TURNED_AWAY, {"resends": 2, "refusals": 3}, HOLD),
-        (TURNED_AWAY, {"refusals": 4}, FAIL),
-        (TURNED_AWAY, {"refusals": 4, "gate_closed": True}, HOLD),
-        (TURNED_AWAY, {"may_hold": False}, FAIL),
-        (DIED, {"repair_retry": True}, FAIL),
-        (STALE, {"repair_retry": True, "client_has": ClientHas.STREAM_OUTPUT}, RESEND),
-    ],
-)
-def test_the_next_step(failure, state, step):
-    usual = RequestState(ClientHas.NOTHING, body_kept=True, repeatable=True, may_hold=True)
-    assert after_failure(failure, usual._replace(**state)) is step
-
-
-pytestmark = pytest.mark.usefixtures("no_delays")
 both_modes = pytest.mark.parametrize("repair", [False, True])
 WHOLE = [reply(chat_body("Hi"))]
 STREAM = [STREAM_HEAD, chunk(chat_stream("Hi")), LAST_CHUNK]
@@ -165,12 +120,32 @@ async def test_when_a_retry_fails_the_client_gets_the_first_answer_with_its_own_
     assert len(relay.engine.seen) == 2
 
 
-async def test_a_retry_that_meets_a_stale_connection_is_sent_again_as_it_was():
-    async with Relay([reply(LOST_TURN)], [None], WHOLE, repair=True) as relay:
-        response = await relay.post(WITH_TOOLS)
+async def test_a_retry_has_a_fresh_salt_and_not_the_first_request_s_id():
+    async with Relay([reply(LOST_TURN)], WHOLE, repair=True) as relay:
+        response = await relay.post(WITH_TOOLS | {"rid": "mine", "cache_salt": "old"})
     assert (response.content, response.headers["x-watchdog-repaired"]) == (chat_body("Hi"), "retry")
-    _, retry, again = relay.engine.seen
-    assert b"cache_salt" in retry.body and again.body == retry.body
+    retry = json.loads(relay.engine.seen[1].body)
+    assert retry["cache_salt"].startswith("watchdog-") and "rid" not in retry
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "bypass"),
+    [
+        (None, 0, "confirmed"),
+        (40, None, "confirmed"),
+        (40, 40, "contradicted"),
+        (None, None, "unknown"),
+    ],
+)
+async def test_only_a_count_of_cached_tokens_confirms_a_retry_s_bypass(first, second, bypass):
+    def with_count(body, cached):
+        usage = {"prompt_tokens": 50, "prompt_tokens_details": {"cached_tokens": cached}}
+        return [reply(json.dumps(json.loads(body) | {"usage": usage}).encode())]
+
+    answers = with_count(LOST_TURN, first), with_count(chat_body("Hi"), second)
+    async with Relay(*answers, repair=True) as relay:
+        await relay.post(WITH_TOOLS)
+        assert relay.metric("retry_cache_bypasses_total", bypass=bypass) == 1
 
 
 async def test_an_admin_call_is_noted_with_its_status():

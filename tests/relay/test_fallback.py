@@ -15,7 +15,6 @@ from support.raw_engine import LAST_CHUNK, STREAM_HEAD, chunk, reply
 from support.relay import Relay
 from support.waiting import eventually
 
-pytestmark = pytest.mark.usefixtures("no_delays")
 OWN, OTHER = [reply(chat_body("Own"))], [reply(chat_body("Other"))]
 MARK = "x-request-id-watchdog-moved"
 ONE_RANK = StalledPart(ranks=frozenset({2}), others_flow=True)

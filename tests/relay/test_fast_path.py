@@ -10,8 +10,7 @@ from bench.events import KINDS, TOKENS
 
 from sglang_watchdog.relay.http.fast_path import take_chunks
 from sglang_watchdog.relay.http.upstream_connection import UpstreamConnection
-from sglang_watchdog.relay.turn.filters import BATCH
-from sglang_watchdog.relay.turn.generation import Generation
+from sglang_watchdog.relay.steps import BATCH
 from sglang_watchdog.wire.text_batching import FrameBatcher
 from support.clients import CHAT, HELLO, tool
 from support.judging import DONE, ROLE, event
@@ -20,33 +19,30 @@ from support.relay import Relay
 from support.waiting import eventually
 
 
-@pytest.fixture
-def slow_reads(monkeypatch):
-    """The reads that did not take the fast path."""
-    reads, on_body = [], Generation.on_body
-    monkeypatch.setattr(Generation, "on_body", lambda *a: (reads.append(a[1]), on_body(*a)))
-    return reads
-
-
 class Lockstep:
     """The engine sends each frame only once the client has the one before, so it is read alone."""
 
     def __init__(self, frames, end=LAST_CHUNK):
         self._frames, self._end, self._received = frames, end, threading.Semaphore(0)
+        self._sent = 0
 
     def __iter__(self):
         yield STREAM_HEAD
-        for frame in self._frames:
-            yield b"".join(map(chunk, frame)) if isinstance(frame, list) else chunk(frame)
+        for number, read in enumerate(self._frames, 1):
+            frames = read if isinstance(read, list) else [read]
+            # Repair holds the end of the last read until the response has ended.
+            self._sent += sum(map(len, frames)) if number < len(self._frames) else 1
+            yield b"".join(map(chunk, frames))
             assert self._received.acquire(timeout=30)
         yield self._end
 
     async def read(self, relay, path=CHAT, request=HELLO):
-        body = b""
+        body, self.fast_events = b"", relay.count_fast_events()
         async with relay.client.stream("POST", path, json=request) as response:
             async for data in response.aiter_raw():
                 body += data
-                self._received.release()
+                if len(body) >= self._sent:
+                    self._received.release()
         return body
 
 
@@ -58,7 +54,7 @@ def words(count):
 
 @pytest.mark.parametrize("repair", [False, True])
 @pytest.mark.parametrize("count", [10, 700, pytest.param(9000, marks=pytest.mark.slow)])
-async def test_it_loses_no_byte_no_text_and_no_gap(slow_reads, repair, count):
+async def test_it_loses_no_byte_no_text_and_no_gap(repair, count):
     thought, said = words(300), words(count)
     frames = [event({"reasoning_content": word}) for word in thought]
     frames += [event({"content": word}) for word in said]
@@ -69,15 +65,14 @@ async def test_it_loses_no_byte_no_text_and_no_gap(slow_reads, repair, count):
         assert await answer.read(relay) == b"".join(frames)
         [choice] = (await eventually(lambda: relay.judgements))[0].choices
         assert relay.metric("token_gap_seconds_count") == len(frames) - 2
-    # Repair reads the content every 256 bytes, to hold a loop in time.
-    assert 0 < len(slow_reads) <= 6 + repair * len(json.dumps("".join(said))) // 256
+    assert len(frames) - 6 <= answer.fast_events() < len(frames)
     assert (choice.output.reasoning, choice.output.content) == ("".join(thought), "".join(said))
     assert relay.judgements[0].verdict == "clean"
 
 
 @pytest.mark.parametrize("repair", [False, True])
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "arguments"])
-async def test_every_kind_of_traffic_takes_it(slow_reads, kind, repair):
+async def test_every_kind_of_traffic_takes_it(kind, repair):
     stream, path = KINDS[kind](), f"/v1/{kind}" if kind in ("responses", "messages") else CHAT
     positions = [n for n in range(20_000, 30_000) if all(map(is_word, range(n, 0, -5000)))][:150]
     steps = [stream.step(position, count, 1) for count, position in enumerate(positions, 1)]
@@ -87,7 +82,8 @@ async def test_every_kind_of_traffic_takes_it(slow_reads, kind, repair):
         assert await answer.read(relay, path, request) == b"".join(map(b"".join, reads))
         output = (await eventually(lambda: relay.judgements))[0].choices[0].output
     # A read of several chunks leaves it where a batch is full.
-    assert len(slow_reads) <= 4 + sum(map(len, steps)) // BATCH
+    events = sum(map(len, steps))
+    assert answer.fast_events() >= events - (4 + events // BATCH) * len(steps[0])
     said = output.reasoning or output.content
     assert said == "".join(TOKENS[position] for position in positions)
 
@@ -97,7 +93,7 @@ def is_word(position):
 
 
 @pytest.mark.parametrize("repair", [False, True])
-async def test_arguments_take_it_whether_they_pass_or_are_held(slow_reads, repair):
+async def test_arguments_take_it_whether_they_pass_or_are_held(repair):
     stream, read = KINDS["arguments"](), threading.Semaphore(0)
     steps = [stream.step(position, 0, 1)[0] for position in range(300)]
     frames = [*stream.opening(), *steps, *stream.closing(0)]
@@ -110,11 +106,12 @@ async def test_arguments_take_it_whether_they_pass_or_are_held(slow_reads, repai
         yield LAST_CHUNK
 
     async with Relay(answer(), repair=repair) as relay:
+        fast_events = relay.count_fast_events()
         with after_each_read(read.release):
             tools = [tool("write_file", path="string", content="string")]
             response = await relay.post(HELLO | {"tools": tools, "stream": True})
         [choice] = (await eventually(lambda: relay.judgements))[0].choices
-    assert response.content == b"".join(frames) and len(slow_reads) <= 8
+    assert response.content == b"".join(frames) and fast_events() >= len(frames) - 8
     assert json.loads(choice.output.calls[0].arguments)["content"] == "".join(TOKENS[:300])
 
 
@@ -138,14 +135,14 @@ async def test_a_keep_alive_is_no_sign_of_progress(keep_alive):
         assert relay.metric("token_gap_seconds_count") == 1
 
 
-async def test_a_stream_that_is_cut_on_it_is_still_judged(slow_reads):
+async def test_a_stream_that_is_cut_on_it_is_still_judged():
     frames = [ROLE, *(event({"content": piece}) for piece in ["So", " then", "<tool_call>", " a"])]
     answer = Lockstep(frames, end=None)
     async with Relay(answer) as relay:
         body = await answer.read(relay)
         assert body.startswith(b"".join(frames)) and b'"error"' in body
         await eventually(lambda: relay.metric("responses_total", verdict="leak") == 1)
-    assert slow_reads == frames[:2]
+    assert answer.fast_events() == len(frames) - 2
 
 
 async def test_a_client_that_leaves_with_the_final_frame_has_not_cancelled():

@@ -114,5 +114,8 @@ def test_the_retry_budget_is_a_share_of_the_last_minute():
     budget = RetryBudget()
     for _ in range(100):
         budget.note_request(0)
-    assert sum(budget.spend(1, 0.2, 3) for _ in range(50)) == 20
-    assert sum(budget.spend(70, 0.2, 3) for _ in range(50)) == 3
+    for now, allowed in (1, 20), (70, 3):
+        for _ in range(allowed):
+            assert budget.allows(now, 0.2, 3)
+            budget.spend(now)
+        assert not budget.allows(now, 0.2, 3)

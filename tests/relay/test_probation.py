@@ -63,7 +63,7 @@ class World:
             if self.now >= self.back_at:
                 self.back_at, self.served_again_at = None, self.now
                 self.slowdown = self._new_engine_slowdown
-                self.gate.trials.forget_lost()
+                self.gate.probation.forget_lost()
                 self.gate.apply(RelayOrders(failed=False, restart_coming=True), self.now)
         elif self.stopped_at is None:
             self._work()
@@ -81,11 +81,11 @@ class World:
                 self._lose_all()
                 self._report()
             return
-        self.worked_until = self.gate.trials.worked_at = self.now
+        self.worked_until = self.gate.probation.worked_at = self.now
         for request in [r for r in self.gate.active if self.now >= r.sent_at + r.takes]:
             request.fate = "answered"
             self._leave(request, lost=False)
-            self.gate.trials.suspects.acquit(request.fingerprint)
+            self.gate.probation.suspects.acquit(request.fingerprint)
 
     def _report(self):
         self.gate.note_failure("engine", EngineFailure(self.now, self.worked_until, partly=False))
@@ -99,14 +99,16 @@ class World:
             events = progress.events if request.streamed else 0
             loss = Loss("engine", request.sent_at, ended_at, streamed_for, events)
             self._leave(request, lost=True)
-            self.gate.trials.suspects.note_loss(RequestLabel(request.fingerprint, "", 1, ""), loss)
+            self.gate.probation.suspects.note_loss(
+                RequestLabel(request.fingerprint, "", 1, ""), loss
+            )
             request.hold_until = None
             self.gate.enter(request, self.now)
 
     def _leave(self, request, lost):
         if trial := request.trial:
-            self.gate.trials.note(trial, request.progress())
-            self.gate.trials.end(trial, self.now, lost=lost)
+            self.gate.probation.note(trial, request.progress())
+            self.gate.probation.end(trial, self.now, lost=lost)
         request.trial = None
         self.gate.leave(request)
 
@@ -170,7 +172,7 @@ def test_two_culprits_cost_three_failures():
 def test_a_culprit_is_refused_for_an_hour():
     culprit = Request("it", 1, 60, kills_after=0)
     world = World([culprit])
-    suspects = world.gate.trials.suspects
+    suspects = world.gate.probation.suspects
     suspects.forget_old(world.now + 3590, in_trouble=False)
     assert suspects.culprit("it")
     suspects.forget_old(world.now + 3601, in_trouble=False)

@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from sglang_watchdog.relay.turn.failure_policy import MAX_REFUSALS
 from sglang_watchdog.relay.turn.filters import MAX_ERROR
+from sglang_watchdog.relay.turn.next_attempt import MAX_REFUSALS
 from sglang_watchdog.wire.endings import server_error_at
 from support.clients import HELLO
 from support.judging import DONE, ROLE, chat_body, chat_stream, event
@@ -15,7 +15,6 @@ from support.raw_engine import LAST_CHUNK, STREAM_HEAD, chunk, reply
 from support.relay import Relay
 from support.waiting import eventually
 
-pytestmark = pytest.mark.usefixtures("no_delays")
 both_modes = pytest.mark.parametrize("repair", [False, True])
 WHOLE = [reply(chat_body("Hi"))]
 STREAM = [STREAM_HEAD, chunk(chat_stream("Hi")), LAST_CHUNK]

@@ -15,7 +15,6 @@ from support.raw_engine import LAST_CHUNK, STREAM_HEAD, chunk, reply
 from support.relay import Relay
 from support.waiting import eventually
 
-pytestmark = pytest.mark.usefixtures("no_delays")
 STREAM = [STREAM_HEAD, chunk(chat_stream("Hi")), LAST_CHUNK]
 STREAMED = HELLO | {"stream": True}
 

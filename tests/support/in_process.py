@@ -6,18 +6,17 @@ so neither side of a test relies on the product's parsers.
 
 import httpx2
 
-from sglang_watchdog.relay.repair.selection import make_repairer
+from sglang_watchdog.relay.steps import BadTurn
 from sglang_watchdog.simulator.prompt import APIS, read_prompt
 from sglang_watchdog.simulator.reply import Piece, pieces, settle
 from sglang_watchdog.simulator.shapes import Chat, encode
 from sglang_watchdog.simulator.shapes_messages import Messages
 from sglang_watchdog.simulator.shapes_responses import ResponsesShape
-from sglang_watchdog.wire.routes import ApiFormat
 
 from .cases import PARSER, judge_for
+from .repairing import STREAM, WHOLE, Repairing
 
 _SHAPES = {"chat": Chat, "responses": ResponsesShape, "messages": Messages}
-STREAM, WHOLE = "text/event-stream", "application/json"
 
 
 def simulated_response(api, request_body):
@@ -51,19 +50,11 @@ class RepairTransport(httpx2.BaseTransport):
     def handle_request(self, request):
         api, body = APIS[request.url.path], request.read()
         content_type, writes = simulated_response(api, body)
-        self.repairer = make_repairer(self._judge, ApiFormat(api), body, content_type)
-        self.first_response, self.delivered = b"".join(writes), b""
-        if retry_body := self._attempt(writes):
-            assert self._attempt(simulated_response(api, retry_body)[1]) is None
+        repairing = Repairing(body, api, content_type, judge=self._judge)
+        self.repairer, self.first_response = repairing.repairer, b"".join(writes)
+        self.delivered = repairing.judge(writes)
+        if isinstance(bad := repairing.wants, BadTurn) and bad.repeatable and not bad.begun:
+            repairing.retry()
+            self.delivered += repairing.judge(simulated_response(api, body)[1])
+        self.delivered += repairing.ending()
         return httpx2.Response(200, headers={"Content-Type": content_type}, content=self.delivered)
-
-    def _attempt(self, writes):
-        """Feed one response to the repairer. Returns the request to retry with, if there is one."""
-        repairer = self.repairer
-        for data in filter(None, writes):
-            self.delivered += repairer.feed(data)
-            if repairer.runaway:
-                break
-        ending = repairer.end(complete=not repairer.runaway, may_retry=lambda: True)
-        self.delivered += ending.data
-        return ending.retry_body

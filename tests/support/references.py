@@ -1,4 +1,4 @@
-"""The tables of the manual that come from the code. `python -m support.references` writes them."""
+"""The parts of the manual that come from the code. `python -m support.references` writes them."""
 
 import enum
 import re
@@ -8,6 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel, ByteSize
 
 from sglang_watchdog.common.durations import format_duration, parse_duration
+from sglang_watchdog.relay.turn.machine import DONE, READING, TRANSITIONS
 from sglang_watchdog.service.config.model import Config, EngineConfig
 from sglang_watchdog.service.config.sources import sections_in
 
@@ -69,7 +70,19 @@ def metrics():
     return "\n".join(rows) + "\n"
 
 
+def turn_diagram():
+    arrows = {}
+    for (phase, event), transition in TRANSITIONS.items():
+        for to in transition.leads_to:
+            if to is not phase:
+                arrows.setdefault((phase, to), []).append(event.__name__)
+    lines = [f"{phase} --> {to}: {', '.join(events)}" for (phase, to), events in arrows.items()]
+    lines = ["stateDiagram-v2", f"[*] --> {READING}", *lines, f"{DONE} --> [*]"]
+    return "\n```mermaid\n" + "\n    ".join(lines) + "\n```\n"
+
+
 PAGES: dict[Path, object] = {
+    ROOT / "docs/architecture.md": turn_diagram,
     ROOT / "docs/configuration.md": settings,
     ROOT / "docs/metrics.md": metrics,
 }

@@ -17,10 +17,13 @@ from sglang_watchdog.relay.listener import Listener
 from sglang_watchdog.relay.metrics import EngineMetrics, RelayMetrics
 from sglang_watchdog.relay.repair.settings import RepairSettings
 from sglang_watchdog.relay.settings import RelaySettings
+from sglang_watchdog.relay.timing import RelayTiming
 
 from .cases import judge_for
 from .clients import CHAT, HELLO
 from .raw_engine import RawEngine
+
+QUICK = RelayTiming(resend_delay=0.005, sweep=0.01, divert=0.01, divert_idle=0.01)
 
 
 def _answering(answers):
@@ -35,7 +38,7 @@ class Relay:
     An answer is the pieces that a `RawEngine` sends. The last one is given again and again.
     """
 
-    def __init__(self, *answers, repair=False, **settings):
+    def __init__(self, *answers, repair=False, timing=QUICK, **settings):
         self.engine, self.judgements = _answering(answers), []
         self._registry = CollectorRegistry()
         self._metrics = EngineMetrics(RelayMetrics(self._registry), "e")
@@ -45,6 +48,7 @@ class Relay:
         judge = judge_for()
         queue = InspectionQueue("e", judge, self._settings, self._metrics, self._on_judgement)
         self.context = RelayContext(self._settings, self._metrics, queue, self.backend)
+        self.context.timing = timing
         self.context.repair = RepairSettings() if repair else None
 
     async def __aenter__(self):
@@ -87,6 +91,18 @@ class Relay:
 
     async def post(self, request=HELLO, path=CHAT, **options):
         return await self.client.post(path, json=request, **options)
+
+    def count_fast_events(self):
+        """Returns a function that says how many events have taken the fast path since this call."""
+        connections = set()
+
+        class Noting(set):
+            def add(self, attempt):
+                connections.add(attempt.connection)
+                super().add(attempt)
+
+        self.backend.attempts = Noting()
+        return lambda: sum(connection.fast_events for connection in connections)
 
     def metric(self, name, **labels):
         return self._registry.get_sample_value("sglang_watchdog_" + name, {"engine": "e", **labels})

@@ -5,12 +5,10 @@ import pytest
 from sglang_watchdog.wire.cache_salt import (
     MAX_PARSED,
     bypassing,
-    judge_bypass,
     outgoing,
     own_salt,
     with_fresh_salt,
 )
-from sglang_watchdog.wire.deltas import Usage
 from sglang_watchdog.wire.routes import ApiFormat
 
 SALT = b"watchdog-" + b"0f" * 16
@@ -46,20 +44,6 @@ def test_a_salt_that_the_router_dropped_is_put_back(body):
 )
 def test_any_other_request_passes_as_it_is(body, header):
     assert outgoing(body, header) == (body, None)
-
-
-@pytest.mark.parametrize(
-    ("usage", "engine_counts", "bypass"),
-    [
-        (Usage(50, 0), False, "confirmed"),
-        (Usage(50, None), True, "confirmed"),
-        (Usage(50, 1), True, "contradicted"),
-        (Usage(50, None), False, "unknown"),
-        (Usage(), True, "unknown"),
-    ],
-)
-def test_only_the_count_of_cached_tokens_confirms_a_bypass(usage, engine_counts, bypass):
-    assert judge_bypass(usage, engine_counts=engine_counts) == bypass
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from sglang_watchdog.wire import sse
-from sglang_watchdog.wire.codecs import READERS
 from sglang_watchdog.wire.decoding import Unreadable
 from sglang_watchdog.wire.deltas import CallDelta, Text, Usage
 from sglang_watchdog.wire.routes import ApiFormat
@@ -45,7 +44,7 @@ def condensed(frames):
 
 def meaning(api, frames):
     """Each field's text, each other delta, and the last token counts."""
-    texts, others, usage, reader = {}, [], None, READERS[api]()
+    texts, others, usage, reader = {}, [], None, api.spec.reader()
     for delta in (delta for frame in sse.split(frames) for delta in reader.frame(frame)):
         match delta:
             case Text(choice, text, reasoning):

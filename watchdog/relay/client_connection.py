@@ -15,9 +15,10 @@ from .http.backpressure import LARGE_READ, ReadSwitch
 from .http.messages import HttpRequest, RelayError
 from .http.request_parser import RequestParser
 from .http.response_writer import ResponseWriter
+from .kept_bodies import KEEP_ALWAYS
 from .other_work import OtherWork
+from .pass_through import PassThrough
 from .turn.generation import Generation
-from .turn.kept_bodies import KEEP_ALWAYS
 
 KEEP_OTHER = 1024 * 1024
 """Bodies on other routes are streamed through above this size."""
@@ -197,7 +198,7 @@ class ClientConnection(asyncio.Protocol):
         if api is None and request.method == b"POST" and not is_maintenance(request):
             self.exchange = OtherWork(context, self, request, response)
         elif api is None:
-            self.exchange = Exchange(context, self, request, response)
+            self.exchange = PassThrough(context, self, request, response)
         else:
             self.exchange = Generation(context, self, request, response, api)
         self.exchange.start()

@@ -102,13 +102,16 @@ class ClientResponse:
         else:
             self.writer.start(head, unsized=True)
 
-    def expect_resend(self) -> None:
+    def send_interim(self, head: ResponseHead) -> None:
+        if self.has is _NOTHING:
+            self.writer.send_interim(head)
+
+    def expect_attempt(self, *, continues: bool) -> None:
+        """Another attempt follows. Unless it `continues` the stream, it repeats its opening."""
         if self._preamble:
             self._end_frame()
-            self._preamble.restart()
-
-    def expect_continuation(self) -> None:
-        self._end_frame()
+            if not continues:
+                self._preamble.restart()
 
     def keep_alive(self) -> None:
         """Send a comment, so that the client and the proxies before it go on waiting."""

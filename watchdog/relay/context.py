@@ -9,11 +9,12 @@ from .backends.backend import Backend
 from .backends.fallback import Fallback
 from .backends.suspects import Suspects
 from .inspection_queue import InspectionQueue
+from .kept_bodies import KeptBodies
 from .metrics import EngineMetrics
 from .repair.retry_budget import RetryBudget
 from .repair.settings import RepairSettings
 from .settings import RelaySettings
-from .turn.kept_bodies import KeptBodies
+from .timing import RelayTiming
 
 
 @dataclass(slots=True)
@@ -33,6 +34,7 @@ class RelayContext:
     handed_over: bool = False
     """A newer process accepts the connections, and this one finishes the requests that it has."""
     proofs: Proofs = field(default_factory=Proofs)
+    timing: RelayTiming = field(default_factory=RelayTiming)
     retry_budget: RetryBudget = field(default_factory=RetryBudget)
     arrival_work: JobQueue = field(default_factory=JobQueue)
     """For reading a large request before it is sent."""
@@ -48,7 +50,7 @@ class RelayContext:
 
     @property
     def suspects(self) -> Suspects:
-        return self.backend.gate.trials.suspects
+        return self.backend.gate.probation.suspects
 
     @property
     def in_service(self) -> bool:

@@ -123,7 +123,7 @@ class InspectionQueue:
         self._metrics.not_inspected[reason].inc()
 
     def conclude(self, judgement: Judgement, request: bytes, meta: RequestMeta) -> None:
-        if meta.api not in (ApiFormat.COMPLETIONS, ApiFormat.GENERATE):
+        if not ApiFormat(meta.api).raw:
             judgement = self._empty_answers.rejudge(judgement)
         self._metrics.count(judgement, meta.concurrency)
         self._on_judgement(judgement, request, meta)

@@ -12,8 +12,6 @@ from .backends.diverter import divert
 from .client_connection import ClientConnection
 from .context import RelayContext
 
-SWEEP_INTERVAL = 1.0
-
 
 class Listener:
     def __init__(self, context: RelayContext) -> None:
@@ -55,7 +53,7 @@ class Listener:
         """Apply the time limits. One sweep costs less than a timer on every request."""
         context = self._context
         while True:
-            await asyncio.sleep(SWEEP_INTERVAL)
+            await asyncio.sleep(context.timing.sweep)
             now = monotonic()
             context.suspects.forget_old(now, in_trouble=context.backend.in_trouble)
             for backend in context.backends:
@@ -75,13 +73,13 @@ class Listener:
             await asyncio.sleep(0.05)
             for connection in list(self._connections):
                 connection.close_if_idle()
-            if backend.wholly_failed and not (context.fallback and context.fallback.usable):
+            if backend.orders.wholly_failed and not (context.fallback and context.fallback.usable):
                 break  # No open request can finish.
         for connection in list(self._connections):
             connection.end(unavailable("draining", "The watchdog is shutting down."))
         # An exit would close all the engine's connections at once, which is a cancel storm.
         while not context.inspection.idle or any(  # noqa: ASYNC110
-            each.pacer.waiting and not each.wholly_failed for each in context.backends
+            each.pacer.waiting and not each.orders.wholly_failed for each in context.backends
         ):
             await asyncio.sleep(0.02)
         for each in context.backends:
@@ -100,7 +98,7 @@ class Listener:
             "hold_for": backend.gate.hold_for,
             "continues_streams": self._context.continues_streams,
             "fallback": fallback.status() if fallback else None,
-            "draining": backend.draining,
+            "draining": backend.orders.draining,
             "cap": backend.gate.cap,
             "bypasses_cache": backend.cache_bypass.on,
         }

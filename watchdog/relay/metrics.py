@@ -14,7 +14,7 @@ from prometheus_client.registry import Collector
 from ..common.metrics import NAMESPACE, Families
 from ..inspection.judge.judgement import Judgement, Skip
 from ..inspection.verdicts import Cause, Verdict
-from ..wire.cache_salt import Bypass
+from ..wire.cache_use import CacheUse
 from ..wire.routes import ApiFormat
 from .backends.recent_requests import RecentRequests
 from .continuation.obstacles import Obstacle
@@ -29,6 +29,7 @@ _REFUSALS = (
     "bad_request", "body_too_large", "draining", "engine_unavailable", "head_too_large",
     "hold_expired", "hold_full", "quarantined", "request_timeout", "too_many_connections",
 )  # fmt: skip
+_BYPASS = {CacheUse.MISS: "confirmed", CacheUse.HIT: "contradicted", CacheUse.UNKNOWN: "unknown"}
 OTHER_ROUTE = "other"
 CONTINUED = "continued"
 
@@ -234,7 +235,9 @@ class EngineMetrics:
         )
         self.not_inspected = each(families.not_inspected, (*Skip, *SkipReason))
         self.repairs = pairs(families.repairs, PAIRS)
-        self.retry_bypasses = each(families.retry_bypasses, Bypass)
+        self.retry_bypasses = {
+            use: families.retry_bypasses.labels(engine, label) for use, label in _BYPASS.items()
+        }
         self.requests = pairs(families.requests, ((r, o) for r in routes for o in RequestOutcome))
         self.recent = RecentRequests(monotonic())
         self.refused = each(families.refused, _REFUSALS)

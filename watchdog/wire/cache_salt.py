@@ -1,4 +1,4 @@
-"""Makes a request bypass the prefix cache, also through a router, and judges whether it did.
+"""Makes a request bypass the prefix cache, also through a router.
 
 SGLang's router drops `cache_salt` from most requests, but passes on every header whose name begins
 with `x-request-id-`. So a salt of the watchdog's own travels in both the body and a header, and a
@@ -7,14 +7,12 @@ relay between the router and the engine puts it back into the body.
 
 import re
 import secrets
-from enum import StrEnum
 from typing import NamedTuple
 
 from msgspec import MsgspecError, Raw
 from msgspec.json import Decoder
 
 from .decoding import encode, fields_of
-from .deltas import Usage
 from .density import is_dense
 from .routes import ApiFormat
 
@@ -30,14 +28,6 @@ MAX_PARSED = 4 << 20
 """The largest body that is parsed to find its own salt, since that holds up the event loop."""
 MAX_BATCH = 1024
 LOST_IN_ROUTER = frozenset(api for api in ApiFormat if api.spec.router_drops_salt)
-
-
-class Bypass(StrEnum):
-    """What the count of cached tokens says about a request that had a fresh salt."""
-
-    CONFIRMED = "confirmed"
-    CONTRADICTED = "contradicted"
-    UNKNOWN = "unknown"
 
 
 class Outgoing(NamedTuple):
@@ -79,17 +69,6 @@ def outgoing(body: bytes, header: bytes | None) -> Outgoing:
     if header is None or not _OWN_SALT.fullmatch(header := header.strip()):
         return Outgoing(body)
     return Outgoing(_salted(body, ("cache_salt",), header.decode(), replace=False) or body)
-
-
-def judge_bypass(usage: Usage, *, engine_counts: bool) -> Bypass:
-    """`engine_counts` says that another response of this engine had a count of cached tokens.
-
-    Some releases leave out a count of zero, which otherwise looks like an engine that gives none.
-    """
-    if usage.cached_tokens:
-        return Bypass.CONTRADICTED
-    left_out = engine_counts and usage.prompt_tokens is not None
-    return Bypass.CONFIRMED if usage.cached_tokens == 0 or left_out else Bypass.UNKNOWN
 
 
 def _salted(body: bytes, names: tuple[str, ...], salt: str, *, replace: bool) -> bytes | None:

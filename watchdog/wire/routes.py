@@ -30,6 +30,8 @@ class FormatSpec:
     error_frame: Callable[[Json, int], bytes] = lambda error, _: sse.frame(error)
     """Makes a frame from such a body and the number of the stream's next event."""
     sends_deltas: bool = True
+    has_blocks: bool = False
+    """Its stream opens and closes numbered blocks of content."""
     repeats_id: bool = True
     """Later frames repeat the id that the first frame of a stream gave."""
     stores_turns: bool = False
@@ -71,6 +73,11 @@ class ApiFormat(StrEnum):
         """Whether each event is sure to hold new text only, and not all the text so far."""
         return _SPECS[self].sends_deltas
 
+    def new_writer(self) -> Writer:
+        writer = _SPECS[self].writer
+        assert writer, "a raw format is never rewritten"
+        return writer()
+
 
 _SPECS = {
     ApiFormat.CHAT: FormatSpec(
@@ -103,6 +110,7 @@ _SPECS = {
         ),
         responses.ResponsesWriter,
         error_frame=responses.error_frame,
+        has_blocks=True,
         stores_turns=True,
         has_builtin_tools=True,
         router_drops_salt=True,
@@ -114,6 +122,7 @@ _SPECS = {
         messages.MessagesWriter,
         error=messages.error,
         error_frame=lambda error, _: sse.named_frame(error),
+        has_blocks=True,
         repeats_id=False,
         salt_fields=(),
     ),

@@ -53,7 +53,8 @@ def test_a_reply_of_the_wrong_shape_gets_a_verdict_or_a_reason_and_never_raises(
         for frame in frames:
             observer.feed(frame)
             repairer.feed(frame)
-        repairer.end(complete=True, may_retry=lambda: False)
+        repairer.end(complete=True)
+        repairer.ending()
         for judgement in (observer.finish(complete=True), repairer.judgement):
             assert (judgement.verdict is None) != (judgement.skipped is None)
         with contextlib.suppress(ValueError):

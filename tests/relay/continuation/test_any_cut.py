@@ -6,7 +6,6 @@ from random import Random
 
 import pytest
 
-from sglang_watchdog.relay.client_response import ClientResponse
 from sglang_watchdog.simulator.reply import ScriptedCall, ScriptedReply
 from support.clients import block, dsml
 from support.continuing import (
@@ -150,14 +149,13 @@ async def test_cuts_at_the_line_ends_of_the_first_and_last_events(api, repair):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("api", PATHS)
-async def test_the_paced_stream_takes_the_fast_path(api, monkeypatch):
-    batches, note = [], ClientResponse.note_fast_path
-    monkeypatch.setattr(ClientResponse, "note_fast_path", lambda *a: (batches.append(a), note(*a)))
+async def test_the_paced_stream_takes_the_fast_path(api):
     model, request = model_for(api, "fast_path")
     model.pause, model.cuts = 0.01, [at_share(0.6)]
     async with relay_before(model) as relay:
+        fast_events = relay.count_fast_events()
         turn, _ = assembled(api, await stream_of(relay, api, request))
-    assert batches and turn.content == STORY
+    assert fast_events() and turn.content == STORY
 
 
 @pytest.mark.slow

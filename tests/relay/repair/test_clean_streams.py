@@ -6,11 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sglang_watchdog.relay.repair.selection import make_repairer
-from sglang_watchdog.wire.routes import ApiFormat
-from support.cases import judge_for
 from support.clients import WITH_TOOLS, block, dsml
 from support.judging import DONE, ROLE, content_of, deltas_of, event, pieces
+from support.repairing import Repairing
 
 PIECES = st.lists(
     st.sampled_from(["a", " word", "\n", " ", " <", "<to", "p>", " |", "[", "\n{", "｜", "`"]),
@@ -71,8 +69,7 @@ def responses(blocks):
 
 
 def repairer(api, request):
-    body = json.dumps(request).encode()
-    return make_repairer(judge_for(), ApiFormat(api), body, "text/event-stream")
+    return Repairing(request, api)
 
 
 @pytest.mark.parametrize("write", [chat, messages, responses])
@@ -86,8 +83,8 @@ def test_every_event_and_field_is_kept_in_order(write, blocks, last, sizes):
     given = b"".join(write([*blocks, ("text", ["So", *last])]))
     repair = repairer(write.__name__, REQUESTS[write.__name__])
     sent = b"".join(map(repair.feed, pieces(given, sizes)))
-    assert sent + repair.end(complete=True, may_retry=lambda: True).data == given
-    assert repair.judgement.verdict == "clean"
+    assert sent + repair.play() == given
+    assert repair.repairer.judgement.verdict == "clean"
 
 
 def test_a_choice_that_has_ended_holds_up_no_other_and_is_not_sent_twice():
@@ -101,7 +98,7 @@ def test_a_choice_that_has_ended_holds_up_no_other_and_is_not_sent_twice():
     first += event({"content": "Still here.\n"}, index=1)
     assert repair.feed(first) == first
     rest = repair.feed(event({"content": block(dsml("read", path="b"))}, "stop", index=1) + DONE)
-    rest += repair.end(complete=True, may_retry=lambda: True).data
+    rest += repair.play()
     assert [(c["index"], c["finish_reason"]) for c in deltas_of(rest)] == [
         (1, None),
         (1, "tool_calls"),
@@ -111,6 +108,6 @@ def test_a_choice_that_has_ended_holds_up_no_other_and_is_not_sent_twice():
 def test_logprobs_outlive_the_removal_of_a_think_tag():
     repair = repairer("chat", WITH_TOOLS)
     given = b"".join(chat([("text", ["<think>", "Hm.", "</think>", "Yes", ", so."])]))
-    sent = repair.feed(given) + repair.end(complete=True, may_retry=lambda: True).data
+    sent = repair.feed(given) + repair.play()
     assert (content_of(sent), content_of(sent, "reasoning_content")) == ("Yes, so.", "Hm.")
     assert sent.count(b'"logprob":-1') == 5

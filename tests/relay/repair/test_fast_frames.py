@@ -6,11 +6,10 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from sglang_watchdog.relay.repair.selection import make_repairer
-from sglang_watchdog.wire.routes import ApiFormat
 from support.cases import judge_for
 from support.clients import WITH_TOOLS, block, dsml
 from support.judging import DONE, ROLE, content_of, deltas_of, event, pieces
+from support.repairing import Repairing
 
 LEAK = block(dsml("read", path="a"))
 WORDS = st.sampled_from(
@@ -23,8 +22,7 @@ FIELDS = st.sampled_from(["content"] * 6 + ["reasoning_content"])
 
 
 def stream_after(*texts, markers=()):
-    request = json.dumps(WITH_TOOLS).encode()
-    stream = make_repairer(judge_for(markers=markers), ApiFormat.CHAT, request, "text/event-stream")
+    stream = Repairing(WITH_TOOLS, judge=judge_for(markers=markers))
     for frame in (ROLE, *(event({"content": text}) for text in texts)):
         stream.feed(frame)
     return stream
@@ -57,17 +55,15 @@ def test_batching_changes_neither_the_output_nor_the_judgement(words, ascii_only
         """Returns the number of reads that took the fast path, and what the client got."""
         stream, sent, batched = stream_after(), b"", 0
         for data in reads:
-            if not batching:
-                stream.batcher = None
-            if try_append(stream, data):
+            if batching and try_append(stream, data):
                 sent, batched = sent + data, batched + 1
             else:
                 sent += stream.feed(data)
-        sent += stream.end(complete=True, may_retry=lambda: False).data
+        sent += stream.play()
         deltas = [choice["delta"] for choice in deltas_of(sent)]
         calls = [call["function"] for delta in deltas for call in delta.get("tool_calls", ())]
         texts = content_of(sent), content_of(sent, "reasoning_content")
-        return batched, (texts, calls, stream.judgement)
+        return batched, (texts, calls, stream.repairer.judgement)
 
     batched, result = play(frames)
     assert batched > 0
@@ -97,8 +93,7 @@ def test_only_text_that_can_begin_no_markup_is_batched(before, text, passes):
 
 
 def test_a_runaway_on_a_raw_route_is_cut_at_a_frame_wherever_the_read_ends():
-    judge, request = judge_for(), b'{"prompt": "Go", "stream": true}'
-    stream = make_repairer(judge, ApiFormat.COMPLETIONS, request, "text/event-stream")
+    stream = Repairing({"prompt": "Go", "stream": True}, "completions")
     flood, sent = b'data: {"choices":[{"index":0,"text":" and again"}]}\n\n' * 20_000, b""
     reads = [flood[:20], *pieces(flood[20:], [len(flood) // 200])]
     while not stream.runaway:
@@ -114,7 +109,7 @@ def test_batching_resumes_with_the_frame_that_releases_held_text():
 def test_batching_stops_on_a_runaway():
     stream, frame = stream_after("So"), event({"content": " and again"})
     assert all(try_append(stream, frame) for _ in range(4000))
-    stream.catch_up(stream.batcher.drain())
+    stream.catch_up()
     assert stream.batcher is None
     stream.feed(frame)
     assert stream.runaway
@@ -142,7 +137,7 @@ def test_arguments_are_batched_beside_a_custom_marker_and_arrive_whole():
     stream = stream_after(markers=["@@call"])
     sent = stream.feed(frames[0]) + stream.feed(frames[1])
     assert try_append(stream, frames[2]) and try_append(stream, frames[3])
-    stream.catch_up(stream.batcher.drain())
+    stream.catch_up()
     sent += stream.feed(event(finish="tool_calls") + DONE)
-    sent += stream.end(complete=True, may_retry=lambda *_: False).data
+    sent += stream.play()
     assert b"".join(frames) in sent

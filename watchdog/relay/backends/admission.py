@@ -72,7 +72,7 @@ def quarantined(fingerprint: str) -> RelayError:
 class Gate:
     def __init__(self, settings: RelaySettings) -> None:
         self.settings = settings
-        self.trials = Probation(Suspects())
+        self.probation = Probation(Suspects())
         self.elsewhere = 0
         """Requests in the other process that count against the cap, after an upgrade."""
         self.engine_unavailable = False
@@ -126,8 +126,8 @@ class Gate:
         """The engine has crashed or wedged."""
         for waiter in self.active:
             self._follow_trial(waiter)
-        suspects = self.trials.suspects
-        if suspect := self.trials.note_failure(failure):
+        suspects = self.probation.suspects
+        if suspect := self.probation.note_failure(failure):
             suspects.convict(suspect.request, failure.known_at)
         suspects.note_failure(engine, failure)
         self._renew_holds(failure.known_at)
@@ -175,27 +175,27 @@ class Gate:
             self._follow_trial(self._on_trial)
         suspects = {waiter: found for waiter in self.held if (found := self._suspect(waiter))}
         for waiter in sorted(suspects, key=lambda waiter: likeliest_first(suspects[waiter])):
-            if self.trials.is_busy(now):
+            if self.probation.is_busy(now):
                 break
             if suspects[waiter].rests_until <= now:
                 yield waiter
         for waiter in list(self.held):
-            if self.trials.holds_others(now):
+            if self.probation.holds_others(now):
                 break
             if waiter in self.held and not (waiter in suspects or self._quarantine(waiter)):
                 yield waiter
 
     def _must_queue(self, waiter: Waiter, now: float) -> bool:
         # In a pair, each request has its other half at another engine, and so cannot wait its turn.
-        if not self.trials.suspects.any or self._orders.half_of_a_pair:
+        if not self.probation.suspects.any or self._orders.half_of_a_pair:
             return bool(self.held)
-        if self._suspect(waiter) or self.trials.holds_others(now):
+        if self._suspect(waiter) or self.probation.holds_others(now):
             return True
         return any(not self._suspect(other) for other in self.held)
 
     def _admit(self, waiter: Waiter, now: float) -> None:
         suspect = self._suspect(waiter)
-        waiter.trial = self.trials.begin(suspect, now) if suspect else None
+        waiter.trial = self.probation.begin(suspect, now) if suspect else None
         if waiter.trial and waiter.trial.alone:
             self._on_trial = waiter
         self.active.add(waiter)
@@ -203,13 +203,13 @@ class Gate:
 
     def _follow_trial(self, waiter: Waiter) -> None:
         if waiter.trial:
-            self.trials.note(waiter.trial, waiter.progress())
+            self.probation.note(waiter.trial, waiter.progress())
 
     def _suspect(self, waiter: Waiter) -> Suspect | None:
-        return self.trials.suspects.suspect(waiter.fingerprint)
+        return self.probation.suspects.suspect(waiter.fingerprint)
 
     def _quarantine(self, waiter: Waiter) -> RelayError | None:
-        culprit = self.trials.suspects.culprit(waiter.fingerprint)
+        culprit = self.probation.suspects.culprit(waiter.fingerprint)
         return quarantined(culprit.request.fingerprint) if culprit else None
 
     def _allowance(self, now: float) -> float:

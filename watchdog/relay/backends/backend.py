@@ -16,13 +16,12 @@ from ..http.pool import Pool
 from ..http.upstream_connection import UpstreamConnection
 from ..metrics import EngineMetrics
 from ..settings import RelaySettings
-from ..turn.cache_bypass import CacheBypass
-from ..turn.failure_policy import Upstream
 from . import admission, cancel_pacing
 from .admin_calls import AdminCalls
-from .diversion import StalledPart
+from .cache_bypass import CacheBypass
 from .orders import RelayOrders
 from .suspects import EngineFailure
+from .upstream import Upstream
 
 log = structlog.get_logger()
 
@@ -85,7 +84,7 @@ class Backend:
         if orders.failed and not (before.failed or orders.held):  # A planned restart is held.
             self.note_failure(partly=orders.partly)
         elif before.failed and not orders.failed:
-            self.gate.trials.forget_lost()
+            self.gate.probation.forget_lost()
         # This comes last, so that the requests which it cuts wait at a closed gate.
         if orders.abandoned_before and orders.abandoned_before != before.abandoned_before:
             self._abandon(orders.abandoned_before)
@@ -96,7 +95,7 @@ class Backend:
 
     def failure(self, *, partly: bool) -> EngineFailure:
         self.traffic()  # This brings `last_output` up to date.
-        self.gate.trials.worked_at = self.worked_at
+        self.gate.probation.worked_at = self.worked_at
         return EngineFailure(monotonic(), self.worked_at, partly)
 
     def _abandon(self, opened_before: float) -> None:
@@ -110,34 +109,6 @@ class Backend:
         if self.is_fallback:
             return Upstream.FALLBACK
         return Upstream.ROUTER if self.orders.is_router else Upstream.ENGINE
-
-    @property
-    def model(self) -> str:
-        return self.orders.model
-
-    @property
-    def tool_parser(self) -> str:
-        return self.orders.tool_parser
-
-    @property
-    def stores_responses(self) -> bool:
-        return self.orders.stores_responses
-
-    @property
-    def draining(self) -> bool:
-        return self.orders.draining
-
-    @property
-    def stall(self) -> StalledPart:
-        return self.orders.stall
-
-    @property
-    def has_failed(self) -> bool:
-        return self.orders.failed
-
-    @property
-    def wholly_failed(self) -> bool:
-        return self.orders.wholly_failed
 
     @property
     def in_service(self) -> bool:
@@ -220,7 +191,7 @@ class Backend:
 
     def _release(self) -> None:
         self._gate_timer = None
-        self.gate.trials.worked_at = self.worked_at
+        self.gate.probation.worked_at = self.worked_at
         self.gate.expire(monotonic())
         self.gate.release(monotonic())
         self._schedule_release()

@@ -9,39 +9,32 @@ from ..context import RelayContext
 from ..turn.generation import Generation
 from .diversion import MovePacer, StalledPart, is_stuck
 
-TICK = 0.1
-IDLE_TICK = 0.5
-
 
 async def divert(context: RelayContext) -> None:
     pacer = MovePacer()
     while True:
-        await asyncio.sleep(TICK if context.backend.in_trouble else IDLE_TICK)
+        timing = context.timing
+        await asyncio.sleep(timing.divert if context.backend.in_trouble else timing.divert_idle)
         if context.backend.in_trouble:
             await _divert_some(context, pacer, monotonic())
 
 
 async def _divert_some(context: RelayContext, pacer: MovePacer, now: float) -> None:
     fallback, gate = context.fallback, context.backend.gate
-    pacer.earn(context.settings.move_rate, TICK, now)
+    pacer.earn(context.settings.move_rate, context.timing.divert, now)
     if fallback:
         fallback.note_time(now)
     for generation in _stranded(context, now):
         if not pacer.allows:
             return
-        if fallback and fallback.usable:
-            await generation.prepare_to_move()
-        if generation not in gate.active and generation not in gate.held:
-            continue
-        moved = fallback and fallback.usable and generation.move_to(fallback.backend, now)
-        if moved or (context.backend.wholly_failed and generation.hand_back()):
+        if (generation in gate.active or generation in gate.held) and await generation.divert():
             pacer.spend()
 
 
 def _stranded(context: RelayContext, now: float) -> Iterator[Generation]:
     """Streams that have begun come first, since their readers see the pause."""
     backend = context.backend
-    stall = StalledPart(whole=True) if backend.wholly_failed else backend.stall
+    stall = StalledPart(whole=True) if backend.orders.wholly_failed else backend.orders.stall
     stuck = {}
     for waiter in backend.gate.active:
         request = waiter.describe()

@@ -23,7 +23,7 @@ class Fallback:
         self._own = own
         self._return = GradualReturn()
         backend.is_fallback = own.gate.has_fallback = True
-        backend.gate.trials.suspects = own.gate.trials.suspects
+        backend.gate.probation.suspects = own.gate.probation.suspects
 
     @property
     def usable(self) -> bool:

@@ -90,7 +90,7 @@ class FallbackWatch:
     def _record(self, problem: str | None) -> None:
         if problem is None and not self._fallback.usable:
             log.info("fallback usable", engine=self._name)
-            self._fallback.backend.gate.trials.forget_lost()
+            self._fallback.backend.gate.probation.forget_lost()
         elif problem != self._fallback.problem and self._probes.can_compare:
             log.warning("fallback not usable", engine=self._name, reason=problem)
         self._fallback.problem = problem

@@ -10,7 +10,6 @@ from io import StringIO
 from typing import NamedTuple
 
 from ...wire import sse
-from ...wire.codecs import READERS, WRITERS
 from ...wire.decoding import Json, Unreadable
 from ...wire.deltas import CallDelta, ChoiceStop, Delta, Done, Text, Usage
 from ...wire.generate import GenerateReader, tokens_of
@@ -71,9 +70,8 @@ class Delivered:
 class _Reading:
     def __init__(self, api: ApiFormat) -> None:
         self._splitter = sse.Splitter()
-        self._reader = READERS[api]()
-        has_blocks = api in WRITERS and api is not ApiFormat.CHAT
-        self._writer = WRITERS[api]() if has_blocks else None
+        self._reader = api.spec.reader()
+        self._writer = api.new_writer() if api.spec.has_blocks else None
         self._first_event: Json = {}
         self._answer, self._reasoning = StringIO(newline=""), StringIO(newline="")
         self._token_ids, self._token_count = array("q"), 0

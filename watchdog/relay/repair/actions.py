@@ -1,7 +1,6 @@
-"""What repair did to a response, as metric labels, and what it hands to the relay."""
+"""What repair did to a response, as metric labels."""
 
 from enum import StrEnum
-from typing import NamedTuple
 
 
 class Action(StrEnum):
@@ -14,7 +13,7 @@ class Action(StrEnum):
     STOP_RUNAWAY = "stop_runaway"
     RETRY = "retry"
     CONTINUE = "continue"
-    """The engine was asked to go on from the sound words that the client already had."""
+    """The engine was asked to go on from the clean text that the client already had."""
 
 
 class RepairOutcome(StrEnum):
@@ -39,16 +38,3 @@ PAIRS = (
     *((Action.RETRY, outcome) for outcome in RepairOutcome),
 )
 """Every combination of action and outcome that can occur."""
-
-
-class Ending(NamedTuple):
-    data: bytes
-    """Bytes to send to the client now."""
-    retry_body: bytes | None = None
-    """If set, a request to send to the engine. Its response is fed to the same repairer."""
-    changed: bool = False
-    """Whether the client's response differs from the engine's first. A changed whole body is never
-    compressed."""
-    continues: bool = False
-    """The client has sound words, so `retry_body` is not to be sent but continued from them. The
-    repairer is not fed the rest, and only waits in case `first_ending` is needed."""

@@ -30,7 +30,7 @@ class Frame(NamedTuple):
 class HeldFrames:
     """A frame may go once repair has approved all of its text, and every frame before it has gone.
 
-    A call or an ending waits until its choice has been found sound.
+    A call or an ending waits until its choice has been found clean.
     """
 
     def __init__(self) -> None:
@@ -52,19 +52,19 @@ class HeldFrames:
             field = text.choice, text.reasoning
             self._approved[field] = self._approved.get(field, "") + text.text
 
-    def release(self, sound_choices: Collection[int]) -> Iterator[Frame]:
+    def release(self, clean_choices: Collection[int]) -> Iterator[Frame]:
         frames, approved = self.frames, self._approved
-        while frames and self._may_go(frame := frames[0], sound_choices):
+        while frames and self._may_go(frame := frames[0], clean_choices):
             for text in frame.texts:
                 field = text.choice, text.reasoning
                 approved[field] = approved.get(field, "")[len(text.text) :]
             self._size -= len(frame.data)
             yield frames.popleft()
 
-    def _may_go(self, frame: Frame, sound_choices: Collection[int]) -> bool:
+    def _may_go(self, frame: Frame, clean_choices: Collection[int]) -> bool:
         if frame.has(Done, ReportedError):
             return False
-        if frame.has(CallDelta, ChoiceStop) and not frame.choices.issubset(sound_choices):
+        if frame.has(CallDelta, ChoiceStop) and not frame.choices.issubset(clean_choices):
             return False
         needed: dict[tuple[int, bool], int] = {}
         for text in frame.texts:

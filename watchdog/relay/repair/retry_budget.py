@@ -10,10 +10,10 @@ class RetryBudget:
     def note_request(self, now: float) -> None:
         self._retried.add(now, bad=0)
 
-    def spend(self, now: float, share: float, floor: int) -> bool:
-        """Uses up one retry and returns True, if the budget of the last minute allows it."""
+    def allows(self, now: float, share: float, floor: int) -> bool:
+        """Whether the budget of the last minute has room for one more retry."""
         retried = self._retried.rate(now)
-        if retried.bad + 1 > max(floor, share * retried.total):
-            return False
+        return retried.bad + 1 <= max(floor, share * retried.total)
+
+    def spend(self, now: float) -> None:
         self._retried.add(now, bad=1, total=0)
-        return True

@@ -22,5 +22,5 @@ def make_repairer(
         stops = api.raw and parsed.choices == 1
         return PassiveRepairer(Observer(request, content_type, encoding), stops_runaways=stops)
     if sse.is_stream(content_type):
-        return StreamRepairer(request, body)
-    return WholeRepairer(request, body, encoding)
+        return StreamRepairer(request)
+    return WholeRepairer(request, encoding)

@@ -1,30 +1,48 @@
-"""The relay's part in continuing a stream: it asks the engine how, and joins the two streams."""
+"""The three steps that continue a stream: find its rest, ask the engine, and join the streams."""
 
-import asyncio
-
-from msgspec.structs import replace
-
-from ...common.slices import pause_point
-from ...common.traffic import RequestMeta
 from ...wire.decoding import OBJECT, Json, Unreadable, decode, encode
 from ...wire.routes import RESPONSES_PATH, ApiFormat
 from ..backends.backend import Backend
-from ..continuation.cut import Cut
-from ..continuation.joining import Spent, joiner_for, replayed
+from ..backends.upstream import failure_in
+from ..client_response import ClientResponse
+from ..context import RelayContext
+from ..continuation.cut import Cut, examine
+from ..continuation.joining import Spent
 from ..continuation.obstacles import CannotContinue, Obstacle
 from ..continuation.planning import ContinuationPlan, plan
-from ..continuation.remainder import remainder_for
-from ..http.messages import HttpRequest, ResponseHead
-from ..http.upstream_connection import UpstreamFailure
-from ..repair.actions import Ending
-from ..repair.base import MayRetry
-from .failure_policy import failure_in
-from .filters import ResponseFilter
+from ..http.messages import HttpRequest, stream_head
+from ..steps import BadTurn
+from .continued_filter import ContinuedFilter
+from .filter_selection import filter_for
+from .next_attempt import Setback
 from .query import QueryFailed, query
+from .request import TurnRequest
+
+
+def find_rest(
+    context: RelayContext, request: TurnRequest, response: ClientResponse, setback: Setback
+) -> Cut | Obstacle | None:
+    """Where the client's stream can go on, or why it cannot. None if it need not."""
+    if isinstance(setback, BadTurn):
+        wanted, loop_period = setback.begun and not setback.degenerate, setback.loop_period
+    else:
+        # A stream that has only its opening frames is continued too, so that it keeps their id.
+        keeps_id = bool(response.last_sent) and request.api.spec.repeats_id
+        wanted, loop_period = keeps_id or not response.has.allows_resend, 0
+    if not (wanted and response.delivered and (body := request.http.body)):
+        return None
+    judge, parser = context.inspection.judge, context.backend.orders.tool_parser
+    try:
+        return examine(request.body_api, body, response.delivered, judge, parser, loop_period)
+    except CannotContinue as error:
+        return error.obstacle
+    except Exception as error:
+        context.inspection.fault(error)
+        return Obstacle.UNSUPPORTED
 
 
 async def plan_at(
-    backend: Backend, own: Backend, cut: Cut, request: HttpRequest, timeout: float
+    backend: Backend, own: Backend, cut: Cut, request: HttpRequest
 ) -> ContinuationPlan:
     """The questions carry the client's own headers. Raises `CannotContinue` or `QueryFailed`."""
 
@@ -39,93 +57,14 @@ async def plan_at(
         return decode(OBJECT, body)
 
     try:
-        async with asyncio.timeout(timeout):
-            return await plan(cut, ask)
-    except TimeoutError:
-        raise QueryFailed(UpstreamFailure("stopped answering")) from None
+        return await plan(cut, ask)
     except (Unreadable, LookupError, TypeError, AttributeError):
         raise CannotContinue(Obstacle.UNSUPPORTED) from None
 
 
-class ContinuedFilter(ResponseFilter):
-    """Shows `inner` the whole turn, and gives the client only what it lacks.
-
-    `feed` raises `CannotContinue` if the engine's stream is no continuation.
-    """
-
-    def __init__(self, inner: ResponseFilter, api: ApiFormat, cut: Cut) -> None:
-        self.head = inner.head
-        self._inner, inner.may_pause = inner, False
-        self._remainder = remainder_for(api, cut.turn)
-        self._api, self._turn = cut.api, cut.turn
-        self._replayed = replayed(cut.api, cut.turn)
-        self._unsent = b""
-
-    def begin(self, spent: Spent) -> None:
-        """Call this before `feed`, once the request for the rest has been planned."""
-        self._joiner = joiner_for(self._api, self._turn, spent)
-
-    def replay(self) -> None:
-        """Show `inner` what the client has. Otherwise that is done with the first frames."""
-        frames, self._replayed = self._replayed, []
-        for frame in frames:
-            pause_point()
-            try:
-                self._unsent += self._remainder.feed(self._inner.feed(frame))
-            except Unreadable:
-                raise CannotContinue(Obstacle.UNSUPPORTED) from None
-
-    @property
-    def holds_finish(self) -> bool:
-        return self._inner.holds_finish
-
-    def feed(self, data: bytes) -> bytes:
-        try:
-            # Repair's retry is a whole new turn, so it is not joined to anything.
-            return self._pass(data if self.retrying else self._joiner.feed(data))
-        except (Unreadable, TypeError, AttributeError):
-            raise CannotContinue(Obstacle.UNSUPPORTED) from None
-
-    def end(self, *, complete: bool, may_retry: MayRetry) -> Ending:
-        last = b""
-        if complete and not self.retrying:
-            try:
-                last = self._pass(self._joiner.flush())
-            except (Unreadable, TypeError, AttributeError, CannotContinue):
-                complete = False
-        ending = self._inner.end(complete=complete, may_retry=may_retry)
-        return ending._replace(data=last + self._lacking(ending.data))
-
-    def accept_retry(self, head: ResponseHead) -> bool:
-        return self._inner.accept_retry(head)
-
-    def retry_failed(self) -> Ending:
-        ending = self._inner.retry_failed()
-        return ending._replace(data=self._lacking(ending.data))
-
-    def flush(self) -> bytes:
-        return self._lacking(self._inner.flush())
-
-    def close(self, meta: RequestMeta, *, complete: bool) -> None:
-        self._inner.close(replace(meta, api=self._api), complete=complete)
-
-    def discard(self) -> None:
-        self._inner.discard()
-
-    def _pass(self, frames: bytes) -> bytes:
-        self.replay()
-        released = self._inner.feed(frames) if frames else b""
-        self._follow_inner()
-        unsent, self._unsent = self._unsent, b""
-        return unsent + self._remainder.feed(released)
-
-    def _lacking(self, released: bytes) -> bytes:
-        self._follow_inner()
-        try:
-            return self._remainder.feed(released)
-        except Unreadable:
-            return b""
-
-    def _follow_inner(self) -> None:
-        inner = self._inner
-        self.runaway, self.retrying, self.crashed = inner.runaway, inner.retrying, inner.crashed
+def join(context: RelayContext, cut: Cut, spent: Spent, *, repairs: bool) -> ContinuedFilter:
+    """The filter reads what the client has now, since first tokens come for many at once."""
+    inner = filter_for(context, cut.api, cut.request, stream_head(), repairs=repairs)
+    continued = ContinuedFilter(inner, cut)
+    continued.replay(spent)
+    return continued

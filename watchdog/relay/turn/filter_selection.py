@@ -1,13 +1,11 @@
 """Chooses the filter for a response."""
 
 from ...wire.routes import ApiFormat
-from ..client_response import ClientResponse
 from ..context import RelayContext
 from ..http.messages import ResponseHead
 from ..inspection_queue import ResponseCopy
 from ..metrics import SkipReason
 from ..repair.selection import make_repairer
-from ..repair.settings import RepairSettings
 from .filters import ObserveFilter, ResponseFilter
 from .repair_filter import RepairFilter
 
@@ -17,23 +15,23 @@ def filter_for(
     api: ApiFormat,
     request: bytes | None,
     head: ResponseHead,
-    response: ClientResponse,
-    repair: RepairSettings | None,
+    *,
+    repairs: bool,
 ) -> ResponseFilter:
     queue = context.inspection
     if head.status != 200 or not context.inspects:
-        return ResponseFilter(head)
+        return ResponseFilter()
     if request is None:
         queue.skip(SkipReason.REQUEST_NOT_KEPT)
-        return ResponseFilter(head)
+        return ResponseFilter()
     # A compressed stream cannot be edited as it passes, so it is only observed.
-    if repair is None or (head.is_event_stream and head.encoding):
+    if not repairs or (head.is_event_stream and head.encoding):
         copy = ResponseCopy(api, request, head.content_type, head.encoding)
-        return ObserveFilter(head, queue, copy)
+        return ObserveFilter(queue, copy, is_stream=head.is_event_stream)
     try:
         repairer = make_repairer(queue.judge, api, request, head.content_type, head.encoding)
     except Exception as error:
         queue.fault(error)
         queue.skip(SkipReason.ERROR)
-        return ResponseFilter(head)
-    return RepairFilter(head, context, repairer, request, response, repair.keep_alive)
+        return ResponseFilter()
+    return RepairFilter(context, repairer, request)

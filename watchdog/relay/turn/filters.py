@@ -1,128 +1,97 @@
-"""What a generation's response passes through on its way to the client."""
+"""What an attempt's response passes through on its way to the client."""
 
 from ...common.traffic import RequestMeta
-from ...wire.text_batching import Batcher, FrameBatcher, TextBatcher
-from ..http.messages import ResponseHead
+from ...wire.text_batching import FrameBatcher, TextBatcher
 from ..inspection_queue import InspectionQueue, ResponseCopy
-from ..repair.actions import Ending
-from ..repair.base import MayRetry
+from ..repair.base import Repairer
+from ..steps import BATCH, Ending, ErrorAnswer, FastPath, Step
 
-BATCH = 64
-"""Events that pass on the fast path before the filter sees them."""
 TEXT_BATCH = 256
-"""The same when only their text is kept, and no repair waits for it."""
+"""Events that pass on the fast path when only their text is kept, and no repair waits for it."""
 _SHAPELESS_BATCH = 8
 """The same for events of no known shape, after which a shape is looked for again."""
 MAX_ERROR = 64 * 1024
-_NOTHING_MORE = Ending(b"")
+_NOTHING, _NO_MORE = Step(), Ending()
 
 
 class ResponseFilter:
-    """Passes a response on unchanged and unjudged. The other filters add to this."""
+    """Passes a response on unchanged and unjudged. The other filters add to this.
 
-    batcher: Batcher | None = None
-    """If set, the events that it accepts need no `feed`, and may take the fast path."""
-    batch_size = BATCH
-    """How many events may take the fast path before `catch_up`."""
-    busy = False
-    """The last `feed` or `end` has paused. Repeat it soon, and with no data, to let it go on."""
-    may_pause = True
-    runaway = False
-    """The engine's output has degenerated, so the attempt should be cancelled."""
-    retrying = False
-    crashed = False
-    """Repair itself has failed, and the rest of the response passes unchanged."""
+    The relay calls `feed` and `catch_up` with the body, and then `end`, `ending` and `close`.
+    """
 
-    def __init__(self, head: ResponseHead) -> None:
-        self.head = head
-        """The head that belongs to the bytes which the filter releases."""
+    repairer: Repairer | None = None
+    """Set in repair mode, where a call may take long, and so is run in slices."""
 
-    @property
-    def holds_finish(self) -> bool:
-        """Whether the engine has finished the turn, and the client does not know it yet."""
-        return False
+    def feed(self, data: bytes) -> Step:
+        return Step(data, FastPath(FrameBatcher()))
 
-    @property
-    def wants_room(self) -> bool:
-        """It is `busy`, and about to read a large prompt. That waits for `give_room`."""
-        return False
+    def catch_up(self, batch: bytes) -> Step:
+        """Take what has passed on the fast path. That goes on if the step asks for it again."""
+        return Step(then=FastPath(FrameBatcher()))
 
-    def give_room(self) -> None: ...
+    def end(self, *, complete: bool) -> Step:
+        """The engine's response has ended, `complete` or not. A filter judges it here."""
+        return _NOTHING
 
-    def feed(self, data: bytes) -> bytes:
-        """Take a piece of the body, and return what the client should get now."""
-        self.batcher = self.batcher or FrameBatcher()
-        return data
+    def ending(self) -> Ending:
+        """What is still held. It is not asked for if a second answer takes this one's place."""
+        return _NO_MORE
 
-    def catch_up(self, batch: bytes) -> bytes:
-        """Take what was drained from `batcher`, and return what should follow it."""
-        return b""
-
-    def end(self, *, complete: bool, may_retry: MayRetry) -> Ending:
-        return _NOTHING_MORE
-
-    def accept_retry(self, head: ResponseHead) -> bool:
-        """Whether the response to the retry that `end` asked for can take the first one's place."""
-        return False
-
-    def retry_failed(self) -> Ending:
-        return _NOTHING_MORE
-
-    def flush(self) -> bytes:
-        """Return what is held, if the response was cut before `end`."""
-        return b""
+    def for_retry(self) -> "ResponseFilter":
+        """The filter of a retry's response. Only one that reports a `BadTurn` needs this."""
+        raise NotImplementedError
 
     def close(self, meta: RequestMeta, *, complete: bool) -> None:
-        """Count the response, which is the one that the client got."""
-
-    def discard(self) -> None:
-        """Forget the response, since the request is sent again."""
+        """Count the response. One that another attempt replaces is never closed."""
 
 
 class ErrorFilter(ResponseFilter):
     """Keeps an error answer until it is whole, since the client may not get it in this form."""
 
-    def __init__(self, head: ResponseHead, *, may_pass: bool) -> None:
+    def __init__(self, *, may_pass: bool) -> None:
         """With `may_pass`, an answer that is too long to keep is released. Otherwise it is cut."""
-        self.head = head
-        self.body = b""
+        self._body = b""
         self._may_pass = may_pass
-        self.released = False
+        self._released = False
 
-    def feed(self, data: bytes) -> bytes:
-        if self.released:
-            return data
-        whole = self.body + data
-        self.body, self.released = whole[:MAX_ERROR], self._may_pass and len(whole) > MAX_ERROR
-        return whole if self.released else b""
+    def feed(self, data: bytes) -> Step:
+        if self._released:
+            return Step(data)
+        whole = self._body + data
+        self._released = self._may_pass and len(whole) > MAX_ERROR
+        self._body = b"" if self._released else whole[:MAX_ERROR]
+        return Step(whole if self._released else b"")
+
+    def end(self, *, complete: bool) -> Step:
+        return _NOTHING if self._released else Step(then=ErrorAnswer(self._body))
+
+    def ending(self) -> Ending:
+        return Ending(self._body if self._may_pass else b"")
 
 
 class ObserveFilter(ResponseFilter):
     """Passes the response on unchanged, and gives a copy to inspection."""
 
-    def __init__(self, head: ResponseHead, queue: InspectionQueue, copy: ResponseCopy) -> None:
-        self.head = head
+    def __init__(self, queue: InspectionQueue, copy: ResponseCopy, *, is_stream: bool) -> None:
         self._queue = queue
         self._copy = copy
-        self._text = TextBatcher() if copy.api.sends_deltas else None
+        self._is_stream = is_stream
+        self._text = TextBatcher() if is_stream and copy.api.sends_deltas else None
+        self._fast_path: FastPath | None = None
 
-    def feed(self, data: bytes) -> bytes:
+    def feed(self, data: bytes) -> Step:
         self._queue.add(self._copy, data)
-        if not self.head.is_event_stream:
-            return data
         if self._text and data[-2:] == b"\n\n" and self._text.open_after(data):
-            self.batcher, self.batch_size = self._text, TEXT_BATCH
-        else:
-            self.batcher = FrameBatcher()
-            self.batch_size = _SHAPELESS_BATCH if self._text else BATCH
-        return data
+            self._fast_path = FastPath(self._text, TEXT_BATCH)
+        elif self._is_stream:
+            self._fast_path = FastPath(FrameBatcher(), _SHAPELESS_BATCH if self._text else BATCH)
+        return Step(data, self._fast_path)
 
-    def catch_up(self, batch: bytes) -> bytes:
-        dense = self.batcher is self._text
+    def catch_up(self, batch: bytes) -> Step:
+        dense = self._fast_path is not None and self._fast_path.batcher is self._text
         self._queue.add(self._copy, batch, dense=dense)
-        if self._text and not dense:
-            self.batcher = None
-        return b""
+        return Step(then=None if self._text and not dense else self._fast_path)
 
     def close(self, meta: RequestMeta, *, complete: bool) -> None:
         self._queue.close(self._copy, complete, meta)

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..settings import RelaySettings
+from .settings import RelaySettings
 
 KEEP_ALWAYS = 64 * 1024
 """A body up to this size is kept whole even when `relay.keep_total` is used up."""
