@@ -1,9 +1,9 @@
 """Gathers what health and recovery say of an engine into the orders for its relay."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from msgspec import structs
 
@@ -14,6 +14,7 @@ from ..checks.health.assessment import (
     RankAssessment,
     State,
 )
+from ..checks.health.monitor import Monitor
 from ..checks.health.routed_service import (
     RoutedEngine,
     RouterFacts,
@@ -23,14 +24,32 @@ from ..checks.health.routed_service import (
     worth_waiting_for,
 )
 from ..common.traffic import Traffic
+from ..engine.client import Identity
 from ..engine.roles import Role
 from ..engine.topology import Topology
 from ..recovery.service import Recovery
 from ..relay.backends.diversion import StalledPart
 from ..relay.backends.orders import RelayOrders
+from ..relay.context import RelayContext
 
-if TYPE_CHECKING:
-    from .engine_runtime import EngineRuntime
+
+class DirectedEngine(Protocol):
+    name: str
+    relay: RelayContext
+    monitor: Monitor
+    director: "RelayDirector"
+    identity: Identity | None
+    arguments: dict[str, Any] | None
+
+    @property
+    def role(self) -> Role: ...
+    @property
+    def behind(self) -> Sequence["DirectedEngine"]: ...
+    @property
+    def routers(self) -> Sequence["DirectedEngine"]: ...
+    @property
+    def entering(self) -> Sequence["DirectedEngine"]: ...
+    def named(self, names: Iterable[str]) -> Sequence["DirectedEngine"]: ...
 
 
 def stall_of(assessment: Assessment, move_after: float) -> StalledPart:
@@ -47,7 +66,7 @@ def stall_of(assessment: Assessment, move_after: float) -> StalledPart:
 
 class RelayDirector:
     def __init__(
-        self, engine: "EngineRuntime", topology: Topology, recovery: Callable[[], Recovery]
+        self, engine: DirectedEngine, topology: Topology, recovery: Callable[[], Recovery]
     ) -> None:
         self._engine, self._topology, self._recovery = engine, topology, recovery
         self._name, self._backend = engine.name, engine.relay.backend
