@@ -3,7 +3,7 @@
 from ...common.token_bucket import TokenBucket
 from .settings import IntegritySettings
 
-_SAVED_SECONDS = 120
+_SAVED_MINUTES = 2
 """Unused allowance is kept for this long, so that it cannot pile up into a flood."""
 
 
@@ -27,7 +27,7 @@ class Budget:
     def allows(self, now: float) -> bool:
         if (seconds := now - self._bucket.refilled_at) >= 60:
             share = self.settings.token_share * self._client_tokens
-            rate = max(self.settings.token_floor / 60, share / seconds)
-            self._bucket.refill(now, rate=rate, capacity=_SAVED_SECONDS * rate)
+            per_minute = max(self.settings.token_floor, share * 60 / seconds)
+            self._bucket.refill(now, rate=per_minute / 60, capacity=_SAVED_MINUTES * per_minute)
             self._client_tokens = 0
         return self._bucket.tokens > 0
