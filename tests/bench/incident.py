@@ -8,7 +8,7 @@ from collections import Counter
 import jsonschema
 import openai
 
-from sglang_watchdog.forensics.replay.workload import TOOLS
+from sglang_watchdog.forensics.trials.workload import TOOLS
 from support.product import Product
 from support.simulator import Simulator
 

@@ -11,7 +11,7 @@ import time
 
 import uvloop
 
-from sglang_watchdog.forensics.replay.workload import TOOLS
+from sglang_watchdog.forensics.trials.workload import TOOLS
 
 from .events import KINDS, TEXT
 from .load import Load, Totals, request

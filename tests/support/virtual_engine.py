@@ -18,9 +18,10 @@ from sglang_watchdog.checks.health.monitor import Hooks, Monitor
 from sglang_watchdog.checks.health.probes import gpu_watch
 from sglang_watchdog.checks.health.probes.workers import HostGpus
 from sglang_watchdog.checks.health.settings import EngineHealthSettings, HealthSettings
+from sglang_watchdog.common.http import ConnectionFailure
 from sglang_watchdog.common.traffic import OpenRequest, Traffic
 from sglang_watchdog.engine import processes, stacks
-from sglang_watchdog.engine.client import Answer, ConnectionFailure, EngineClient
+from sglang_watchdog.engine.client import Answer, EngineClient
 from sglang_watchdog.engine.gpu import Gpu
 from sglang_watchdog.engine.gpu_faults import KernelLog
 from sglang_watchdog.engine.processes import EngineProcess, ProcessStatus, ProcessTree

@@ -14,8 +14,8 @@ from sglang_watchdog.checks.health.rules.engine import assess
 from sglang_watchdog.checks.health.rules.gpu_work import GpuState
 from sglang_watchdog.checks.health.samples import Samples, UsageSample
 from sglang_watchdog.checks.health.settings import HealthSettings
+from sglang_watchdog.common.http import ConnectionFailure
 from sglang_watchdog.common.traffic import AdminCall, CancelStorm, OpenRequest, Traffic
-from sglang_watchdog.engine.client import ConnectionFailure
 from sglang_watchdog.engine.logs import LogEvent
 from sglang_watchdog.engine.processes import ProcessStatus
 from sglang_watchdog.engine.roles import Role

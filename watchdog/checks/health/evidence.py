@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from ...engine.client import ConnectionFailure
+from ...common.http import ConnectionFailure
 from ...engine.roles import Role
 from ...engine.stacks import GRANT
 from .probes.launch import Launch

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ...common.http import ConnectionFailure
 from ...common.traffic import Traffic
-from ...engine.client import ConnectionFailure
 from ...engine.gpu_faults import GpuFault
 from ...engine.logs import LogEvent
 from ...engine.processes import ProcessStatus

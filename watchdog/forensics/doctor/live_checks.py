@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from ...common.http import ConnectionFailure
 from ...engine import stacks
-from ...engine.client import Answer, ConnectionFailure, Identity
+from ...engine.client import Answer, Identity
 from ...engine.processes import find_engine
 from ...engine.roles import Role
 from ...wire.marks import Proofs

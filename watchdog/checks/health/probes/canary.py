@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import Callable
 
-from ....engine.client import Answer, CanaryForm, ConnectionFailure, Identity
+from ....common.http import ConnectionFailure
+from ....engine.client import Answer, CanaryForm, Identity
 from ....engine.roles import Role
 from ..assessment import State
 from ..facts import NEVER, Facts, Rank

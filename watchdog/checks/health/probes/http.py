@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from ....engine.client import Answer, ConnectionFailure
+from ....common.http import ConnectionFailure
+from ....engine.client import Answer
 from ....engine.roles import Role
 from ..assessment import HealthReason, State
 from ..rules.schedule import canary_is_safe, poll_is_due

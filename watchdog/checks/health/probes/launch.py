@@ -6,8 +6,9 @@ from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 
+from ....common.http import ConnectionFailure
 from ....common.traffic import Traffic
-from ....engine.client import ConnectionFailure, Identity
+from ....engine.client import Identity
 from ....engine.layout import ranks_among
 from ....engine.logs import LogEvent
 from ....engine.processes import ProcessStatus, ProcessTree

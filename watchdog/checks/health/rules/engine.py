@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ....common.durations import format_duration
-from ....engine.client import ConnectionFailure
+from ....common.http import ConnectionFailure
 from ....engine.processes import SERVER
 from ....engine.roles import Role
 from ..assessment import FAILED_STATES, Assessment, HealthReason, RankAssessment, State
