@@ -1,7 +1,6 @@
 """Plays a case of tests/data/stacks with real processes, real py-spy and a stand-in `nvidia-smi`.
 
-The simulator is the HTTP server, and the parent of one process for each rank. Those processes and
-`nvidia-smi` come from ../shared/stacks.
+The simulator is the HTTP server, and the parent of one process for each rank.
 """
 
 import contextlib
@@ -22,13 +21,12 @@ import psutil
 from .clients import CHAT, HELLO, http
 from .product import Product
 from .receiver import Receiver
-from .shared import ROOT, shared
+from .shared import ROOT
 from .simulator import Simulator
 from .waiting import wait_for
 
-CASES = [
-    json.loads(line) for line in (ROOT / "tests/data/stacks/cases.jsonl").read_text().splitlines()
-]
+_STACKS = ROOT / "tests/data/stacks"
+CASES = [json.loads(line) for line in (_STACKS / "cases.jsonl").read_text().splitlines()]
 _START_RANKS_THEN_SERVE = """
 import json, os, sys
 sys.path.insert(0, sys.argv[1])
@@ -61,10 +59,10 @@ class GpuEngine(Simulator):
         arguments = arguments_of(ranks)
         info = ("--server-info", json.dumps(arguments), "--dp-size", arguments["dp_size"])
         super().__init__(*info, *flags)
-        launcher = [sys.executable, "-c", _START_RANKS_THEN_SERVE, str(shared("stacks"))]
+        launcher = [sys.executable, "-c", _START_RANKS_THEN_SERVE, str(_STACKS)]
         self.command = [*launcher, json.dumps(ranks), *self.command]
         self.ranks, self.processes, self._gpus = ranks, {}, scratch / "gpus.json"
-        path = f"{shared('stacks/bin')}{os.pathsep}{os.environ['PATH']}"
+        path = f"{_STACKS / 'bin'}{os.pathsep}{os.environ['PATH']}"
         self.with_gpus = {"GPUS": str(self._gpus), "PATH": path}
 
     def start(self, wait=True):
