@@ -8,8 +8,8 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -156,8 +156,9 @@ def test_killing_the_watchdog_resets_neither_budget_nor_pause_and_pages_nobody_t
         pager.wait_for_page("wedge", "resolved")
         assert product.cli("pause", "--for", "30m").returncode == 0
         engine.wedge()
-        wait_for(lambda: timeline(product).count("firing page reached") == 2)
-        time.sleep(0.5)
+        # The command reads the store, so what it shows survives the kill.
+        stored = partial(product.cli, "incidents", "--json")
+        wait_for(lambda: stored().stdout.count("firing page reached") == 2)
         product.process.kill()
         product.process.wait()
         product.start().wait_state("wedged")

@@ -14,6 +14,7 @@ from support.real_router import NEEDS_ROUTER, RealRouter
 from support.receiver import Receiver
 from support.simulator import Simulator
 from support.waiting import free_port, wait_for
+from support.watching import wait_for_polls
 
 pytestmark = [pytest.mark.slow, NEEDS_ROUTER]
 
@@ -167,10 +168,9 @@ def test_one_bad_replica_leaves_the_service_ready_and_two_do_not():
         assert product.status("router")["engines_behind"] == ["a", "b"]
         a.wedge()
         product.wait_state("wedged", name="a")
-        deadline = time.monotonic() + 10
-        while time.monotonic() < deadline:
+        for _ in range(8):
+            wait_for_polls(b, 1)
             assert product.status("router")["ready"]
-            time.sleep(0.1)
         assert service.readiness() == (200, 200, 0)
         assert product.request("GET", "/readyz/a").status_code == 503
         a.stop()
@@ -209,5 +209,5 @@ def test_nothing_is_held_for_engines_that_nobody_restarts():
         service.product.wait_state("down", name="decode")
         assert service.ask().result(30).status_code >= 500
         assert service.product.wait_state("wedged", name="router")["reason_code"] == "peer_stuck"
-        time.sleep(2)
+        wait_for_polls(service.engines["prefill"], 3)
         assert service.paged() == [("decode", "down")]
