@@ -82,8 +82,8 @@ def test_streams_requests_connections_and_the_engine_go_on():
         assert set(outcomes) == {200}
         assert engine.state()["pid"] == server.pid and product.incidents() == []
 
-        # The old process's last verdict is counted and kept by the new one.
-        product.wait_metric("captures_total", 1)
+        wait_for(lambda: product.metric("responses_not_inspected_total", reason="upgrade") >= 1)
+        assert product.metric("captures_total") == 0
         second = Product(engine.url, state_dir=product.state_dir)
         refused = subprocess.run(second.command, capture_output=True, text=True, timeout=60)
         second.__exit__(None)
@@ -227,12 +227,22 @@ def test_it_is_refused_during_a_restart():
         assert finished(engine, stream) == STORY
 
 
-def test_after_two_upgrades_a_stop_waits_for_the_first_process_and_ends_the_engine():
+def test_a_second_upgrade_is_refused_until_the_old_process_has_ended():
+    with running() as (engine, product):
+        stream = slow_stream(engine, product)
+        product.upgrade()
+        assert f"(pid {product.process.pid}) is still finishing" in refusal(product)
+        assert finished(engine, stream) == STORY
+        wait_for(lambda: product.get("/api/status")["old_pids"] == [])
+        product.upgrade()
+        assert http.post(product.url + CHAT, json=HELLO).status_code == 200
+
+
+def test_a_stop_waits_for_the_old_process_and_ends_the_engine():
     with running() as (engine, product):
         server = psutil.Process(engine.state()["pid"])
         stream = slow_stream(engine, product)
-        first, _ = product.upgrade(), product.upgrade()
-        assert product.get("/api/status")["old_pids"] == [first["new"]["pid"], product.process.pid]
+        product.upgrade()
         assert stream.is_alive()
         product.successors[-1].terminate()
         assert finished(engine, stream) == STORY

@@ -7,7 +7,7 @@ from random import Random
 import msgspec
 import pytest
 
-from sglang_watchdog.service.upgrade import messages, outgoing
+from sglang_watchdog.service.upgrade import messages
 from sglang_watchdog.service.upgrade.channel import Channel, framed
 from sglang_watchdog.service.upgrade.supervisors import Ancestor, why_not_exit
 from support.fuzzing import damaged, misshapen
@@ -79,7 +79,7 @@ FIRST_VERSION = {
 def test_a_message_of_the_first_version_is_read_even_with_a_field_from_a_later_one(kind):
     data = msgspec.msgpack.encode({"type": kind, "added_later": 1, **FIRST_VERSION[kind]})
     message = msgspec.msgpack.decode(data, type=messages.AnyMessage | messages.Offer)
-    assert type(message).__name__ == kind
+    assert message.__struct_config__.tag == kind
 
 
 @pytest.mark.parametrize("kind", FIRST_VERSION)
@@ -97,11 +97,3 @@ async def test_a_broken_message_does_not_cost_the_one_after_it(kind):
         theirs.sendall(framed(last)[:-1])
     assert await channel.receive() is None
     await channel.close(1)
-
-
-async def test_the_verdicts_that_wait_for_a_handover_are_bounded(monkeypatch):
-    monkeypatch.setattr(outgoing, "MAX_UNSENT", 1000)
-    upgrader = outgoing.Upgrader(None, None, None, None)
-    for _ in range(100):
-        upgrader._keep_verdict(messages.Verdict("a", None, b"x" * 400, None))
-    assert len(upgrader._verdicts) == 3

@@ -96,9 +96,8 @@ class EngineRuntime:
         backend = Backend(own.name, own.upstream, config.relay, metrics)
         backend.finish_probes = self._finish_probes
         inspection = InspectionQueue(own.name, self._judge, config.relay, metrics, self.on_response)
-        self.conclude = inspection.conclude
-        self.forward: Callable[[Judgement, bytes, RequestMeta], None] | None = None
-        """Takes the verdicts in place of this process's store, from an upgrade on."""
+        self.drop_verdict: Callable[[], None] | None = None
+        """Called in place of storing a verdict, once an upgrade has taken the store away."""
         self.relay = RelayContext(config.relay, metrics, inspection, backend)
         self.relay.inspects = own.role is not Role.PREFILL
         self.relay.suspects.on_culprit = self._on_culprit
@@ -346,8 +345,8 @@ class EngineRuntime:
         return JudgedResponse(meta.sent_at, bad, has_tools, cached, dropped)
 
     def on_response(self, judgement: Judgement, request: bytes, meta: RequestMeta) -> None:
-        if self.forward:
-            self.forward(judgement, request, meta)
+        if self.drop_verdict:
+            self.drop_verdict()
             return
         response = self._for_remedies(judgement, meta)
         for engine in self.entering:

@@ -114,7 +114,7 @@ async def _serve(
             if signals.stop.is_set():  # The signal was meant for the watchdog as a whole.
                 with contextlib.suppress(psutil.Error):
                     successor.process.send_signal(signals.number)
-            await retire(app, successor, predecessor, signals.stop, signals.hurry)
+            await retire(app, successor, signals.stop, signals.hurry)
             return 0
         ended = [task for task in tasks if task.done()]
         ended += [duties.failed.result()] if duties.failed.done() else []

@@ -1,5 +1,6 @@
 """What carries over in an upgrade: it is read from the old `App`, and put into the new one."""
 
+import os
 import time
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from ...recovery.remedies.applied import LASTING
 from ...recovery.settings import Remedy
 from ..app import App
 from ..config.model import Config
-from .messages import EngineState, RemedyInForce, State
+from .messages import EngineState, Handover, RemedyInForce
 
 
 def fixed_settings(config: Config, state_dir: Path) -> dict[str, str]:
@@ -25,7 +26,7 @@ def children_of(app: App) -> dict[str, ChildState]:
     return {name: each.child.state() for name, each in app.engines.items() if each.child}
 
 
-def state_of(app: App, pids: tuple[int, ...]) -> State:
+def state_of(app: App) -> Handover:
     engines, children = {}, children_of(app)
     for name, runtime in app.engines.items():
         target = app.recovery.engines[name]
@@ -40,10 +41,10 @@ def state_of(app: App, pids: tuple[int, ...]) -> State:
             child=children.get(name),
             fallback_usable=runtime.overlap.fallback_usable,
         )
-    return State(engines, app.incidents.status()["store"]["healthy"], pids)
+    return Handover(engines, app.incidents.status()["store"]["healthy"], (os.getpid(),))
 
 
-def restore(app: App, state: State) -> None:
+def restore(app: App, state: Handover) -> None:
     """Everything but the engine's processes, which a failure of this one must not end."""
     now = time.monotonic()
     app.recovery.history.reload()

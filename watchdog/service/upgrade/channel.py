@@ -7,13 +7,13 @@ import socket
 import msgspec
 import structlog
 
-from .messages import AnyMessage, Message, Verdict
+from .messages import AnyMessage, Message
 
 log = structlog.get_logger()
 
 TICK = 0.05
 """How often each process tells the other what has changed in its relays."""
-MAX_UNSENT = 64 << 20
+_MAX_UNSENT = 64 << 20
 _LENGTH = 4
 
 
@@ -41,20 +41,12 @@ class Channel:
     @property
     def congested(self) -> bool:
         transport = self._writer.transport
-        return transport.is_closing() or transport.get_write_buffer_size() > MAX_UNSENT
+        return transport.is_closing() or transport.get_write_buffer_size() > _MAX_UNSENT
 
     def send(self, message: Message) -> None:
         """It never waits. A message for a process that has gone is dropped."""
         if not self._writer.is_closing():
             self._writer.write(framed(message))
-
-    def send_verdict(self, verdict: Verdict) -> None:
-        if self.congested:
-            return self._skipped("the other process does not read it")
-        try:
-            return self.send(verdict)
-        except (TypeError, ValueError, OverflowError):  # Such as text with a lone surrogate.
-            return self._skipped("it cannot be encoded")
 
     async def receive(self) -> AnyMessage | None:
         """None once the other process has gone."""
@@ -65,15 +57,12 @@ class Channel:
             except (asyncio.IncompleteReadError, OSError):
                 return None
             except msgspec.MsgspecError:
-                self._skipped("this release does not know its form")
+                if not self._warned:
+                    log.warning("ignoring a message of unknown form from the other process")
+                self._warned = True
 
     async def close(self, time_limit: float) -> None:
         """Send what is left, unless that takes too long."""
         self._writer.close()
         with contextlib.suppress(OSError):
             await asyncio.wait_for(self._writer.wait_closed(), time_limit)
-
-    def _skipped(self, why: str) -> None:
-        if not self._warned:
-            self._warned = True
-            log.warning("a message between the old and the new process was left out", reason=why)

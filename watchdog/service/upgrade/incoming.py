@@ -13,6 +13,7 @@ import structlog
 from ...common.errors import UserError
 from ...common.logs import describe_fault
 from ...common.state_dir import record_owner
+from ...inspection.judge.judgement import Skip
 from ...relay.overlap import RelayReport
 from ...store import database
 from ..app import RELEASE, App
@@ -30,7 +31,7 @@ class Predecessor:
     def __init__(self, connection: socket.socket, offer: messages.Offer) -> None:
         self.offer = offer
         self.pids: tuple[int, ...] = ()
-        """The old processes that are still finishing their requests, the latest first."""
+        """The old process, while it is still finishing its requests."""
         self._connection = connection
         self._connections = socket.socket(fileno=offer.connections)
         self._connections.setblocking(False)
@@ -93,7 +94,7 @@ class Predecessor:
     async def take_over(self, app: App, state_dir: Path, relays: dict[str, socket.socket]) -> None:
         self._channel = channel = await Channel.over(self._connection.dup())
         channel.send(messages.Ready(RELEASE, CODE, settings_of(app.config)))
-        if not isinstance(state := await channel.receive(), messages.State):
+        if not isinstance(state := await channel.receive(), messages.Handover):
             raise UserError("the old process called the upgrade off")
         self.pids = state.pids
         await app.incidents.start()
@@ -141,9 +142,10 @@ class Predecessor:
         self.pids = ()
 
     def _take(self, app: App, message: messages.AnyMessage) -> None:
-        if isinstance(message, messages.Verdict):
-            app.engines[message.engine].conclude(message.judgement, message.request, message.meta)
-        elif isinstance(message, messages.Report):
+        if isinstance(message, messages.Uninspected):
+            metrics = app.engines[message.engine].relay.metrics
+            metrics.not_inspected[Skip.UPGRADE].inc(message.responses)
+        elif isinstance(message, messages.Remaining):
             self.pids = message.pids
             for name, report in message.engines.items():
                 app.engines[name].overlap.take_report(report)

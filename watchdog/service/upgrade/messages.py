@@ -1,8 +1,9 @@
 """What the old and the new process say to each other. The two are of different releases.
 
-    old: Offer                new: Hello, then Ready or Refusal    The old one still owns all.
-    old: State                new: Serving or Refusal              Neither acts, and the old relays.
-    old: Report, Verdict ...  new: Orders ..., Stop                The new one owns all.
+    The old process           The new process
+    Offer                     Hello, then Ready or Refusal    The old one still owns all.
+    Handover                  Serving or Refusal              Neither acts, and the old relays.
+    Remaining, Uninspected    Orders, Stop                    The new one owns all.
 
 A reader ignores fields and messages that it does not know, so a release may add either, with a
 default for each field. Any other change needs a new `VERSION`, and must still accept the old ones.
@@ -11,8 +12,6 @@ Times are readings of `time.monotonic`, which all processes share. Files are inh
 
 from msgspec import Struct
 
-from ...common.traffic import RequestMeta
-from ...inspection.judge.judgement import Judgement
 from ...recovery.child.process import ChildState
 from ...relay.overlap import ForwardedOrders, RelayReport
 
@@ -21,7 +20,7 @@ CHANNEL_VARIABLE = "SGLANG_WATCHDOG_HANDOVER_FD"
 
 
 class Message(Struct, frozen=True, tag=True):
-    pass
+    """It is known on the wire by its `tag`, or else by its class's name."""
 
 
 class Versioned(Struct):
@@ -77,11 +76,11 @@ class EngineState(Struct, frozen=True):
     fallback_usable: bool = False
 
 
-class State(Message, frozen=True):
+class Handover(Message, frozen=True, tag="State"):
     engines: dict[str, EngineState]
     store_healthy: bool
     pids: tuple[int, ...]
-    """The old process, and those before it that are still finishing."""
+    """It holds the old process's id."""
 
 
 class Serving(Message, frozen=True):
@@ -96,16 +95,18 @@ class Stop(Message, frozen=True):
     """The new process is shutting down, and so must the old one."""
 
 
-class Report(Message, frozen=True):
+class Remaining(Message, frozen=True, tag="Report"):
+    """The requests that the old process has yet to finish."""
+
     engines: dict[str, RelayReport]
     pids: tuple[int, ...]
 
 
-class Verdict(Message, frozen=True):
+class Uninspected(Message, frozen=True, tag="Verdict"):
+    """The old process has finished responses. Their verdicts do not leave it."""
+
     engine: str
-    judgement: Judgement
-    request: bytes
-    meta: RequestMeta
+    responses: int = 1
 
 
-AnyMessage = Hello | Ready | Refusal | State | Serving | Orders | Stop | Report | Verdict
+AnyMessage = Hello | Ready | Refusal | Handover | Serving | Orders | Stop | Remaining | Uninspected

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -17,12 +18,9 @@ from ...common.durations import format_duration
 from ...common.errors import UserError
 from ...common.masking import mask, one_line
 from ...common.state_dir import record_owner
-from ...common.traffic import RequestMeta
-from ...inspection.judge.judgement import Judgement
 from ..app import RELEASE, App
 from ..duties import Duties
 from . import carried, messages
-from .channel import MAX_UNSENT
 from .fingerprint import CODE, settings_of
 from .incoming import Predecessor
 from .successor import Successor
@@ -34,7 +32,6 @@ START_LIMIT = 120.0
 """For the new process to load, while the old one still does everything."""
 HANDOVER_LIMIT = 30.0
 """For the new process to open the store and serve, while nobody watches the engine."""
-MAX_OLD_PROCESSES = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,9 +54,8 @@ class Upgrader:
         self._predecessor = predecessor
         self._attempt: asyncio.Task[dict[str, Any]] | None = None
         self._stopping = False
-        self._verdicts: list[messages.Verdict] = []
-        """Those that come during the handover, while nobody owns the store."""
-        self._verdict_bytes = 0
+        self._uninspected: Counter[str] = Counter()
+        """Each engine's responses that end during the handover, while nobody owns the store."""
 
     def older_pids(self) -> tuple[int, ...]:
         return self._predecessor.pids if self._predecessor else ()
@@ -142,10 +138,10 @@ class Upgrader:
                 raise UserError(
                     f"a restart or a remedy of {name} is under way; try again once it serves"
                 )
-        if len(older := self.older_pids()) >= MAX_OLD_PROCESSES:
+        if older := self.older_pids():
             raise UserError(
-                f"{len(older)} old processes are still finishing their requests (pids "
-                f"{', '.join(map(str, older))}); wait for one, or send the last one SIGTERM"
+                f"the last upgrade's old process (pid {older[0]}) is still finishing its "
+                "requests; wait for it to end, or send it SIGTERM"
             )
 
     def _offer(self, stderr: int, connections: int) -> messages.Offer:
@@ -164,8 +160,8 @@ class Upgrader:
     async def _hand_over(self, successor: Successor) -> None:
         app = self._app
         app.handing_over = True
-        self._verdict_bytes = 0
-        self._send_verdicts_to(self._keep_verdict)
+        self._uninspected.clear()
+        self._drop_verdicts(lambda name: self._uninspected.update([name]))
         for runtime in app.engines.values():
             if runtime.child:
                 runtime.child.pause()
@@ -175,7 +171,7 @@ class Upgrader:
             await history.save()
         if history.problem:
             raise UserError(f"the restart history and a pause would be lost: {history.problem}")
-        state = carried.state_of(app, (os.getpid(), *self.older_pids()))
+        state = carried.state_of(app)
         for name, offered in successor.offer.children.items():
             if (child := state.engines[name].child) and child.subreapers != offered.subreapers:
                 raise UserError(f"the processes of {name} have just changed; try again")
@@ -195,40 +191,25 @@ class Upgrader:
             runtime.listener.hand_over()
             if runtime.child:
                 runtime.child.release()
-        for verdict in self._verdicts:
-            successor.channel.send_verdict(verdict)
-        self._verdicts.clear()
-        self._send_verdicts_to(successor.channel.send_verdict)
+        for name, responses in self._uninspected.items():
+            successor.channel.send(messages.Uninspected(name, responses))
+        self._drop_verdicts(lambda name: successor.channel.send(messages.Uninspected(name)))
 
     def _take_back(self) -> None:
         app = self._app
         for runtime in app.engines.values():
-            runtime.forward = None
+            runtime.drop_verdict = None
             if runtime.child:
                 runtime.child.resume()
             # What the probes knew is out of date, and the gap must not count as a stall.
             pid = runtime.child.pid if runtime.child else None
             monitor = runtime.monitor
             runtime.take_over(pid, ready=monitor.assessment.ready, has_served=monitor.has_served)
-        for each in self._verdicts:
-            app.engines[each.engine].on_response(each.judgement, each.request, each.meta)
-        self._verdicts.clear()
         record_owner(self._holdings.state_dir)
         self._duties.start()
         app.handing_over = False
 
-    def _keep_verdict(self, verdict: messages.Verdict) -> None:
-        """Each holds its whole request, and a handover may take half a minute."""
-        if self._verdict_bytes > MAX_UNSENT:
-            return
-        self._verdicts.append(verdict)
-        self._verdict_bytes += len(verdict.request)
-        if self._verdict_bytes > MAX_UNSENT:
-            log.warning("further verdicts are left out until the handover has ended")
-
-    def _send_verdicts_to(self, send: Callable[[messages.Verdict], None]) -> None:
-        def forward(name: str, judgement: Judgement, request: bytes, meta: RequestMeta) -> None:
-            send(messages.Verdict(name, judgement, request, meta))
-
+    def _drop_verdicts(self, count: Callable[[str], None]) -> None:
+        """From now on, `count` gets the engine's name in place of each verdict."""
         for name, runtime in self._app.engines.items():
-            runtime.forward = partial(forward, name)
+            runtime.drop_verdict = partial(count, name)

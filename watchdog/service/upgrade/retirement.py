@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-from collections.abc import Callable
 from functools import partial
 from time import monotonic
 
@@ -12,27 +11,15 @@ from ...relay.backends.fallback_watch import HUNG_AFTER
 from ..app import App
 from . import messages
 from .channel import TICK
-from .incoming import Predecessor
 from .successor import Successor
 
 log = structlog.get_logger()
 
 
-async def retire(
-    app: App,
-    successor: Successor,
-    predecessor: Predecessor | None,
-    stop: asyncio.Event,
-    hurry: asyncio.Event,
-) -> None:
-    """A process stays for those before it too, since their messages pass through it."""
-
-    def older_pids() -> tuple[int, ...]:
-        return predecessor.pids if predecessor else ()
-
+async def retire(app: App, successor: Successor, stop: asyncio.Event, hurry: asyncio.Event) -> None:
     talking = [
         asyncio.create_task(_obey(app, successor, stop)),
-        asyncio.create_task(_report(app, successor, older_pids)),
+        asyncio.create_task(_report(app, successor)),
     ]
     deadline = monotonic() + app.config.relay.upgrade_grace
     while not stop.is_set():
@@ -40,21 +27,17 @@ async def retire(
         await asyncio.sleep(TICK)
         for runtime in app.engines.values():
             runtime.overlap.give_up_unchecked(HUNG_AFTER)
-        older = older_pids()
         left = sum(
             runtime.listener.give_away_idle(partial(successor.give, name))
             for name, runtime in app.engines.items()
         )
-        if not (left or older):
+        if not left:
             break
         if monotonic() >= deadline:
             log.warning("relay.upgrade_grace is over, so open requests are cut", connections=left)
             hurry.set()
             break
-    ending = [runtime.listener.shut_down(hurry) for runtime in app.engines.values()]
-    if predecessor:
-        ending.append(predecessor.stop(app.config.relay.shutdown_grace, hurry))
-    await asyncio.gather(*ending)
+    await asyncio.gather(*(runtime.listener.shut_down(hurry) for runtime in app.engines.values()))
     for task in talking:
         task.cancel()
     await successor.close()
@@ -72,13 +55,11 @@ async def _obey(app: App, successor: Successor, stop: asyncio.Event) -> None:
     stop.set()
 
 
-async def _report(
-    app: App, successor: Successor, older_pids: Callable[[], tuple[int, ...]]
-) -> None:
+async def _report(app: App, successor: Successor) -> None:
     sent = None
     while True:
         relays = {name: runtime.overlap.report() for name, runtime in app.engines.items()}
-        report = messages.Report(relays, (os.getpid(), *older_pids()))
+        report = messages.Remaining(relays, (os.getpid(),))
         if report != sent and not successor.channel.congested:
             successor.channel.send(sent := report)
         await asyncio.sleep(TICK)

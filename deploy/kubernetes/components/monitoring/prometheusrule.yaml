@@ -225,11 +225,11 @@ spec:
 
         - alert: SGLangResponsesNotInspected
           expr: |
-            sum without (reason) (increase(sglang_watchdog_responses_not_inspected_total{reason!~"cut_short|fallback|continuation"}[10m])) > 10
+            sum without (reason) (increase(sglang_watchdog_responses_not_inspected_total{reason!~"cut_short|fallback|continuation|upgrade"}[10m])) > 10
               and
-            sum without (reason) (rate(sglang_watchdog_responses_not_inspected_total{reason!~"cut_short|fallback|continuation"}[10m]))
+            sum without (reason) (rate(sglang_watchdog_responses_not_inspected_total{reason!~"cut_short|fallback|continuation|upgrade"}[10m]))
               / (
-                sum without (reason) (rate(sglang_watchdog_responses_not_inspected_total{reason!~"cut_short|fallback|continuation"}[10m]))
+                sum without (reason) (rate(sglang_watchdog_responses_not_inspected_total{reason!~"cut_short|fallback|continuation|upgrade"}[10m]))
                   + sum without (verdict) (rate(sglang_watchdog_responses_total[10m]))
               ) > 0.1
           for: 10m
