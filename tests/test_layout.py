@@ -1,9 +1,13 @@
 """Rules for the source's layout that the import-linter contracts in pyproject.toml do not cover."""
 
+import ast
 import graphlib
+from collections import defaultdict
 
 import grimp
 import pytest
+
+from support.shared import ROOT
 
 
 def test_no_modules_import_each_other_in_a_cycle():
@@ -17,3 +21,14 @@ def test_no_modules_import_each_other_in_a_cycle():
         graphlib.TopologicalSorter(imports).prepare()
     except graphlib.CycleError as error:
         pytest.fail(" imports ".join(reversed(error.args[1])), pytrace=False)
+
+
+def test_no_class_name_is_used_twice():
+    """Private and nested classes count too."""
+    files = defaultdict(list)
+    for path in sorted(ROOT.glob("watchdog/**/*.py")):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ClassDef):
+                files[node.name].append(str(path.relative_to(ROOT)))
+    assert files
+    assert {name: paths for name, paths in files.items() if len(paths) > 1} == {}
