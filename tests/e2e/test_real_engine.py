@@ -242,8 +242,7 @@ class TestTheRealParser:
 
     def test_report_and_replay_use_a_real_capture(self, rig):
         rig.forced("Done.</｜DSML｜invoke>", False)
-        time.sleep(1.5)
-        capture = rig.product.get("/api/captures")["captures"][0]["id"]
+        capture = wait_for(lambda: rig.product.get("/api/captures")["captures"])[0]["id"]
         assert "deepseekv32" in rig.product.cli("report", capture).stdout
         replayed = rig.product.cli(
             "replay", capture, "--concurrency", "2", "-n", "2", "--json", timeout=600
