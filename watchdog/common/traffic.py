@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 
 class OpenRequest(Struct, frozen=True, gc=False):
@@ -48,9 +48,6 @@ class AdminCall(Struct, frozen=True):
     def known_at(self) -> float:
         """When the last was heard of it."""
         return self.ended_at or self.sent_at
-
-    def _replace(self, **changes: float | None) -> "AdminCall":
-        return structs.replace(self, **changes)
 
 
 class CancelStorm(NamedTuple):

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from ..common.http import ConnectionFailure as ConnectionFailure
-from ..common.http import HttpClient, HttpError, Reply, read_reply
+from ..common.http import ConnectionFailure, HttpClient, HttpError, Reply, read_reply
 from ..wire.marks import REPLAY_HEADER
 from .roles import Role
 

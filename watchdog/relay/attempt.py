@@ -8,6 +8,8 @@ from http import HTTPStatus
 from time import monotonic
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from ..common.traffic import AdminCall
 from ..wire.cache_salt import SALT_HEADER, outgoing
 from ..wire.routes import ApiFormat
@@ -90,7 +92,7 @@ class Attempt:
             return
         if self._call and self.connection and self.uploaded and calls.unattended < _MAX_UNATTENDED:
             # The engine carries such a call out regardless, and only its answer says so.
-            calls.note(self, self._call._replace(ended_at=monotonic()))
+            calls.note(self, replace(self._call, ended_at=monotonic()))
             calls.unattended += 1
             self._giving_up = asyncio.get_running_loop().call_later(_UNATTENDED_WAIT, self._close)
             self.connection.reading.set(True)
@@ -251,7 +253,7 @@ class Attempt:
     def _end_call(self, status: int | None) -> None:
         call, self._call = self._call, None
         if call:
-            self.backend.admin_calls.end(self, call._replace(ended_at=monotonic(), status=status))
+            self.backend.admin_calls.end(self, replace(call, ended_at=monotonic(), status=status))
             if self._giving_up:
                 self._giving_up.cancel()
                 self.backend.admin_calls.unattended -= 1

@@ -59,6 +59,7 @@ class SkipReason(StrEnum):
     ERROR = "inspection_error"
     FALLBACK = "fallback"
     CONTINUATION = "continuation"
+    UPGRADE = "upgrade"
 
 
 class Moved(StrEnum):

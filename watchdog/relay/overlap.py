@@ -19,11 +19,11 @@ _LEARNT_FROM_THE_ENGINE = ("half_of_a_pair", "model", "tool_parser", "stores_res
 
 class ForwardedOrders(RelayOrders, frozen=True, kw_only=True):
     active: int = 0
-    """How many requests the newer processes have at the engine."""
+    """How many requests the newer process has at the engine."""
     fallback_problem: str | None = None
     fallback_given_up_at: float | None = None
     checks_fallback: bool = True
-    """False if the older relay's fallback is not the one that the newest process checks."""
+    """False if the older relay's fallback is not the one that the newer process checks."""
 
 
 class RelayReport(Struct, frozen=True):
@@ -37,7 +37,7 @@ class RelayReport(Struct, frozen=True):
 
 
 class Overlap:
-    """After repeated upgrades, one relay may have both an older and a newer one."""
+    """A relay is the newer one after the upgrade that started it, and the older after the next."""
 
     def __init__(self, context: RelayContext) -> None:
         self.older = RelayReport()
@@ -69,10 +69,10 @@ class Overlap:
         backend, fallback = self._context.backend, self.shared_fallback
         return ForwardedOrders(
             **{name: getattr(backend.orders, name) for name in RelayOrders.__struct_fields__},
-            active=len(backend.gate.active) + self._orders.active,
+            active=len(backend.gate.active),
             fallback_problem=fallback.problem if fallback else "It is no longer configured.",
             fallback_given_up_at=fallback.backend.orders.abandoned_before if fallback else None,
-            checks_fallback=bool(fallback) and self._orders.checks_fallback,
+            checks_fallback=bool(fallback),
         )
 
     def obey(self, orders: ForwardedOrders) -> None:
@@ -92,8 +92,8 @@ class Overlap:
         traffic = backend.traffic()
         return RelayReport(
             traffic.requests,
-            len(backend.gate.active) + self.older.active,
-            len(backend.gate.held) + self.older.held,
+            len(backend.gate.active),
+            len(backend.gate.held),
             traffic.last_output,
             traffic.admin_calls,
             fallback.backend.url if fallback else None,
@@ -113,6 +113,6 @@ class Overlap:
         return output if output is not None and output >= self.outputs_count_from else None
 
     def _share_cap(self) -> None:
-        """What an older process holds has waited longest, so room is kept for it."""
+        """What the older process holds has waited longest, so room is kept for it."""
         waiting = self.older.active + self.older.held
         self._context.backend.gate.elsewhere = waiting + self._orders.active

@@ -21,8 +21,6 @@ class Skip(StrEnum):
     """The response, or the request, is not in the route's format."""
     TOO_LARGE = "too_large"
     UNKNOWN_ENCODING = "unknown_encoding"
-    UPGRADE = "upgrade"
-    """The old process finished the response after an upgrade."""
 
 
 class JudgedChoice(Struct, frozen=True, gc=False):

@@ -13,7 +13,7 @@ import structlog
 from ...common.errors import UserError
 from ...common.logs import describe_fault
 from ...common.state_dir import record_owner
-from ...inspection.judge.judgement import Skip
+from ...relay.metrics import SkipReason
 from ...relay.overlap import RelayReport
 from ...store import database
 from ..app import RELEASE, App
@@ -144,7 +144,7 @@ class Predecessor:
     def _take(self, app: App, message: messages.AnyMessage) -> None:
         if isinstance(message, messages.Uninspected):
             metrics = app.engines[message.engine].relay.metrics
-            metrics.not_inspected[Skip.UPGRADE].inc(message.responses)
+            metrics.not_inspected[SkipReason.UPGRADE].inc(message.responses)
         elif isinstance(message, messages.Remaining):
             self.pids = message.pids
             for name, report in message.engines.items():
