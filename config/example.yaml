@@ -24,7 +24,7 @@ recovery:
   # restart_after: 120s           # for an unproven wedge; unset, it waits longer for unseen GPUs
   dry_run: false                  # true only reports what would be done
 
-# Choose one restart backend. With none, the watchdog only reports failures.
+# Choose one way to restart the engine. With none, the watchdog only reports failures.
 # restart:
 #   command: supervisorctl restart sglang
 #   systemd: {unit: sglang.service}
