@@ -172,6 +172,23 @@ def test_a_required_argument_that_may_be_null_may_be_left_out(path, usable):
     assert bool(judge(block(dsml("grep", word="a")), request).salvaged) is usable
 
 
+def test_a_schema_s_own_default_does_not_excuse_a_missing_argument():
+    request = request_for(needs(v=WHOLE) | {"default": {}})
+    assert salvaged(judge(block(dsml("act")), request)) == []
+
+
+@pytest.mark.parametrize("keyword", ["not", "if"])
+@pytest.mark.parametrize("wrappers", range(8))
+def test_a_schema_that_refers_to_itself_for_ever_is_not_checked(keyword, wrappers):
+    """The wrappers shift the place in the library at which the stack would overflow."""
+    value = {"$ref": "#/$defs/d"}
+    for _ in range(wrappers):
+        value = {"allOf": [value]}
+    request = request_for(needs(v=value) | {"$defs": {"d": {keyword: {"$ref": "#/$defs/d"}}}})
+    assert not judge(request=request, calls=[("act", '{"v": "x"}')]).findings
+    assert salvaged(judge(block(dsml("act", v="x")), request)) == []
+
+
 def test_a_doubtful_mismatch_still_refuses_a_leaked_call():
     request = request_for(needs(v={"enum": ["a"]}))
     assert salvaged(judge(block(dsml("act", v="a")), request))

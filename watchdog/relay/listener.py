@@ -12,6 +12,9 @@ from .backends.diverter import divert
 from .client_connection import ClientConnection
 from .context import RelayContext
 
+_LAST_INSPECTIONS = 10.0
+"""Seconds for which a shutdown waits until the last responses have been judged."""
+
 
 class Listener:
     def __init__(self, context: RelayContext) -> None:
@@ -78,7 +81,8 @@ class Listener:
         for connection in list(self._connections):
             connection.end(unavailable("draining", "The watchdog is shutting down."))
         # An exit would close all the engine's connections at once, which is a cancel storm.
-        while not context.inspection.idle or any(  # noqa: ASYNC110
+        deadline = monotonic() + _LAST_INSPECTIONS
+        while (not context.inspection.idle and monotonic() < deadline) or any(  # noqa: ASYNC110
             each.pacer.waiting and not each.orders.wholly_failed for each in context.backends
         ):
             await asyncio.sleep(0.02)

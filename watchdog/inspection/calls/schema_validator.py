@@ -7,6 +7,7 @@ The validator is the library's. Only the keywords whose time it does not limit a
 import json
 import math
 import re
+import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
 from fractions import Fraction
@@ -21,6 +22,9 @@ from .schema_spellings import SchemaPart
 
 MAX_STEPS = 5_000
 """How many keywords may be evaluated for one value. A pattern costs `_PATTERN_STEPS`."""
+_MAX_FRAMES = 400
+"""A check must end before Python's recursion limit. Inside the library's Rust parts, that limit
+raises a panic, which is no `Exception`."""
 _PATTERN_STEPS = 25
 _PATTERN_SECONDS = 0.005
 _MAX_PATTERN = 1024
@@ -47,6 +51,15 @@ def _spend(steps: float) -> None:
     _steps_left.set(left := _steps_left.get() - steps)
     if left < 0:
         raise Uncheckable
+
+
+def _enter_part(_: Any, steps: float, __: object, ___: SchemaPart) -> None:
+    _spend(steps)
+    try:
+        sys._getframe(_MAX_FRAMES)
+    except ValueError:  # The stack is not that deep.
+        return
+    raise Uncheckable
 
 
 def _matches(pattern: str, text: str) -> bool:
@@ -97,7 +110,7 @@ def _multiple_of(check: Any, step: float, value: object, _: SchemaPart) -> Error
 _BoundedValidator: Any = validators.extend(  # type: ignore[no-untyped-call]
     Draft202012Validator,
     {
-        COST: lambda check, steps, value, part: _spend(steps),
+        COST: _enter_part,
         "pattern": _pattern,
         "patternProperties": _pattern_properties,
         "additionalProperties": _additional_properties,

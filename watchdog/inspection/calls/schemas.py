@@ -31,7 +31,9 @@ class ToolSchema(Outline):
             if len(given) < len(arguments):
                 error = first_error(self._normal_form, given)
         if error is None:
-            return None
+            # A schema accepts its own default, which may lack what the tool needs.
+            missing = self.missing_argument(arguments) if isinstance(arguments, dict) else None
+            return missing and f"$ {missing!r} is a required property"[:200]
         what = error.message if error.validator == "required" else f"fails '{error.validator}'"
         return f"{error.json_path} {what}"[:200]
 
