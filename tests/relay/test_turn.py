@@ -255,6 +255,15 @@ def test_a_second_answer_is_neither_moved_nor_resent():
     assert script.after(DIED) == DropSecondAnswer(DIED.failure)
 
 
+@pytest.mark.parametrize("sent", [False, True])
+def test_a_second_answer_is_given_up_once_its_engine_has_failed(sent):
+    script = Script().sent()
+    script.after(BadTurn())
+    if sent:
+        script.on(Planned())
+    assert isinstance(script.on(Stalled(sent), engine_failed=True), DropSecondAnswer)
+
+
 def reach(phase):
     script = Script(**BEGUN)
     events = [RequestRead(), Admitted(), DIED, Examined(), TimeUp(), Admitted()]
@@ -312,7 +321,7 @@ def test_random_turns_take_every_arrow_of_the_diagram_and_repeat_a_request_only_
     dice, taken = Random(1), set()
     usual = USUAL | {"can_continue": True, "fallback_usable": True}
     switches = [name for name, value in usual.items() if isinstance(value, bool)]
-    for _ in range(3000):
+    for _ in range(6000):
         script, reads = Script(), 0
         while (phase := script.turn.phase) is not DONE:
             event = dice.choice([each for each in EVENTS if (phase, type(each)) in TRANSITIONS])
@@ -321,7 +330,7 @@ def test_random_turns_take_every_arrow_of_the_diagram_and_repeat_a_request_only_
             command = script.on(event, **changed)
             reads += isinstance(command, TryAgain) and command.was_read
             taken.add((TRANSITIONS[phase, type(event)].handler.__name__, phase, script.turn.phase))
-            if script.turn.past.second_answer and dice.random() < 0.3:
+            if isinstance(command, DropSecondAnswer | KeepFirstAnswer):
                 script.on(Ended())
         assert reads <= MAX_RESENDS
     listed = {

@@ -200,7 +200,7 @@ class Turn:
         return EXAMINING, Examine(self._setback)
 
     @_on(QUEUED, Stalled, to=(QUEUED, DONE))
-    @_on(PLANNING, Stalled, to=(QUEUED, PLANNING, DONE))
+    @_on(PLANNING, Stalled, to=(QUEUED, PLANNING, RELAYING, DONE))
     @_on(RELAYING, Stalled, to=(EXAMINING, RELAYING, DONE))
     def _stalled(self, event: Stalled, now: float, facts: TurnFacts) -> _Result:
         if self.phase is RELAYING and could_move(self.past, facts, now):

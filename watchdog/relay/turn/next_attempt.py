@@ -214,6 +214,8 @@ def _after_stall(
         past = replace(past, fallback_at=math.inf, obstacle=obstacle)
     if facts.engine_failed and facts.sender_retries:
         return Refuse(out_of_service), past
+    if facts.engine_failed and past.second_answer:
+        return DropSecondAnswer(UpstreamFailure("stopped answering")), past
     return KeepAttempt(), past
 
 
