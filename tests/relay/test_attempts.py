@@ -6,7 +6,9 @@ import threading
 import time
 
 import pytest
+from bench.events import KINDS
 
+from sglang_watchdog.wire.routes import ApiFormat
 from support.clients import CHAT, HELLO, WITH_TOOLS
 from support.judging import ROLE, chat_body, chat_stream, event
 from support.raw_engine import LAST_CHUNK, STREAM_HEAD, RawEngine, chunk, reply
@@ -48,10 +50,13 @@ async def test_a_stream_with_output_is_not_resent_and_ends_in_an_error(repair):
 
 
 @both_modes
-async def test_a_stream_that_lacks_only_its_last_chunk_is_whole(repair):
-    async with Relay([STREAM_HEAD, chunk(chat_stream("Hi")), None], repair=repair) as relay:
-        assert (await relay.post()).content == chat_stream("Hi")
-        assert relay.metric("requests_total", route="chat", outcome="ok") == 1
+@pytest.mark.parametrize("kind", ["text", "responses", "messages"])
+async def test_a_stream_that_lacks_only_its_last_chunk_is_whole(repair, kind):
+    stream, route = KINDS[kind](), "chat" if kind == "text" else kind
+    frames = [*stream.opening(), *stream.step(20_000, 1, 1), *stream.closing(1)]
+    async with Relay([STREAM_HEAD, *map(chunk, frames), None], repair=repair) as relay:
+        assert (await relay.post(path=ApiFormat(route).path)).content == b"".join(frames)
+        assert relay.metric("requests_total", route=route, outcome="ok") == 1
 
 
 async def test_a_request_that_kills_every_engine_is_sent_three_times():
@@ -120,6 +125,14 @@ async def test_when_a_retry_fails_the_client_gets_the_first_answer_with_its_own_
     assert len(relay.engine.seen) == 2
 
 
+async def test_a_wedge_during_a_retry_gives_the_first_answer():
+    async with Relay([reply(LOST_TURN)], [], repair=True) as relay:
+        answer = asyncio.create_task(relay.post(WITH_TOOLS))
+        await eventually(lambda: len(relay.engine.seen) == 2)
+        relay.fail(restart_coming=False)
+        assert (await answer).content == LOST_TURN
+
+
 async def test_a_retry_has_a_fresh_salt_and_not_the_first_request_s_id():
     async with Relay([reply(LOST_TURN)], WHOLE, repair=True) as relay:
         response = await relay.post(WITH_TOOLS | {"rid": "mine", "cache_salt": "old"})
@@ -146,6 +159,16 @@ async def test_only_a_count_of_cached_tokens_confirms_a_retry_s_bypass(first, se
     async with Relay(*answers, repair=True) as relay:
         await relay.post(WITH_TOOLS)
         assert relay.metric("retry_cache_bypasses_total", bypass=bypass) == 1
+
+
+async def test_a_client_that_leaves_after_pipelining_cancels_its_request():
+    async with Relay([]) as relay:
+        _, writer = await asyncio.open_connection("127.0.0.1", relay.client.base_url.port)
+        writer.write(b"POST %b HTTP/1.1\r\nContent-Length: 2\r\n\r\n{}" % CHAT.encode() * 2)
+        await eventually(lambda: relay.engine.seen)
+        writer.close()
+        await eventually(lambda: relay.metric("requests_total", route="chat", outcome="cancelled"))
+    assert len(relay.engine.seen) == 1
 
 
 async def test_an_admin_call_is_noted_with_its_status():

@@ -103,6 +103,24 @@ async def test_a_stream_that_cannot_be_bettered_passes_unchanged(repair, body):
     assert len(relay.engine.seen) == 1
 
 
+@both_modes
+async def test_a_stream_that_the_router_cuts_and_that_cannot_be_continued_ends_in_an_error(repair):
+    answer = [STREAM_HEAD, chunk(ROLE + event({"content": "Hi"})), LAST_CHUNK]
+    async with before_router(answer, repair=repair, continue_streams=True) as relay:
+        body = (await relay.post(STREAMED | {"n": 2})).content
+        assert relay.metric("requests_total", route="chat", outcome="failed") == 1
+    assert b"ended its stream too early" in body
+
+
+@both_modes
+async def test_a_finished_stream_needs_no_end_marker(repair):
+    usage = b'data: {"choices": [], "usage": {"prompt_tokens": 1}}\n\n'
+    frames = chat_stream("Hi").removesuffix(DONE), usage
+    answer = [STREAM_HEAD, *map(chunk, frames), LAST_CHUNK]
+    async with before_router(answer, repair=repair, continue_streams=True) as relay:
+        assert (await relay.post(STREAMED)).content == b"".join(frames)
+
+
 @pytest.mark.parametrize(
     "frame",
     [

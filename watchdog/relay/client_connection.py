@@ -22,6 +22,7 @@ from .turn.generation import Generation
 
 KEEP_OTHER = 1024 * 1024
 """Bodies on other routes are streamed through above this size."""
+_MAX_PIPELINED = 16
 LINGER = 5.0
 _CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 
@@ -170,7 +171,9 @@ class ClientConnection(asyncio.Protocol):
     def _wants_more(self) -> bool:
         """Reading goes on during a response, since that is how a hang-up is noticed."""
         requests = self._parser.requests
-        if self._waits_for_room or len(requests) > 1:
+        if self._waits_for_room or len(requests) > _MAX_PIPELINED:
+            return False
+        if len(requests) > 1 and any(each.size > KEEP_ALWAYS for each in list(requests)[1:]):
             return False
         if requests and self.blocked and not self.exchange:
             return False

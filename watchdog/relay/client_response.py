@@ -3,6 +3,7 @@
 from enum import Enum, auto
 
 from ..common.traffic import Opening
+from ..wire.endings import has_final_frame
 from ..wire.errors import error_body, error_event
 from ..wire.preamble import PreambleFilter
 from ..wire.responses import next_sequence_number
@@ -80,7 +81,9 @@ class ClientResponse:
 
     @property
     def has_final_frame(self) -> bool:
-        return (self._unfinished or self.last_sent).rstrip().endswith(_STREAM_ENDS)
+        if self._unfinished:
+            return self._unfinished.rstrip().endswith(_STREAM_ENDS)
+        return has_final_frame(self.last_sent)
 
     @property
     def _unfinished(self) -> bytes | bytearray:
@@ -120,7 +123,8 @@ class ClientResponse:
 
     def note_fast_path(self, frames: bytes) -> None:
         """Record frames that the client has got without `send`."""
-        self.last_sent = frames[-_TAIL:]
+        last_frame = frames.rfind(b"\n\n", 0, -2) + 1
+        self.last_sent = frames[max(min(last_frame, len(frames) - _TAIL), 0) :]
         if self.delivered:
             self.delivered.add(frames)
 

@@ -12,6 +12,7 @@ _MAX_MESSAGE = 2000
 _FINAL = re.compile(
     rb'(?:^|\n)data: ?\[DONE\]|"type": ?"(?:message_stop|response\.(?:completed|incomplete))"'
 )
+_FINISH = re.compile(rb'_reason": ?["{]')
 # In the model's own text these quotation marks would be escaped. A 4xx is the request's fault.
 _ABORTED = re.compile(
     rb'"finish_reason": ?(?:"abort"|\{"type": ?"abort"(?![^}]*"status_code": ?4))'
@@ -22,6 +23,10 @@ _SERVER_FAULTS = ("server_error", "api_error", "overloaded_error")
 
 def has_final_frame(data: bytes) -> bool:
     return _FINAL.search(data) is not None
+
+
+def has_finish_reason(data: bytes) -> bool:
+    return _FINISH.search(data) is not None
 
 
 def server_error_at(data: bytes) -> int | None:

@@ -17,6 +17,7 @@ from ...wire.endings import (
     NO_PROGRESS,
     error_message,
     has_final_frame,
+    has_finish_reason,
     reports_failure,
     server_error_at,
     sheds_load,
@@ -85,6 +86,8 @@ class Delivery:
     """The attempt is at a router or a fallback, which may end a response that its engine lost."""
     _last_piece = b""
     """Of a stream that came through such a proxy."""
+    _finish_seen = False
+    """Such a stream has had a finish reason, so it is whole even without its final frame."""
     _last_batch = b""
     """What had passed on the fast path when the connection was lost."""
     _inbox: Inbox | None = None
@@ -161,7 +164,7 @@ class Delivery:
         """The client will get another attempt's response, and only that one is judged."""
         self._cancel_attempt()
         self.filter, self._step, self._last_piece = None, Step(), b""
-        self._judged = self._ended = False
+        self._judged = self._ended = self._finish_seen = False
 
     def ask_again(self, cut: Cut | None, *, after_loop: bool) -> None:
         assert self.filter
@@ -258,6 +261,7 @@ class Delivery:
                 self.resume()
                 return
             self._last_piece = data
+            self._finish_seen |= has_finish_reason(data)
         self._feed(data)
 
     def on_fast_path_batch(self, data: bytes) -> None:
@@ -270,7 +274,9 @@ class Delivery:
         if self._inbox:
             self._inbox.events.append(self.on_end)
         elif self._proxied and self._is_cut_short:
-            lost = Lost(UpstreamFailure("ended its stream too early"), answered=True)
+            # A stream that the relay was to continue must not end as if it were whole.
+            as_it_is = self.response.delivered is None
+            lost = Lost(UpstreamFailure("ended its stream too early"), answered=as_it_is)
             self._set_back(lost, otherwise=self._judge)
         else:
             self._judge()
@@ -295,7 +301,8 @@ class Delivery:
 
     @property
     def _is_cut_short(self) -> bool:
-        return self.response.is_stream and self.head.status == 200 and not self.engine_finished
+        finished = self.engine_finished or self._finish_seen
+        return self.response.is_stream and self.head.status == 200 and not finished
 
     # The head.
 
@@ -337,7 +344,7 @@ class Delivery:
         return filter_for(context, self.api, request.judged_body, head, repairs=repairs)
 
     def _begin_second_answer(self, second: SecondAnswerFilter, head: ResponseHead) -> None:
-        first, self._last_piece = self.head, b""
+        first, self._last_piece, self._finish_seen = self.head, b"", False
         same_form = (head.is_event_stream, head.encoding) == (first.is_event_stream, first.encoding)
         if head.status == 200 and same_form:
             second.begin(self._continued)
@@ -387,6 +394,7 @@ class Delivery:
             self.response.note_fast_path(data)
         if self._proxied:
             self._last_piece = data[-_TAIL:]
+            self._finish_seen |= has_finish_reason(data)
         self._follow(step := self.filter.catch_up(data))
         if self.attempt and not isinstance(step.then, FastPath):
             self.attempt.leave_fast_path()
