@@ -33,6 +33,7 @@ BUSY = 4
 """After a round with this many jobs, the next one collects for `GATHER_WHEN_BUSY`."""
 MAX_JOBS = 8192
 FAULT_LOG_INTERVAL = 10.0
+_RAW = frozenset(api for api in ApiFormat if api.raw)
 
 
 OnJudgement = Callable[[Judgement, bytes, RequestMeta], None]
@@ -123,7 +124,7 @@ class InspectionQueue:
         self._metrics.not_inspected[reason].inc()
 
     def conclude(self, judgement: Judgement, request: bytes, meta: RequestMeta) -> None:
-        if not ApiFormat(meta.api).raw:
+        if meta.api not in _RAW:
             judgement = self._empty_answers.rejudge(judgement)
         self._metrics.count(judgement, meta.concurrency)
         self._on_judgement(judgement, request, meta)

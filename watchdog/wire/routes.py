@@ -7,6 +7,7 @@ cut stream is continued in it is in `relay/continuation/extending.py`.
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 
 from . import chat, generate, messages, responses, sse
 from .decoding import Json
@@ -55,20 +56,20 @@ class ApiFormat(StrEnum):
     RESPONSES = "responses"
     MESSAGES = "messages"
 
-    @property
+    @cached_property
     def spec(self) -> FormatSpec:
         return _SPECS[self]
 
-    @property
+    @cached_property
     def path(self) -> str:
         return _SPECS[self].routes[0].split()[1]
 
-    @property
+    @cached_property
     def raw(self) -> bool:
         """Whether the model's text is returned as it is, with no reasoning or tool-call parser."""
         return _SPECS[self].writer is None
 
-    @property
+    @cached_property
     def sends_deltas(self) -> bool:
         """Whether each event is sure to hold new text only, and not all the text so far."""
         return _SPECS[self].sends_deltas

@@ -4,7 +4,7 @@ import asyncio
 import math
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from enum import Enum, auto
+from enum import StrEnum, auto
 from time import monotonic
 from typing import Protocol
 
@@ -34,7 +34,7 @@ class OpenAttempt(Protocol):
     def interrupt(self, cause: str) -> None: ...
 
 
-class _Answered(Enum):
+class _Answered(StrEnum):
     OK = auto()
     FAILED = auto()
     ABORTED = auto()

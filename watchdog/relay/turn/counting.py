@@ -37,8 +37,8 @@ def count_turn(
         delivery.filter.close(_meta(delivery), complete=ok)
     if outcome in _ENGINES_OWN and not (delivery.shed or request.marks.replayed):
         backend.note_outcome(failed=not ok, aborted=delivery.aborted)
-    if delivery.attempt and delivery.attempt.heard_at:
-        backend.note_rank_output(request.dp_rank, delivery.attempt.heard_at)
+    if (rank := request.dp_rank) is not None and delivery.attempt and delivery.attempt.heard_at:
+        backend.note_rank_output(rank, delivery.attempt.heard_at)
 
 
 def _meta(delivery: Delivery) -> RequestMeta:
