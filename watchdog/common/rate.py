@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Self
+
+from msgspec import Struct
 
 from . import statistics
 
@@ -11,8 +12,7 @@ from . import statistics
 MIN_CLUSTERS = 10
 
 
-@dataclass(frozen=True, slots=True)
-class Rate:
+class Rate(Struct, frozen=True, gc=False):
     bad: int = 0
     total: int = 0
     clustering: float = 1.0

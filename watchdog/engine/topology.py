@@ -36,6 +36,10 @@ class Topology:
             if each.role is Role.ROUTER
         }
         """The engines behind each router."""
+        self._entering = {
+            name: tuple(each for each in (name, *self.behind(name)) if name in self.entrances(each))
+            for name in engines
+        }
 
     def learn_role(self, name: str, role: Role) -> None:
         told = self.engines[name]._replace(role=role, confirmed=True)
@@ -76,7 +80,7 @@ class Topology:
 
     def entering_at(self, name: str) -> Names:
         """The engines that have this one among their entrances."""
-        return tuple(each for each in (name, *self.behind(name)) if name in self.entrances(each))
+        return self._entering.get(name, ())
 
     def is_assumed(self, router: str) -> bool:
         """Whether its engines only share its config file, so that it may well have others."""

@@ -35,7 +35,6 @@ from ..store.records import Incident
 from ..store.settings import CaptureSettings
 from ..store.writer import StoreWriter
 from ..wire.cache_use import CacheReporting, CacheUse
-from ..wire.deltas import Usage
 from .captures import capture_of, client_name, row_of
 from .condition import ConditionSource
 from .corruptions import CorruptionSource
@@ -215,13 +214,16 @@ class IncidentService:
         request: bytes,
         meta: RequestMeta,
         load: Callable[[], dict[str, Any]],
-    ) -> None:
+    ) -> CacheUse | None:
+        """Returns whether the response used the cache, or None if it does not count."""
         if judgement.verdict is None or meta.replayed:
-            return
+            return None
         name = client_name(judgement, meta, self._options.captures.client_header)
         client = clients.client_hash(self._client_key, name)
         row = row_of(engine, judgement, meta, time.time(), client)
-        if (use := self.cache_use(engine, meta.api, judgement.usage)) is not CacheUse.HIT:
+        has_flag = all(flags.get("enable_cache_report") for flags in self._flags_serving(engine))
+        use = self._cache_reporting[engine].read(meta.api, judgement.usage, has_flag=has_flag)
+        if use is not CacheUse.HIT:
             row = row._replace(cached_tokens=0 if use is CacheUse.MISS else None)
         self._responses[engine].add(judgement, row.dp_rank)
         self._recorder.add_row(row)
@@ -233,10 +235,7 @@ class IncidentService:
             )
             held = sum(len(piece) for each in meta.openings if each for piece in each.pieces)
             self._recorder.add_capture(len(request) + held, make, request, secrets)
-
-    def cache_use(self, engine: str, api: str, usage: Usage) -> CacheUse:
-        has_flag = all(flags.get("enable_cache_report") for flags in self._flags_serving(engine))
-        return self._cache_reporting[engine].read(api, usage, has_flag=has_flag)
+        return use
 
     def on_culprit(self, engine: str, culprit: Culprit) -> None:
         request_id = one_line(self._mask(culprit.request.request_id), _MAX_REQUEST_ID)

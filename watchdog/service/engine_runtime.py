@@ -334,10 +334,9 @@ class EngineRuntime:
         # This may allow a restart that the budget forbade, for which requests should wait.
         asyncio.get_running_loop().call_soon(self.director.sync)
 
-    def _for_remedies(self, judgement: Judgement, meta: RequestMeta) -> JudgedResponse | None:
-        if meta.replayed or judgement.verdict is None:
-            return None
-        use = self._services.incidents.cache_use(self.name, meta.api, judgement.usage)
+    def _for_remedies(
+        self, judgement: Judgement, meta: RequestMeta, use: CacheUse
+    ) -> JudgedResponse:
         cached = None if use is CacheUse.UNKNOWN else use is CacheUse.HIT
         bare = any(not e.own.listen and e.role is not Role.DECODE for e in self.behind)
         has_tools, dropped = judgement.request.tools > 0, bare and meta.api in LOST_IN_ROUTER
@@ -348,11 +347,12 @@ class EngineRuntime:
         if self.drop_verdict:
             self.drop_verdict()
             return
-        response = self._for_remedies(judgement, meta)
+        incidents = self._services.incidents
+        use = incidents.on_response(self.name, judgement, request, meta, self.monitor.load)
+        response = self._for_remedies(judgement, meta, use) if use else None
         for engine in self.entering:
             if response:
                 self._services.recovery().remedies[engine.name].on_response(response)
             engine.prober.budget.note_client_tokens(
                 0 if meta.replayed else judgement.usage.computed
             )
-        self._services.incidents.on_response(self.name, judgement, request, meta, self.monitor.load)

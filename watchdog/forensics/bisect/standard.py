@@ -27,8 +27,7 @@ class LaunchVerdict(StrEnum):
         return "passes" if self is LaunchVerdict.PASSES else self.value
 
 
-@dataclass(frozen=True, slots=True)
-class TrialOutcome(Rate):
+class TrialOutcome(Rate, frozen=True):
     """How many of the trials on one launch have failed, and how they ended."""
 
     stopped: bool = False

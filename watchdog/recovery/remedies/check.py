@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from ...common.rate import Rate
 
 
@@ -51,7 +53,7 @@ def response_limits(threshold: float) -> RemedyLimits:
     return RemedyLimits(threshold, 30, 5, 0.99)
 
 
-class JudgedResponse(NamedTuple):
+class JudgedResponse(Struct, frozen=True, gc=False):
     sent_at: float
     """When its request went to the engine."""
     bad: bool

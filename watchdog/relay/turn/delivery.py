@@ -448,8 +448,11 @@ class Delivery:
     def _judge(self, failure: UpstreamFailure | None = None) -> None:
         assert self.filter
         self._judged = True
-        judge = partial(self.filter.end, complete=failure is None)
-        self._run(judge, partial(self._after_judging, failure))
+        if self.filter.repairer:
+            judge = partial(self.filter.end, complete=failure is None)
+            self._run(judge, partial(self._after_judging, failure))
+        else:
+            self._after_judging(failure, self.filter.end(complete=failure is None))
 
     def _after_judging(self, failure: UpstreamFailure | None, step: Step) -> None:
         if isinstance(step.then, BadTurn):
@@ -481,7 +484,10 @@ class Delivery:
     def _end(self, failure: UpstreamFailure | None) -> None:
         assert self.filter
         self._ended = True
-        self._run(self.filter.ending, partial(self._after_ending, failure))
+        if self.filter.repairer:
+            self._run(self.filter.ending, partial(self._after_ending, failure))
+        else:
+            self._after_ending(failure, self.filter.ending())
 
     def _after_ending(self, failure: UpstreamFailure | None, ending: Ending) -> None:
         if ending.repairs:
@@ -495,9 +501,6 @@ class Delivery:
     # Repair works in slices, between which the other streams get a turn.
 
     def _run(self, work: Callable[[], _Result], then: Callable[[_Result], None]) -> None:
-        if not (self.filter and self.filter.repairer):
-            then(work())
-            return
         job, context = Job(work, has_room=False), self._context
         if job.advance(context.timing.repair_slice):
             then(job.result)
