@@ -18,4 +18,4 @@ def test_every_kind_has_an_anchor_and_every_link_leads_to_one():
     anchors = {f"#{name}" for name in re.findall(r' id="([^"]+)"', page)}
     assert {f"#{kind}" for kind in IncidentKind} <= anchors
     assert set(re.findall(r'href="(?!http)([^"]+)"', page)) <= anchors
-    assert "restart backend (docs/recovery.md)" in page
+    assert "way to restart it (docs/recovery.md)" in page
