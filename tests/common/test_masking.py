@@ -125,6 +125,7 @@ _VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(_VALUES)
 def test_masked_json_stays_valid(value):
     json.loads(mask(json.dumps(value)))

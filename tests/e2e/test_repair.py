@@ -135,6 +135,7 @@ def test_another_familys_markup_stays_beside_the_engines_own_call(product, engin
     assert (turn.content, turn.calls, len(engine.requests())) == (shown, [CALL], 1)
 
 
+@pytest.mark.slow
 @each_format
 def test_a_runaway_is_ended_at_the_engine(product, engine, ask):
     engine.script(LOOP, repeat=True)
@@ -180,6 +181,7 @@ def test_a_changed_body_says_so_and_a_request_can_opt_out(product):
     assert product.wait_metric("responses_total", before + 2, verdict="leak") == before + 2
 
 
+@pytest.mark.slow
 def test_a_turn_that_the_engine_stores_is_only_observed():
     tools = [{"type": "function", **WITH_TOOLS["tools"][0]["function"]}]
     request = {"input": "Hello", "tools": tools, "simulate": {"content": LEAK}}

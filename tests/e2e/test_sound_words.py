@@ -5,6 +5,8 @@ import pytest
 from support.clients import CHAT, FORMATS, WITH_TOOLS, block, dsml, http
 from support.product import Product
 
+pytestmark = pytest.mark.slow
+
 WORDS = "I will read the notes first."
 LEAK = block(dsml("read", path="a"))
 CALL = {"name": "read", "arguments": {"path": "a"}}

@@ -89,6 +89,7 @@ class Spiking(Watched):
         self.detector.judge(self.now)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Degraded, Spiking])
 @pytest.mark.parametrize(
     ("share", "traffic"),

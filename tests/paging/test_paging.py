@@ -53,6 +53,7 @@ def page(ledger, reason="No token comes.", kind=IncidentKind.WEDGE):
     return incident
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["webhook", "alertmanager", "pagerduty", "slack"])
 async def test_a_page_and_its_resolve_get_through_429_500_and_silence(tmp_path, monkeypatch, kind):
     waits = []

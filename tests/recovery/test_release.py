@@ -62,6 +62,7 @@ def start_waiting():
     return asyncio.create_task(killed.wait_until_released(port=False))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("used", "users"),
     [

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -10,6 +11,7 @@ from sglang_watchdog.wire.fingerprint import fingerprint
 from support.clients import CHAT, HELLO
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=30, deadline=None)
 @given(st.text('\\"{[:,a', min_size=1, max_size=9), st.integers(0, 5))
 def test_only_what_stands_outside_strings_makes_a_request_dense(unit, shift):

@@ -75,6 +75,7 @@ def test_ranks_that_step_together_are_wedged_together():
     assert wedges and not any(each.partial or "DP rank" in each.summary for each in wedges)
 
 
+@pytest.mark.slow
 @each(HANGS)
 def test_without_gpu_readings_no_hang_outlasts_the_engines_limit_for_a_step(case):
     seconds, engine = hang(ranks_of(case), card=None)
@@ -87,6 +88,7 @@ def test_a_healthy_engine_is_left_alone(case):
     assert hang(ranks_of(case), case["expect"]["healthy_for"])[0] is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "reason", "limit"),
     [
@@ -159,6 +161,7 @@ def test_what_cannot_be_told_waits_for_restart_after(ranks, attributes):
     assert 115 < seconds < 120 and not any(change.proven for change in engine.changes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "attributes",
     [
@@ -173,6 +176,7 @@ def test_a_step_on_gpus_that_cannot_be_read_pages_early_and_gets_the_engines_lim
     assert 300 <= seconds < 302 and 20 <= wedge.stalled_for < 21
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("said", "limit"), [(900, 900), (45.5, 45.5), (None, 300), ("soon", 300)])
 def test_the_limit_for_a_step_is_the_one_that_the_engine_reports(said, limit):
     seconds, _ = hang(LONG_STEP, card=None, arguments={"watchdog_timeout": said})
@@ -223,6 +227,7 @@ def test_gpus_that_differ_and_cannot_be_matched_to_their_ranks_are_no_evidence()
     assert 300 <= hang(ranks, gpu_pid_offset=5000)[0] < 302
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("power", "limit", "restarted_at"), [(340, 700, None), (250, 700, 300), (340, None, 300)]
 )
@@ -330,6 +335,7 @@ def test_a_log_line_about_compiling_buys_time_only_where_no_rank_is_seen():
     assert play() < 35 and play(stacks_readable=False) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "restarted"),
     [

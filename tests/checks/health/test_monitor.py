@@ -143,6 +143,7 @@ async def test_of_several_launches_in_a_row_only_the_last_is_probed(engine, moni
     assert engine.calls["/model_info"] == len(monitor.starts) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("launched", "state"), [(False, State.SUSPECT), (True, State.STARTING)])
 async def test_counters_prove_service_only_in_an_engine_that_was_there_first(
     engine, launched, state
@@ -197,6 +198,7 @@ async def test_a_late_answer_from_a_replaced_launch_changes_nothing(engine, path
         assert len(seen.evidence["ranks"]) == 1 and not monitor.starts
 
 
+@pytest.mark.slow
 async def test_late_stacks_of_a_replaced_launch_do_not_condemn_the_new_one(engine):
     engine.routes["/api/stacks"] = {"stacks": []}
     async with RecordingMonitor(
@@ -212,6 +214,7 @@ async def test_late_stacks_of_a_replaced_launch_do_not_condemn_the_new_one(engin
         assert monitor.described().evidence["processes"] == []
 
 
+@pytest.mark.slow
 async def test_evidence_that_is_being_collected_at_a_restart_is_the_old_engines(engine):
     engine.routes["/api/stacks"] = {"stacks": []}
     async with RecordingMonitor(

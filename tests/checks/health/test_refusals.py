@@ -42,6 +42,7 @@ def test_no_sequence_of_bad_probes_restarts_an_engine_that_is_seen_to_work(
     VirtualEngine().play(scenario)
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(steps=STEPS, queued=st.booleans(), client_waits=st.booleans())
 def test_no_sequence_of_bad_probes_restarts_an_engine_whose_counters_move(
@@ -232,6 +233,7 @@ def test_a_silent_stream_is_stuck_only_if_it_cannot_be_in_the_queue(waiting, res
     assert engine.monitor.assessment.reason == ("output_stuck" if restarted else "queue_full")
 
 
+@pytest.mark.slow
 def test_a_full_engine_without_counters_is_not_restarted_while_its_own_check_passes():
     async def scenario(engine):
         engine.card, engine.routes = None, {"/v1/loads": 404}

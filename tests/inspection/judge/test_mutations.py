@@ -34,6 +34,7 @@ def mutated(document, rng):
     return document
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("api", ApiFormat)
 @pytest.mark.parametrize("suffix", ["json", "sse"])
 def test_a_reply_of_the_wrong_shape_gets_a_verdict_or_a_reason_and_never_raises(api, suffix):

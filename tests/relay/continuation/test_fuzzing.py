@@ -74,6 +74,7 @@ class BrokenEngine:
         return with_a_misshapen_event(stream, self._rng) if part == self._part else stream
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("api", PATHS)
 @pytest.mark.parametrize("part", ["request", "first stream", "answers", "rest"])
 async def test_a_misshapen_part_ends_the_stream_and_is_no_fault_of_the_relay(api, part):
