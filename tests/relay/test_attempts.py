@@ -59,6 +59,14 @@ async def test_a_stream_that_lacks_only_its_last_chunk_is_whole(repair, kind):
         assert relay.metric("requests_total", route=route, outcome="ok") == 1
 
 
+@pytest.mark.parametrize("kind", ["text", "responses", "messages"])
+async def test_a_final_frame_whose_blank_line_was_lost_is_closed(kind):
+    stream, route = KINDS[kind](), "chat" if kind == "text" else kind
+    whole = b"".join([*stream.opening(), *stream.step(20_000, 1, 1), *stream.closing(1)])
+    async with Relay([STREAM_HEAD, chunk(whole[:-1]), None]) as relay:
+        assert (await relay.post(path=ApiFormat(route).path)).content.startswith(whole)
+
+
 async def test_a_request_that_kills_every_engine_is_sent_three_times():
     async with Relay([None], hold_requests=True) as relay:
         assert (await relay.post()).status_code == 502

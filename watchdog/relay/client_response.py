@@ -157,6 +157,11 @@ class ClientResponse:
             self.writer.send(self._preamble.rest() + self._unfinished)
         self.writer.end()
 
+    def close_final_frame(self) -> None:
+        """Clients drop an event that lacks its blank line, so add it if the engine's was lost."""
+        self._send_frames(bytes(self._unfinished))
+        self._end_frame()
+
     def fail(self, error: RelayError) -> None:
         """Report an error in the best form that the client can still read."""
         details, writer = (error.status, error.code, str(error)), self.writer

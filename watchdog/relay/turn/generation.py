@@ -460,7 +460,8 @@ class Generation(GatedExchange):
     def end_with(self, error: RelayError, outcome: RequestOutcome) -> None:
         self._delivery.flush()
         if self._delivery.filter and self.response.has_final_frame:
-            self.end(self._delivery.head)  # Only the last bytes of the HTTP framing were lost.
+            self.response.close_final_frame()  # Only the last bytes of the framing were lost.
+            self.end(self._delivery.head)
         else:
             super().end_with(error, outcome)
 
