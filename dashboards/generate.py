@@ -1,5 +1,6 @@
 """Writes the three Grafana dashboards: `python dashboards/generate.py [DIRECTORY]`."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -418,18 +419,32 @@ def quality() -> Dashboard:
     reads = "integrity_reads_total"
     probes = [
         graph(
-            "Wrong probe reads",
-            "Known-answer probes that were answered wrongly, by where their prefix came from. "
+            "Wrong reads",
+            "Probes and audits that were computed wrongly, by where their prefix came from. "
             "A confirmed fault opens a corruption incident.",
             {"{{source}}": "60 * " + rate(reads, of(outcome="wrong"), by="source")},
             "opm",
             stacked=True,
         ),
         graph(
-            "All probe reads",
+            "All reads",
             "A tier without reads is not checked. Reads that missed the cache, or are unbypassed, "
             "prove nothing about it.",
             {"{{source}}": "60 * " + rate(reads, by="source")},
+            "opm",
+            stacked=True,
+        ),
+        graph(
+            "Audits",
+            "Real turns that were scored again. Cache and decode are the engine's faults.",
+            {"{{outcome}}": "60 * " + rate("audits_total", by="outcome")},
+            "opm",
+            stacked=True,
+        ),
+        graph(
+            "Turns not audited",
+            "Turns that were picked for an audit and cannot have one, such as those with images.",
+            {"{{reason}}": "60 * " + rate("turns_not_audited_total", by="reason")},
             "opm",
             stacked=True,
         ),
@@ -437,7 +452,7 @@ def quality() -> Dashboard:
     rows = {
         "In the time range": in_range,
         "Verdicts": verdicts,
-        "Known-answer probes": probes,
+        "Probes and audits": probes,
         "Repair and coverage": repairs,
     }
     return board(
@@ -448,7 +463,10 @@ def quality() -> Dashboard:
 def main() -> None:
     directory = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parent
     for build in (fleet, engine, quality):
-        text = JSONEncoder(sort_keys=True, indent=2).encode(build())
+        document = json.loads(JSONEncoder().encode(build()))
+        for link in document["links"]:
+            del link["placement"]  # The SDK always sets it, and newer Grafana then hides the link.
+        text = json.dumps(document, sort_keys=True, indent=2)
         (directory / f"{build.__name__}.json").write_text(text + "\n")
 
 
