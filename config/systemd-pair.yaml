@@ -14,7 +14,8 @@ engines:
   - name: prefill
     role: prefill
     upstream: http://127.0.0.1:30010
-    # The router connects here, so that a relay can put back the cache salt that the router drops.
+    # The router connects here, so that a relay can put back what the router drops: a cache salt,
+    # and the token ids that continue a DeepSeek V4 turn with tools.
     listen: 127.0.0.1:30090
     log_unit: sglang@prefill.service
     restart:
@@ -22,6 +23,7 @@ engines:
   - name: decode
     role: decode
     upstream: http://127.0.0.1:30020
+    listen: 127.0.0.1:30091
     log_unit: sglang@decode.service
     restart:
       systemd: {unit: sglang@decode.service}

@@ -195,7 +195,7 @@ tests:
             exp_annotations:
               summary: router at gpu1:30081 gives many bad responses
               description: >-
-                Probes find wrong data on prefill.
+                Probes or audits find wrong data on prefill.
                 The status page at gpu1:30081 has the causes and examples.
               runbook_url: http://gpu1:30081/runbook#leak_spike
       - {eval_time: 10m, alertname: SGLangLeakSpike}
@@ -399,6 +399,28 @@ tests:
               summary: Over 10% of the responses of blind at gpu1:30081 are not inspected
               description: 300 passed unseen in 10 minutes, so a spike could be missed.
               runbook_url: http://gpu1:30081/runbook#not_inspected
+
+  - name: reads that only miss the cache fire, and a few misses among hits do not
+    interval: 1m
+    input_series:
+      - series: sglang_watchdog_integrity_reads_total{instance="gpu1:30081", engine="blind", source="missed", outcome="sound"}
+        values: 0+3x30
+      - series: sglang_watchdog_integrity_reads_total{instance="gpu1:30081", engine="blind", source="device", outcome="sound"}
+        values: 0x30
+      - series: sglang_watchdog_integrity_reads_total{instance="gpu1:30081", engine="main", source="missed", outcome="sound"}
+        values: 0+1x30
+      - series: sglang_watchdog_integrity_reads_total{instance="gpu1:30081", engine="main", source="host", outcome="sound"}
+        values: 0+1x30
+    alert_rule_test:
+      - {eval_time: 5m, alertname: SGLangCacheNotChecked}
+      - eval_time: 25m
+        alertname: SGLangCacheNotChecked
+        exp_alerts:
+          - exp_labels: {instance: "gpu1:30081", engine: blind, severity: warning}
+            exp_annotations:
+              summary: No probe or audit reads the cache of blind at gpu1:30081
+              description: They all miss it, so a corrupt cache would go unseen.
+              runbook_url: http://gpu1:30081/runbook#cache_not_checked
 
   - name: refused canaries fire when they last, and a refused key does not fire twice
     interval: 30s

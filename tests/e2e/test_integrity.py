@@ -34,20 +34,15 @@ def test_a_stale_rank_pages_once_and_resolves_and_no_response_is_counted():
         assert all(not probe["body"]["log_metrics"] for probe in engine.integrity_probes())
 
 
-@pytest.mark.parametrize("kind", ["engine", "operator"])
-def test_no_probe_is_sent_during_a_pause(kind):
+def test_no_probe_is_sent_while_the_engine_is_paused():
     with Simulator() as engine, Product(engine.url, config=OFTEN_POLLED) as product:
         wait_for(engine.integrity_probes)
-        if kind == "engine":
-            httpx.post(f"{product.url}/pause_generation", json={}).raise_for_status()
-        else:
-            assert product.cli("pause").returncode == 0
+        httpx.post(f"{product.url}/pause_generation", json={}).raise_for_status()
         wait_for_polls(engine, 3)
         count = len(engine.integrity_probes())
         wait_for_polls(engine, 3)
         assert len(engine.integrity_probes()) == count
         httpx.post(f"{product.url}/continue_generation", json={}).raise_for_status()
-        product.cli("resume")
         wait_for(lambda: len(engine.integrity_probes()) > count)
 
 

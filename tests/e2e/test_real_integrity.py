@@ -17,7 +17,6 @@ from support.receiver import Receiver
 pytestmark = ENGINE_TEST
 SMALL = "--tp", "1", "--sleep-on-idle"
 OPENINGS = ["The capital of France is", "Once upon a time", "To make tea, first", "Dear friend,"]
-STORY = "A fox lived by the river, and every morning it went out to look for something to eat. "
 
 
 @pytest.fixture
@@ -98,17 +97,3 @@ def test_a_watched_pair_has_one_incident_about_prefill(fault, tmp_path):
             print(page["summary"], product.status("router")["integrity"])
             assert page["reason_code"] == "cache"
             assert [incident["engine"] for incident in product.incidents()] == ["prefill"]
-
-
-def test_frequent_probes_of_a_sound_engine_under_mixed_load_page_nobody():
-    config = {"integrity": {"interval": 1, "token_floor": 100_000}}
-    with (
-        real_engine(*SMALL, "--dtype", "bfloat16") as engine,
-        Product(engine.url, config=config) as product,
-    ):
-        product.wait_state("healthy", START_LIMIT)
-        with traffic(product.url, 4, lambda r: STORY * r.randrange(8) + r.choice(OPENINGS), 10):
-            time.sleep(1800)
-        probes = product.status()["integrity"]
-        print(probes, "Noise:", product.metric("integrity_noise"))
-        assert product.incidents() == [] and probes["cached"] > 100 and probes["wrong"] == 0

@@ -96,7 +96,10 @@ def test_a_lost_turn_is_retried_with_a_fresh_salt(product, engine, ask, stream, 
     engine.script(first, GOOD | {"content": "Reading."})
     turn = ask(product.url, WITH_TOOLS, stream)
     assert (turn.content, turn.calls, turn.finish) == ("Reading.", [CALL], "tool_calls")
-    assert ["cache_salt" in request["body"] for request in engine.requests()] == [False, True]
+    before, fresh = (request["body"].get("cache_salt") for request in engine.requests())
+    assert fresh not in (None, before)
+    ask(product.url, WITH_TOOLS, stream)
+    assert engine.requests()[-1]["body"]["cache_salt"] == fresh, "the conversation keeps it"
 
 
 @each_format

@@ -28,7 +28,7 @@ class Replicas:
         self.replicas, self.keeps_salt, self.hit, self.miss = replicas, keeps_salt, hit, miss
         self.turns, self.warm = count(), set()
 
-    async def send(self, upstream, path, request, *, salted=False):
+    async def send(self, upstream, path, request, *, salted=False, audited=False):
         replica, cached = next(self.turns) % self.replicas, False
         if not (salted and self.keeps_salt):
             cached = replica in self.warm

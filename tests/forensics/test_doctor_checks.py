@@ -28,8 +28,13 @@ def test_the_recommended_parser_is_a_current_name(architecture, path, parser, le
 
 def test_the_kv_canary_is_named_only_if_the_release_has_it():
     assert finding("kv_canary") is None
-    assert "--kv-canary log" in finding("kv_canary", kv_canary="none").fix
+    llama, mla = ({"architectures": [f"{name}ForCausalLM"]} for name in ("Llama", "DeepseekV3"))
+    tiered = llama | {"enable_hierarchical_cache": True}
+    assert "--kv-canary log" in finding("kv_canary", kv_canary="none", **llama).fix
     assert finding("kv_canary", kv_canary="log").level == "ok"
+    assert finding("kv_canary", kv_canary="log", **tiered).level == "warning"
+    for cannot_take_it in mla, tiered, {}:
+        assert finding("kv_canary", kv_canary="none", **cannot_take_it) is None
 
 
 @pytest.mark.parametrize(

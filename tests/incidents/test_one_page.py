@@ -37,7 +37,9 @@ NO_PATTERN = {"causes": [], "overall": {"bad": 10}, "more_needed": 60}
 
 
 class Probes:
-    corruption = unavailable = None
+    corruption = unavailable = not_audited = None
+    reads_anything = True
+    audits = SimpleNamespace(of_bad_responses=lambda since: [], last_skip="")
 
     def tally(self, since):
         return ReadCounts(cached=30, uncached=10)

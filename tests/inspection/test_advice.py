@@ -28,7 +28,7 @@ def test_a_parser_that_is_set_is_not_blamed_while_most_responses_are_clean(cause
         ("unparsed_call", Known((), 0.83, 40), "The parser works: 40 other"),
         ("unparsed_call", Known(SET, 0.83, 40, CACHE), CACHE),
         ("unparsed_call", Known((*SET, PREFILL), 0.83, 40), "The parser works"),
-        ("mojibake", Known(SET, 0.83, 40, CACHE, corrupt=True), "probes have found"),
+        ("mojibake", Known(SET, 0.83, 40, CACHE, corrupt=True), "audits have found"),
         ("no_tools", Known(SET, 0.83, 40, CACHE, corrupt=True), "sends its tools"),
     ],
 )

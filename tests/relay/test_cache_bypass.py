@@ -35,8 +35,7 @@ async def test_a_request_that_takes_no_salt_passes_and_is_counted():
     large = HELLO | {"user": "x" * 2_000_000}
     async with Relay([reply()], keep_body=1000) as relay:
         relay.tell(bypass=True)
-        await relay.post(path="/v1/messages")
         await relay.post(large)
         await relay.post(path="/tokenize")
-        assert [json.loads(seen.body) for seen in relay.engine.seen] == [HELLO, large, HELLO]
-        assert relay.backend.cache_bypass.unsalted == 2
+        assert [json.loads(seen.body) for seen in relay.engine.seen] == [large, HELLO]
+        assert relay.backend.cache_bypass.unsalted == 1

@@ -44,7 +44,8 @@ def test_a_name_that_has_gone_is_in_no_answer_and_gets_empty_ones():
 @pytest.mark.parametrize(
     ("role", "has_relay", "router_has_relay", "entrances"),
     [
-        (Role.DECODE, True, True, ("e",)),
+        (Role.DECODE, True, True, ("router",)),
+        (Role.DECODE, True, False, ("e",)),
         (Role.DECODE, False, True, ("router",)),
         (Role.DECODE, False, False, ()),
         (Role.PREFILL, True, True, ("router",)),

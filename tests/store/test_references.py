@@ -78,7 +78,7 @@ def test_a_store_of_the_first_schema_reads_the_same_before_and_after_its_migrati
     before = contents(old_store)
     assert all(before) and version_of(old_store) == 1
     database.open_for_writing(old_store).close()
-    assert contents(old_store) == before and version_of(old_store) == 2
+    assert contents(old_store) == before and version_of(old_store) == len(database.MIGRATIONS)
 
 
 def test_commands_leave_the_schema_to_the_watchdog_that_may_be_using_it(old_store):

@@ -4,15 +4,20 @@ import pytest
 
 from sglang_watchdog.wire.cache_salt import (
     MAX_PARSED,
-    bypassing,
+    new_salt,
     outgoing,
     own_salt,
+    under_salt,
     with_fresh_salt,
 )
 from sglang_watchdog.wire.routes import ApiFormat
 
 SALT = b"watchdog-" + b"0f" * 16
 PLAIN = b'{"model": "m", "temperature": 0.10, "stop": null}'
+
+
+def bypassing(body, api):
+    return under_salt(body, api, new_salt())
 
 
 def test_a_fresh_salt_is_new_each_time_and_goes_into_the_header_too():

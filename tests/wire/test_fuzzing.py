@@ -59,7 +59,10 @@ def without_salts(body):
 def test_a_salt_changes_nothing_else_in_a_request_however_broken(own):
     rng, header = Random(0), cache_salt.new_salt().encode()
     for body in broken_versions(WITH_TOOLS | own, rng):
-        results = [cache_salt.bypassing(body, api) for api in (ApiFormat.CHAT, ApiFormat.GENERATE)]
+        results = [
+            cache_salt.under_salt(body, api, cache_salt.new_salt())
+            for api in (ApiFormat.CHAT, ApiFormat.GENERATE)
+        ]
         results += [cache_salt.outgoing(body, each).body for each in (header, damaged(header, rng))]
         for salted in filter(None, results):
             assert without_salts(salted) == without_salts(body)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..engine.client import EngineClient, Identity
+from ..engine.layout import dp_size
 from ..engine.roles import Role
 from ..engine.topology import Topology
 from .cache.target import Target, cache_layout
@@ -20,7 +21,7 @@ class ProbedServer:
     arguments: Mapping[str, Any] | None = None
     """None until it has served."""
     held: bool = False
-    """An operator or recovery has paused or drained it, or keeps requests from it."""
+    """An operator or recovery has drained it, or keeps requests from it."""
     probed: bool = False
     """It gets probes of its own."""
     violation_at: float = -math.inf
@@ -38,8 +39,8 @@ def target_of(own: ProbedServer, behind: Sequence[ProbedServer], *, enabled: boo
         ruled_out = "Probes are off (integrity.enabled, or else health.canary and delete_pod)."
     elif behind and not paired and all(server.probed for server in behind):
         ruled_out = "The engines behind this router are probed one by one."
-    layout, ranks = cache_layout(arguments), own.window.dp_ranks
-    size = arguments.get("dp_size")
+    layout = cache_layout(arguments, (prefills[0] if prefills else own).identity)
+    ranks = own.window.dp_ranks
     return Target(
         enabled=enabled,
         ruled_out=ruled_out,
@@ -47,10 +48,11 @@ def target_of(own: ProbedServer, behind: Sequence[ProbedServer], *, enabled: boo
         out=any(server.window.out for server in every),
         healthy=all(server.window.healthy for server in every),
         launch=(layout, ranks, *(server.window.weights for server in every)),
+        weights=[server.window.weights for server in every],
         identity=own.identity,
         layout=layout,
         dp_ranks=ranks if len(ranks) > 1 and own.role is not Role.ROUTER else (None,),
-        dp_size=size if type(size) is int and own.role is not Role.ROUTER else None,
+        dp_size=None if own.role is Role.ROUTER else dp_size(arguments),
         paired=paired and own.role is Role.ROUTER,
         prefill_is_probed=len(prefills) == 1 and prefills[0].probed,
         violation_at=own.violation_at,

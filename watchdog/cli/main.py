@@ -9,6 +9,7 @@ import typer
 
 from ..common.errors import UserError
 from .commands import checks, controls, serve, store
+from .commands.audit import affected, audit
 from .commands.bisect import WithEngineCommand, bisect
 from .commands.inspect import inspect
 from .commands.replay import replay
@@ -51,11 +52,11 @@ def build() -> typer.Typer:
     app.command(rich_help_panel="Check the set-up")(checks.doctor)
     app.command("test-page", rich_help_panel="Check the set-up")(checks.send_test_page)
     stored = (store.incidents, store.captures, store.report, store.mark, store.purge)
-    for command in (store.compare, *stored, replay):
+    for command in (store.compare, audit, affected, *stored, replay):
         app.command(rich_help_panel="Find the cause")(command)
     app.command(cls=WithEngineCommand, rich_help_panel="Find the cause")(bisect)
     steering = (controls.status, controls.pause, controls.resume, controls.restart, controls.drain)
-    for control in (*steering, upgrade):
+    for control in (*steering, controls.remedy, upgrade):
         app.command(rich_help_panel="Steer a running watchdog")(control)
     return app
 

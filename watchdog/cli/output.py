@@ -18,7 +18,17 @@ COLOURS = {
     "green": ("healthy", "clean", "ok", "resolved", "better"),
     "blue": ("busy", "starting", "advice"),
     "yellow": ("suspect", "warning", "leak", "swallowed", "broken_call", "troubled"),
-    "red": ("wedged", "down", "degenerate", "error", "open", "worse", "out", "unreachable"),
+    "red": (
+        "corrupt",
+        "wedged",
+        "down",
+        "degenerate",
+        "error",
+        "open",
+        "worse",
+        "out",
+        "unreachable",
+    ),
 }
 
 

@@ -26,6 +26,7 @@ def announce(plan: ReplayPlan, workload: Workload, *, mass_cancel: bool) -> None
     )
     if varied := varied_in(plan.conditions):
         text += f" It varies {nouns(varied, 'and')}."
+    text += " Each answer that looks clean is audited, which computes its prompt once more."
     if mass_cancel:
         text += f" Then {plan.peak} streams are dropped at once, which can wedge an engine."
     typer.echo(text, err=True)
@@ -72,6 +73,8 @@ def show(result: SweepResult) -> None:
         share = f"{failed.total():,} of {result.requests:,}"
         say(f"Warning: {share} requests failed, most often with: {common}.")
     say(conclusion.sentence)
+    if result.audits:
+        say(result.audits)
     if conclusion.cleared:
         cleared = nouns(conclusion.cleared, "or")
         say(f"No {CLEARED_RATIO}-fold difference comes from {cleared}.")

@@ -8,6 +8,8 @@ from typing import Any
 from ..common.durations import describe_duration
 from .output import say, word
 
+_NO_READS = "no probe has been read yet."
+
 
 @dataclass(frozen=True, slots=True)
 class StatusReply:
@@ -29,6 +31,15 @@ def serves(status: dict[str, Any]) -> bool:
     return all(engine["ready"] or engine["covered"] for engine in status["engines"])
 
 
+def is_usable(status: dict[str, Any]) -> bool:
+    """Whether it serves, and is not known to give wrong answers."""
+    return serves(status) and not any(map(_corruption, status["engines"]))
+
+
+def _corruption(engine: dict[str, Any]) -> str | None:
+    return engine["integrity"]["corruption"] if engine["integrity"] else None
+
+
 def urgency(answer: StatusReply) -> Urgency:
     status = answer.status
     if status is None:
@@ -45,7 +56,7 @@ def urgency(answer: StatusReply) -> Urgency:
 
 
 def _is_well(engine: dict[str, Any]) -> bool:
-    has_fault = engine["degradation"] or engine["quality"]["spiking"]
+    has_fault = engine["degradation"] or engine["quality"]["spiking"] or _corruption(engine)
     return bool(engine["ready"]) and engine["state"] != "suspect" and not has_fault
 
 
@@ -67,7 +78,7 @@ def show_fleet(fleet: Sequence[StatusReply]) -> None:
 
 def show_status(status: dict[str, Any], lister: str = "`sglang-watchdog incidents`") -> None:
     """`lister` is where the incidents can be seen. The command reads only this host's."""
-    for engine in status["engines"]:
+    for engine in sorted(status["engines"], key=lambda engine: not _corruption(engine)):
         _show_engine(engine)
     for receiver in status["receivers"]:
         if receiver["problem"]:
@@ -84,7 +95,14 @@ def _show_state(engine: dict[str, Any]) -> None:
 
 def _show_engine(engine: dict[str, Any]) -> None:
     relay, quality, recovery = engine["relay"], engine["quality"], engine["recovery"]
-    _show_state(engine)
+    if corruption := _corruption(engine):
+        say(
+            f"{engine['name']}: ",
+            word("corrupt"),
+            f". Clients may be getting wrong answers. {corruption}",
+        )
+    if engine["state"] != "healthy" or not corruption:
+        _show_state(engine)
     if degradation := engine["degradation"]:
         say(f"  Degraded: {degradation['summary']}")
     for rank in engine["ranks"] if len(engine["ranks"]) > 1 else ():
@@ -97,12 +115,14 @@ def _show_engine(engine: dict[str, Any]) -> None:
     if fallback := relay["fallback"]:
         usable = f"It is usable, and has {fallback['in_flight']} of this engine's requests."
         say(f"  Fallback: {fallback['url']}. {fallback['problem'] or usable}")
-    if integrity := engine["integrity"]:
+    if (integrity := engine["integrity"]) and not corruption:
         say(f"  Integrity: {_integrity(integrity)}")
     for remedy in recovery["remedies"]:
         say(f"  Remedy: {remedy['summary']}")
     # A remedy that holds has just been shown.
-    decision = "" if recovery["decision_code"] == "remedy_holds" else f" {recovery['decision']}"
+    code = recovery["decision_code"]
+    is_silent = code == "remedy_holds" or (corruption and code == "nothing_wrong")
+    decision = "" if is_silent else f" {recovery['decision']}"
     restarter = recovery["restarter"]
     how = f"by {restarter.replace('_', ' ')}" if restarter else "none configured"
     say(f"  Restart: {how}; {recovery['restarts_in_window']} lately.{decision}")
@@ -120,15 +140,21 @@ def _show_engine(engine: dict[str, Any]) -> None:
 
 
 def _integrity(found: dict[str, Any]) -> str:
-    if found["corruption"]:
-        return f"corrupt. {found['corruption']}"
-    if found["unavailable"]:
-        return f"not probed. {found['unavailable']}"
-    if not found["cached"] + found["uncached"] + found["inconclusive"]:
-        return "no probe has been read yet."
+    parts = [f"not probed. {found['unavailable']}"] if found["unavailable"] else []
+    if warning := found.get("warning"):
+        parts.append(f"not checked. {warning}")
+    if found["cached"] + found["uncached"] + found["inconclusive"]:
+        parts.append(_reads(found))
+    if (why := found.get("audits_unavailable")) and not found["unavailable"]:
+        return " ".join([*(parts or [_NO_READS]), f"Real turns are not audited. {why}"])
+    return " ".join(parts or [_NO_READS])
+
+
+def _reads(found: dict[str, Any]) -> str:
+    audits = f"; {found['audits']} were audits of real turns" if found.get("audits") else ""
     inconclusive = f"; {found['inconclusive']} proved nothing" if found["inconclusive"] else ""
     return (
         f"{found['cached_wrong']} wrong of {found['cached']} cached reads and "
         f"{found['uncached_wrong']} of {found['uncached']} uncached in "
-        f"{describe_duration(found['window'])}{inconclusive}."
+        f"{describe_duration(found['window'])}{audits}{inconclusive}."
     )

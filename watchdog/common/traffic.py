@@ -117,3 +117,7 @@ class RequestMeta(Struct, frozen=True, gc=False):
     """Of the response that the client got, and of the engine's that was judged."""
     abridged: bool = False
     """Most of the prompt is missing from the request that was judged."""
+    salt: bytes | None = None
+    """The watchdog's own, if the request was sent under one."""
+    continued: bool = False
+    """The response was begun by an engine that was then lost."""

@@ -83,6 +83,14 @@ class Layout:
         return self.dp_attention or numbers_run_on or is_vllm
 
 
+def dp_size(arguments: Mapping[str, Any]) -> int | None:
+    """How many DP ranks there are. Under DP attention, SGLang moves the number to another name."""
+    replicas, groups = arguments.get("dp_size"), arguments.get("attn_dp_size")
+    if type(replicas) is not int:
+        return None
+    return replicas * groups if type(groups) is int else replicas
+
+
 def ranks_among(titles: Collection[str]) -> list[str]:
     """The processes that run the model. Where vLLM has workers, its engine core is not one."""
     ranks = [title for title in titles if _RANK.match(title)]

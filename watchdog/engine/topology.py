@@ -70,13 +70,20 @@ class Topology:
     def entrances(self, name: str) -> Names:
         """The engines whose relays read this one's responses, and so apply its cap or its bypass.
 
-        That is its own relay, unless it has none or is a prefill server, which gives no answers.
+        That is its own relay, unless it has none, or is half of a pair whose router has one.
         """
         own = self.engines.get(name, Placement())
         itself = (name,) if own.has_relay else ()
-        if itself and own.role is not Role.PREFILL:
+        if itself and not own.role.is_disaggregated:
             return itself
         return tuple(r for r in self.routers_of(name) if self.engines[r].has_relay) or itself
+
+    def reads_responses(self, name: str) -> bool:
+        """A prefill server gives no answers, and a pair's are not judged twice."""
+        role = self.engines.get(name, Placement()).role
+        return role is not Role.PREFILL and (
+            role is not Role.DECODE or name in self.entrances(name)
+        )
 
     def entering_at(self, name: str) -> Names:
         """The engines that have this one among their entrances."""

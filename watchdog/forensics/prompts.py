@@ -1,12 +1,15 @@
 """Gets a capture's request: from its file, or else from the running watchdog's memory."""
 
 import asyncio
+import json
+from contextlib import suppress
 
 from msgspec.structs import replace
 
 from ..common.errors import UserError
 from ..store.reader import Store
 from ..store.records import Capture, Incident
+from .trials.workload import Workload, repeated_request
 
 _TIME_LIMIT = 60.0
 _KEEP = (
@@ -28,11 +31,19 @@ def with_request(store: Store, incident: Incident | None, capture: Capture) -> C
             return each
         if each.held and ask:
             try:
-                if (request := _ask_watchdog(store, each.id)) is not None:
+                if (request := _ask_watchdog(store, f"captures/{each.id}")) is not None:
                     return replace(each, request=request)
             except PromptGone as error:
                 gone, ask = str(error), False
     raise PromptGone(f"the prompt of {capture.id} is gone: {gone or _why(capture)}")
+
+
+def wrong_turn(store: Store, incident: Incident) -> Workload | None:
+    """A request of a corruption whose answer an audit showed to be wrong, if one is in memory."""
+    with suppress(PromptGone, ValueError, LookupError):
+        found = json.loads(_ask_watchdog(store, f"incidents/{incident.id}") or "")
+        return repeated_request(incident.id, found["path"], json.dumps(found["request"]))
+    return None
 
 
 def _why(capture: Capture) -> str:
@@ -46,12 +57,12 @@ def _why(capture: Capture) -> str:
     return "its request was too large to keep. Use another capture"
 
 
-def _ask_watchdog(store: Store, capture_id: str) -> str | None:
+def _ask_watchdog(store: Store, subject: str) -> str | None:
     from ..common.http import ConnectionFailure, HttpError, request
 
     if (holder := store.holder()) is None:
         return None
-    url = f"{holder.url}/api/captures/{capture_id}/request"
+    url = f"{holder.url}/api/{subject}/request"
     try:
         reply = asyncio.run(request("GET", url, timeout=_TIME_LIMIT, token=holder.key))
     except HttpError as error:

@@ -36,9 +36,20 @@ def client_name(judgement: Judgement, meta: RequestMeta, header: str | None) -> 
 
 
 def row_of(
-    engine: str, judgement: Judgement, meta: RequestMeta, at: float, client: int | None
+    engine: str,
+    judgement: Judgement,
+    meta: RequestMeta,
+    at: float,
+    client: int | None,
+    secrets: Collection[str] = (),
 ) -> ResponseRow:
     request, usage = judgement.request, judgement.usage
+    opening = next(filter(None, meta.openings), None)
+    response_id = next(iter(response_ids(opening)), None) if opening else None
+    request_id = meta.headers.get(b"x-request-id") or (
+        opening.headers.get(b"x-request-id") if opening else None
+    )
+    trace = meta.headers.get(b"traceparent")
     return ResponseRow(
         at,
         engine,
@@ -55,6 +66,11 @@ def row_of(
         request.dp_rank if meta.dp_rank is None else meta.dp_rank,
         request.conversation,
         client=client,
+        response_id=references.for_row(response_id, secrets),
+        request_id=references.for_row(request_id.decode("latin-1").strip(), secrets)
+        if request_id
+        else None,
+        trace_id=references.trace_id(trace.decode("latin-1")) if trace else None,
     )
 
 

@@ -1,5 +1,6 @@
-"""The condition of an engine whose known-answer probes get wrong data."""
+"""The condition of an engine whose probes or audits get wrong data."""
 
+import math
 import time
 
 from msgspec import Struct
@@ -27,6 +28,10 @@ class CorruptionFigures(Struct, frozen=True, omit_defaults=True):
     tiers: str = ""
     """Joined by commas, like the ranks."""
     wrong_dp_ranks: str = ""
+    least_prompt_tokens: int = 0
+    """Set if only real turns went wrong."""
+    unseen_seconds: int | None = None
+    """For how long before its first wrong read the fault may have gone on."""
 
 
 class CorruptionSource:
@@ -53,7 +58,7 @@ class CorruptionSource:
         return self._condition
 
     def resume(self, earlier: EngineCondition[CorruptionFigures]) -> None:
-        figures = earlier.figures
+        figures, unseen = earlier.figures, earlier.figures.unseen_seconds
         self._seen = Corruption(
             Fault(earlier.code),
             earlier.reason,
@@ -61,18 +66,20 @@ class CorruptionSource:
             tiers=tuple(tier for tier in TIERS if tier in figures.tiers.split(",")),
             dp_ranks=tuple(int(rank) for rank in figures.wrong_dp_ranks.split(",") if rank),
             share=USUAL_SHARE if figures.least_wrong_share is None else figures.least_wrong_share,
+            least_tokens=figures.least_prompt_tokens,
+            exposed_since=earlier.began_at - (math.inf if unseen is None else unseen),
         )
         self._condition = self._describe(self._seen)
         self._probes.resume(self._seen)
 
     def resolution(self) -> str:
-        if why := self._probes.unavailable:
+        if (why := self._probes.unavailable) and not self._probes.reads_anything:
             return f"Engine {self.engine} is no longer probed, so the fault may remain. {why}"
         reads = self._probes.tally(self._correct_since)
         if not reads.cached + reads.uncached:
             return f"Engine {self.engine} no longer shows the fault, but no probe confirms it yet."
         return (
-            f"Engine {self.engine} answers probes rightly again: the last {reads.cached} cached "
+            f"Engine {self.engine} computes rightly again: the last {reads.cached} cached "
             f"and {reads.uncached} uncached reads were correct."
         )
 
@@ -80,7 +87,7 @@ class CorruptionSource:
         return self._joining.spike_for(self.engine)
 
     def _describe(self, found: Corruption) -> EngineCondition[CorruptionFigures]:
-        reads = found.tally
+        reads, unseen = found.tally, found.began_at - found.exposed_since
         return EngineCondition(
             code=found.fault.value,
             headline=f"Engine {self.engine} {_HEADLINES[found.fault]}",
@@ -93,6 +100,8 @@ class CorruptionSource:
                 None if found.fault is Fault.KV_CANARY else round(found.share, 4),
                 ",".join(found.tiers),
                 ",".join(map(str, found.dp_ranks[:64])),
+                found.least_tokens,
+                math.ceil(max(unseen, 0)) if math.isfinite(unseen) else None,
             ),
             began_at=found.began_at,
             update_key=_place(found),

@@ -47,6 +47,8 @@ class Ledger:
     ) -> None:
         self.pager = Pager(settings, writer, Families(registry), self._note_delivery)
         self.state_dir = state_dir
+        self.admin = ""
+        """Where this machine reaches the admin listener."""
         self._writer = writer
         self._mask = mask
         self._recent: dict[str, Incident] = {}
@@ -316,4 +318,6 @@ class Ledger:
             self.note(incident, "page", text)
 
     def _page(self, incident: Incident) -> Page:
-        return page_for(incident, self.sharing(incident), self.pager.settings, self.state_dir)
+        return page_for(
+            incident, self.sharing(incident), self.pager.settings, self.state_dir, self.admin
+        )

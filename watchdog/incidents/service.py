@@ -31,7 +31,7 @@ from ..store import clients, database
 from ..store.epochs import LaunchRecord
 from ..store.reader import Store
 from ..store.recorder import Recorder
-from ..store.records import Incident
+from ..store.records import Incident, ResponseRow
 from ..store.settings import CaptureSettings
 from ..store.writer import StoreWriter
 from ..wire.cache_use import CacheReporting, CacheUse
@@ -214,13 +214,14 @@ class IncidentService:
         request: bytes,
         meta: RequestMeta,
         load: Callable[[], dict[str, Any]],
-    ) -> CacheUse | None:
-        """Returns whether the response used the cache, or None if it does not count."""
+    ) -> tuple[ResponseRow, CacheUse] | None:
+        """Returns its row and whether it used the cache, or None if it does not count."""
         if judgement.verdict is None or meta.replayed:
             return None
         name = client_name(judgement, meta, self._options.captures.client_header)
         client = clients.client_hash(self._client_key, name)
-        row = row_of(engine, judgement, meta, time.time(), client)
+        secrets = self.secrets_with(meta.client_key)
+        row = row_of(engine, judgement, meta, time.time(), client, secrets)
         has_flag = all(flags.get("enable_cache_report") for flags in self._flags_serving(engine))
         use = self._cache_reporting[engine].read(meta.api, judgement.usage, has_flag=has_flag)
         if use is not CacheUse.HIT:
@@ -228,14 +229,20 @@ class IncidentService:
         self._responses[engine].add(judgement, row.dp_rank)
         self._recorder.add_row(row)
         if row.cause:
-            own_key = meta.client_key.decode("latin-1").strip().rpartition(" ")[2]
-            secrets, keep_text = (*self._options.secrets, own_key), self._options.captures.keep_text
+            keep_text = self._options.captures.keep_text
             make = partial(
                 capture_of, row, judgement, request, meta, load(), secrets, keep_text=keep_text
             )
             held = sum(len(piece) for each in meta.openings if each for piece in each.pieces)
             self._recorder.add_capture(len(request) + held, make, request, secrets)
-        return use
+        return row, use
+
+    def secrets_with(self, client_key: bytes) -> tuple[str, ...]:
+        """What is masked in a client's text. `client_key` is the value of its header."""
+        return (*self._options.secrets, client_key.decode("latin-1").strip().rpartition(" ")[2])
+
+    def on_audit(self, engine: str, at: float, outcome: str) -> None:
+        self._recorder.add_audit(engine, at, outcome)
 
     def on_culprit(self, engine: str, culprit: Culprit) -> None:
         request_id = one_line(self._mask(culprit.request.request_id), _MAX_REQUEST_ID)
@@ -259,6 +266,10 @@ class IncidentService:
             self.ledger.note(incident, "evidence", "Saved the evidence.")
             await self._writer.flush(5.0)
 
+    async def store_rows(self) -> None:
+        """For a reader that must see the latest responses."""
+        await asyncio.shield(self._recorder.flush())
+
     def spiking(self, engine: str) -> bool:
         return self._spikes[engine].detector.firing
 
@@ -274,7 +285,7 @@ class IncidentService:
 
     async def _split(self, engine: str, since: float) -> Mapping[str, Any]:
         async with self._one_split:  # Spikes on many engines must not take all the threads.
-            await asyncio.shield(self._recorder.flush())
+            await self.store_rows()
             return await asyncio.to_thread(self._splitter, engine, since)
 
     def _flags_serving(self, engine: str) -> tuple[Mapping[str, Any], ...]:

@@ -9,12 +9,14 @@ from typing import Any
 import structlog
 from msgspec import Struct, structs
 
+from ..checks.cache.audit import NEXT_STEPS, AuditOutcome, sum_up
 from ..checks.cache.prober import Prober
 from ..checks.rates.spikes import Spike, SpikeDetector, TrafficKind
 from ..common.durations import describe_duration
 from ..common.errors import Unavailable
 from ..common.logs import describe_fault
 from ..common.rate import Rate
+from ..engine.layout import dp_size
 from ..inspection.advice import Known, advice_for
 from ..inspection.verdicts import Cause
 from ..store.records import Incident, IncidentKind
@@ -40,6 +42,8 @@ class SpikeFigures(Struct, frozen=True, omit_defaults=True):
     with_tools: bool | None = None
     bad_dp_rank: int | None = None
     worse_by: str = ""
+    audit: str = ""
+    """What the audits of its responses have shown, as an `AuditOutcome`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +66,8 @@ class _OpenSpike:
     probes: str = ""
     """A sentence on what the probes showed."""
     probes_answered: bool = False
+    audited: tuple[AuditOutcome, str] | None = None
+    """What the audits of its own responses show, and a sentence on them."""
     tasks: list[asyncio.Task[None]] = field(default_factory=list)
 
 
@@ -87,7 +93,7 @@ class SpikeSource:
             return None
         found = spike.condition
         key = spike.corrupt, spike.probes_answered, bool(found.diagnosis), found.figures.worse_by
-        return replace(found, update_key=key)
+        return replace(found, update_key=(key, found.figures.audit))
 
     def resume(self, earlier: EngineCondition[SpikeFigures]) -> None:
         """What is left of the diagnosis waits for a new bad response."""
@@ -122,6 +128,8 @@ class SpikeSource:
             detector.uncured = where._replace(dp_rank=None)
         if detector.spike:
             self._follow_cause(detector.spike, where)
+        if self._open:
+            self._follow_audits(self._open)
         if self._open and (incident := self._ledger.open_incident(self.engine, self.kind)):
             self._look_into(self._open, incident, group)
 
@@ -144,6 +152,14 @@ class SpikeSource:
             self._open = _OpenSpike(found, self.detector.bad_so_far, self._is_corrupt())
         figures = structs.replace(figures, worse_by=self._open.condition.figures.worse_by)
         self._restate(self._open, code=cause, reason=reason, figures=figures)
+
+    def _follow_audits(self, spike: _OpenSpike) -> None:
+        probes = (self._sources.probes[name] for name in self._joining.serving(self.engine))
+        since = spike.condition.began_at
+        outcomes = [found for each in probes for found in each.audits.of_bad_responses(since)]
+        if outcomes and (audited := sum_up(outcomes)) != spike.audited:
+            spike.audited = audited
+            self._restate(spike)
 
     def _look_into(self, spike: _OpenSpike, incident: Incident, group: asyncio.TaskGroup) -> None:
         if not spike.corrupt and self._is_corrupt():
@@ -180,7 +196,7 @@ class SpikeSource:
 
     async def _probe(self, spike: _OpenSpike, incident: Incident) -> None:
         probes = {name: self._sources.probes[name] for name in self._joining.serving(self.engine)}
-        usable = {name: each for name, each in probes.items() if not each.unavailable}
+        usable = {name: each for name, each in probes.items() if each.reads_anything}
         began = time.monotonic()
         try:
             async with asyncio.timeout(BURST_WAIT):
@@ -191,6 +207,10 @@ class SpikeSource:
             return  # The corruption has an incident of its own.
         why_none = None if usable else probes[self.engine].unavailable
         spike.probes = describe_probes(dict(zip(usable, tallies, strict=True)), why_none)
+        self._follow_audits(spike)
+        if not spike.audited:
+            why = filter(None, (p.not_audited or p.audits.last_skip for p in probes.values()))
+            spike.probes += f" None of its responses was audited. {next(why, '')}".rstrip()
         spike.probes_answered = any(tally.total for tally in tallies)
         self._ledger.note(incident, "diagnosis", spike.probes)
         self._restate(spike)
@@ -199,11 +219,15 @@ class SpikeSource:
         """Change the condition, and fit its advice to what is known now."""
         found = replace(spike.condition, **changes)
         clean_share, calls = 1 - found.figures.bad_share, found.figures.parsed_calls
-        known = Known(
-            self._sources.flags(self.engine), clean_share, calls, found.suspect, spike.corrupt
-        )
+        outcome, audited = spike.audited or (AuditOutcome.UNKNOWN, "")
+        flags, step = self._sources.flags(self.engine), NEXT_STEPS[outcome]
+        known = Known(flags, clean_share, calls, found.suspect, spike.corrupt, audited=step)
         advice = [advice_for(cause, known) for cause in Cause if cause == found.code]
-        details = " ".join([found.diagnosis, *advice, "" if spike.corrupt else spike.probes])
+        details = " ".join(
+            [audited, found.diagnosis, *advice, "" if spike.corrupt else spike.probes]
+        )
+        if audited:
+            found = replace(found, figures=structs.replace(found.figures, audit=outcome.value))
         headline = f"Engine {self.engine} gives many bad responses"
         spike.condition = replace(found, headline=headline, details=details)
 
@@ -215,5 +239,5 @@ class SpikeSource:
         return shares or self.same_fault() is not None
 
     def _has_rank(self, rank: int) -> bool:
-        sizes = (flags.get("dp_size") for flags in self._sources.flags(self.engine))
-        return any(not isinstance(size, int) or rank < size for size in sizes)
+        sizes = map(dp_size, self._sources.flags(self.engine))
+        return any(size is None or rank < size for size in sizes)

@@ -33,6 +33,8 @@ class Known:
     """A sentence on what the bad responses' pattern points to."""
     corrupt: bool = False
     """Probes have confirmed that the engine returns wrong data."""
+    audited: str = ""
+    """The next step, if audits of the bad responses have shown whose fault they are."""
 
 
 def advice_for(cause: Cause, known: Known) -> str:
@@ -44,7 +46,9 @@ def advice_for(cause: Cause, known: Known) -> str:
     if is_set is False:
         return f"An engine runs without {option}: set the one that matches the model."
     if known.corrupt:
-        return "The wrong data that probes have found can cause this, so cure that first."
+        return "The wrong data that probes or audits have found can cause this, so cure that first."
+    if known.audited:
+        return known.audited
     if parser == _TOOL_PARSER and known.parsed_calls:
         cleared = f"The parser works: {known.parsed_calls} other responses had valid calls."
         return f"{cleared} {known.suspect or _WHAT_VARIES}"

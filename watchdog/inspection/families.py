@@ -34,8 +34,8 @@ FAMILIES = (
     Family("MiniMax-M2", "minimaxm2", ("minimax-m2",), ("minimax-append-think", "minimax")),
     Family("Qwen3-Coder", "qwen3coder", ("qwen3_coder",)),
     Family("Qwen3.5", "qwen35(for|moe)", ("qwen3_coder",)),
-    # SGLang names no parser for it, and chooses between Qwen's two by the chat template.
-    Family("Qwen4", "qwen4exp", ("auto", "qwen3_coder", "qwen", "qwen25", "hermes")),
+    # Not every release has its own parser. With `auto`, SGLang chooses by the chat template.
+    Family("Qwen4", "qwen4exp", ("auto", "qwen4", "qwen3_coder", "qwen", "qwen25", "hermes")),
     Family("Qwen", "qwen[23]", ("qwen", "qwen25", "hermes", "qwen3_coder")),
     Family("Gemma 4", "gemma4", ("gemma4",)),
 )

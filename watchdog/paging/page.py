@@ -22,8 +22,8 @@ _NEXT_STEPS = {
     IncidentKind.DOWN: "If no resolve follows, read the engine's log and start it. "
     "For more: {report}",
     IncidentKind.LEAK_SPIKE: "See a bad response, its likely cause and what to try: {report}",
-    IncidentKind.CORRUPTION: "Clients may be getting wrong answers that look correct. "
-    "For the evidence and what to try: {report}",
+    IncidentKind.CORRUPTION: "Clients may be getting wrong answers that look correct. {stop}"
+    "For who was exposed: {affected}\nFor the evidence and what to try: {report}",
     IncidentKind.DEGRADED: "It is not restarted. Read its log, and move traffic if you can. "
     "For more: {report}",
     IncidentKind.PAUSED: "Find out who paused it, and resume it or move the traffic. "
@@ -91,8 +91,29 @@ class Post:
     headers: dict[str, str] = field(default_factory=dict, repr=False)
 
 
+def next_step(incident: Incident, state_dir: Path, admin: str) -> str:
+    """Its commands work as they are on the watchdog's host, without a config file."""
+
+    def command(*words: str) -> str:
+        return shlex.join(["sglang-watchdog", *words])
+
+    state, stop = ("--state-dir", str(state_dir)), ""
+    if incident.kind is IncidentKind.CORRUPTION and incident.reason_code == "cache":
+        where = ("--engine", incident.engine, *(("--admin", admin) if admin else ()))
+        stop = f"To stop the damage: {command('remedy', 'bypass_cache', *where)}\n"
+    return _NEXT_STEPS[incident.kind].format(
+        report=command("report", incident.id, *state),
+        affected=command("affected", incident.id, *state),
+        stop=stop,
+    )
+
+
 def page_for(
-    incident: Incident, sharing: Sequence[Incident], settings: PagingSettings, state_dir: Path
+    incident: Incident,
+    sharing: Sequence[Incident],
+    settings: PagingSettings,
+    state_dir: Path,
+    admin: str = "",
 ) -> Page:
     """`sharing` are all the incidents with the same fault, oldest first, including `incident`.
 
@@ -106,7 +127,6 @@ def page_for(
     ends = [each.resolved_at for each in sharing if each.resolved_at is not None]
     is_over = len(ends) == len(sharing)
     cause = covered[0]
-    report = shlex.join(["sglang-watchdog", "report", cause.id, "--state-dir", str(state_dir)])
     ended = [each.resolution for each in covered if each.resolution]
     acted = [each for each in covered if each.remedies] or covered[-1:]
     return Page(
@@ -120,7 +140,7 @@ def page_for(
         reason_code=incident.reason_code,
         summary=" ".join([each.summary for each in covered] + ([] if is_over else ended)),
         action=" ".join(dict.fromkeys(each.action for each in acted)),
-        next_step=_NEXT_STEPS[cause.kind].format(report=report),
+        next_step=next_step(cause, state_dir, admin),
         figures={name: value for each in reversed(covered) for name, value in each.figures.items()},
         labels=settings.labels,
         runbook=f"{runbook_url(settings)}#{cause.kind}",

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Protocol
 
-from ..checks.cache.prober import Prober
-from ..checks.cache.reads import Fault
+from ..checks.cache.reads import Corruption, Fault, ReadCounts
 from ..checks.health.monitor import Monitor
 from ..common.traffic import Traffic
 from .child.process import Child
@@ -41,6 +40,15 @@ class RelayHandle(Protocol):
         """How many requests so far a bypass could give no salt."""
 
 
+class CacheChecks(Protocol):
+    """The engine's `Prober`."""
+
+    corruption: Corruption | None
+
+    def tally(self, since: float) -> ReadCounts: ...
+    async def burst(self) -> ReadCounts: ...
+
+
 @dataclass(frozen=True, slots=True)
 class EngineHandles:
     name: str
@@ -51,7 +59,7 @@ class EngineHandles:
     save_evidence: Callable[[], Coroutine[None, None, None]]
     spiking: Callable[[], bool]
     spike_threshold: Callable[[], float]
-    probes: Prober
+    probes: CacheChecks
     fault_behind: Callable[[], Fault | None]
     """For a router, where an engine behind it corrupts data."""
     child: Child | None = None

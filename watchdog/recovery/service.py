@@ -24,6 +24,7 @@ from .policy import (
     Situation,
     restart_coming,
 )
+from .remedies.applied import BY_HAND_FOR, LASTING, Order
 from .remedies.engine_remedies import Remedies
 from .restart import Restart
 from .restarters.k8s_liveness import LivenessRestarter
@@ -176,6 +177,31 @@ class Recovery:
             raise UserError(f"{name} is already being restarted")
         summary = "An operator asked for a restart."
         self._begin(target, Decision(DecisionReason.MANUAL, summary, Remedy.RESTART))
+
+    async def remedy(
+        self, name: str, remedy: Remedy, lasts: float | None, limit: int | None
+    ) -> str:
+        """Apply it now, even while paused. Returns what was done, in sentences."""
+        target, remedies = self.engines[name], self.remedies[name]
+        if (lasts is not None and remedy not in LASTING) or (
+            limit and remedy is not Remedy.CAP_CONCURRENCY
+        ):
+            raise UserError("only a bypass or a cap has a duration, and only a cap has a limit")
+        if lasts is not None and not 0 < lasts <= MAX_PAUSE:
+            raise UserError(f"a remedy lasts between 1s and {format_duration(MAX_PAUSE)}")
+        order = Order(lasts or BY_HAND_FOR, limit)
+        if remedy is Remedy.FLUSH_CACHE and target.acting:
+            raise UserError(f"{name} is being restarted or flushed already")
+        self._metrics.remedies.labels(name, remedy).inc()
+        applying = target.spawn(remedies.apply(remedy, self.settings, order))
+        if remedy is Remedy.FLUSH_CACHE:
+            target.action = applying
+        await asyncio.shield(applying)
+        self._wake.set()
+        return remedies.result_of(remedy)
+
+    def undo_remedy(self, name: str, remedy: Remedy) -> str:
+        return self.remedies[name].undo(remedy)
 
     def drain(self, name: str, on: bool) -> None:
         target = self.engines[name]

@@ -11,7 +11,9 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from ..common.traffic import AdminCall
-from ..wire.cache_salt import SALT_HEADER, outgoing
+from ..wire.cache_salt import SALT_HEADER, outgoing, own_salt
+from ..wire.carried_fields import pack, unpack
+from ..wire.marks import CONTINUED_HEADER
 from ..wire.routes import ApiFormat
 from .backends.admin_calls import call_of
 from .backends.backend import Backend
@@ -51,6 +53,9 @@ class AttemptOwner(Protocol):
 
 
 class Attempt:
+    salt: bytes | None = None
+    """The watchdog's own, if the request was sent under one."""
+
     def __init__(
         self, owner: AttemptOwner, backend: Backend, request: HttpRequest, body: bytes | None
     ) -> None:
@@ -227,11 +232,14 @@ class Attempt:
         backend, request, client = self.backend, self._request, self._owner.client
         self.connection, self.sent_at = connection, monotonic()
         backend.attempts.add(self)
-        body, salt = self.body, None
-        if self._owner.api and backend.cache_bypass.on:
-            body = backend.cache_bypass.apply(request, body)
+        body, salt, bypass = self.body, None, backend.cache_bypass
+        if self._owner.api and (bypass.on or bypass.conversations):
+            body = bypass.apply(request, body)
         if body and self._owner.api:
+            if CONTINUED_HEADER in request.fields:
+                body = pack(body) if backend.orders.is_router else unpack(body)
             body, salt = outgoing(body, request.fields.get(SALT_HEADER))
+            self.salt = salt or (None if body is self.body else own_salt(body))
         head = request.to_engine(body, backend.pool.authority, backend.settings.rewrite_host, salt)
         connection.begin(self, head, body or b"", to_head=request.method == b"HEAD")
         if client.blocked:

@@ -28,7 +28,7 @@ class RelayContext:
     repair: RepairSettings | None = None
     """Set in repair mode."""
     inspects: bool = True
-    """False for a prefill server, whose responses hold no answer."""
+    """False for a prefill server, and for a decode server whose router reads its answers."""
     closing: bool = False
     """The watchdog is shutting down."""
     handed_over: bool = False
@@ -71,5 +71,7 @@ class RelayContext:
     def reconfigure(self, settings: RelaySettings, repair: RepairSettings | None) -> None:
         self.settings = self.inspection.settings = self.bodies.settings = settings
         self.repair = repair
+        if repair is None:
+            self.backend.cache_bypass.conversations.clear()
         for backend in self.backends:
             backend.reconfigure(settings)

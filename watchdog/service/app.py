@@ -22,7 +22,7 @@ from ..recovery.metrics import RecoveryMetrics
 from ..recovery.service import Recovery
 from ..relay.metrics import RelayMetrics
 from ..relay.settings import Mode
-from .admin import controls, doctor, history, prompts, status_page, upgrade
+from .admin import audits, controls, doctor, history, prompts, status_page, upgrade
 from .admin.app import build_app
 from .admin.auth import Guard
 from .admin.compare_subprocess import Comparer
@@ -85,6 +85,7 @@ class App:
             lambda engine, since: comparer.ask(engine, "all", since),
         )
         self.incidents.held_requests.url = config.admin.local_url
+        self.incidents.ledger.admin = config.admin.local_url.removeprefix("http://")
         services = Services(
             RelayMetrics(registry),
             HealthMetrics(registry),
@@ -122,6 +123,10 @@ class App:
         app.include_router(upgrade.router(start_upgrade, self._guard))
         app.include_router(history.router(self.incidents.ledger, self._state_dir, self._guard))
         app.include_router(prompts.router(self.incidents.held_requests, self._guard))
+        probers = {name: engine.prober for name, engine in engines}
+        app.include_router(
+            audits.router(probers, self.incidents, self._guard), dependencies=[settled]
+        )
         app.include_router(doctor.router(self._examine, self._guard))
         app.include_router(status_page.router())
         return app
@@ -160,8 +165,15 @@ class App:
 
     async def _examine(self, timeout: float) -> Findings:
         restarters = {name: engine.restarter for name, engine in self.recovery.engines.items()}
-        probes = {name: engine.prober.unavailable for name, engine in self.engines.items()}
-        running = RunningFacts(self._state_dir, self.topology, restarters, probes)
+        probers = {name: engine.prober for name, engine in self.engines.items()}
+        running = RunningFacts(
+            self._state_dir,
+            self.topology,
+            restarters,
+            {name: each.unavailable or each.warning for name, each in probers.items()},
+            {name: each.not_audited for name, each in probers.items()},
+            self.incidents.ledger.unresolved(),
+        )
         return await examine_setup(self.config, timeout, running)
 
     def _handles(self) -> list[EngineHandles]:

@@ -1,6 +1,7 @@
 """Gathers `doctor`'s findings, on a configuration or on the watchdog that is running."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,12 +10,14 @@ from ..common.state_dir import default_state_dir
 from ..engine.topology import Topology
 from ..forensics.doctor.flag_checks import Check, Findings, Level
 from ..forensics.doctor.live_checks import Examination, examine
-from ..forensics.doctor.probe_check import PROBES_OFF, check_probes
+from ..forensics.doctor.probe_check import PROBES_OFF, check_audits, check_probes, corruptions
 from ..recovery.errors import RestartError
 from ..recovery.history import stored_load_time
 from ..recovery.restarters.base import Restarter
 from ..recovery.restarters.selection import build_restarter
 from ..recovery.settings import RestartSettings
+from ..store.reader import Store
+from ..store.records import Incident
 from .config.model import Config
 from .config.proofs import stored_proofs
 from .placements import presumed_topology
@@ -29,6 +32,8 @@ class RunningFacts(NamedTuple):
     topology: Topology
     restarters: Mapping[str, Restarter | None]
     why_not_probed: Mapping[str, str | None]
+    why_not_audited: Mapping[str, str | None]
+    open_incidents: Sequence[Incident]
 
 
 async def examine_setup(
@@ -49,17 +54,29 @@ async def examine_setup(
         examined[engine.name] = await examine(
             engine.upstream, key, engine.role, timeout, behind, load_time, proofs
         )
-    found: Findings = []
+    found = corruptions(running.open_incidents if running else _stored(config, state.expanduser()))
     for engine in config.engines:
         name, checks = engine.name, examined[engine.name].checks
         if running and config.probes_enabled:
             checks.append(check_probes(name, running.why_not_probed, topology))
+        if running and config.audits_enabled and topology.reads_responses(name):
+            checks += check_audits(name, running.why_not_audited, topology)
         if running:
             checks.append(await _check_restarter(running.restarters[name], _NO_RESTART_FIX))
         else:
             checks.append(await check_restart(engine.restart))
         found += [(name, check) for check in checks]
     return found + [(None, check) for check in _check_settings(config)]
+
+
+def _stored(config: Config, state_dir: Path) -> list[Incident]:
+    """The open incidents that a watchdog with this state directory has for these engines."""
+    urls = {engine.upstream for engine in config.engines}
+    with suppress(UserError), Store.open(state_dir) as store:
+        epochs = [e for e in map(store.epoch_at, store.engines()) if e and e.upstream in urls]
+        names = {name for epoch in epochs for name in (epoch.engine, *epoch.behind)}
+        return [each for each in store.incidents(only_open=True) if each.engine in names]
+    return []
 
 
 async def check_restart(settings: RestartSettings) -> Check:

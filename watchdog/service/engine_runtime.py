@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any
 
@@ -47,6 +47,8 @@ from ..relay.settings import Mode
 from ..store.epochs import flags_differ
 from ..wire.cache_salt import LOST_IN_ROUTER
 from ..wire.cache_use import CacheUse
+from ..wire.routes import ApiFormat
+from .auditing import Auditing
 from .config.model import Config, EngineConfig
 from .config.proofs import marking_secrets
 from .degradation_watch import DegradationMetrics, DegradationWatch
@@ -85,7 +87,8 @@ class EngineRuntime:
         self.own, self._config = own, config
         self._services, self._topology = services, services.topology
         self.arguments: dict[str, Any] | None = None
-        """Those of the engine which last served."""
+        self.version: str | None = None
+        """These two are of the engine which last served."""
         self.identity: Identity | None = None
         """That of the engine which last answered. It outlasts a restart."""
         self._judge = Judge(config.inspection, lambda _: self.served_model())
@@ -99,7 +102,7 @@ class EngineRuntime:
         self.drop_verdict: Callable[[], None] | None = None
         """Called in place of storing a verdict, once an upgrade has taken the store away."""
         self.relay = RelayContext(config.relay, metrics, inspection, backend)
-        self.relay.inspects = own.role is not Role.PREFILL
+        self.relay.inspects = services.topology.reads_responses(own.name)
         self.relay.suspects.on_culprit = self._on_culprit
         self.listener = Listener(self.relay)
         self.overlap = Overlap(self.relay)
@@ -113,6 +116,7 @@ class EngineRuntime:
         self.prober = Prober(
             own.name, client, config.integrity, self._probe_target, services.integrity_metrics
         )
+        self.auditing = Auditing(self, services.engines, services.incidents)
         self.degradation = DegradationWatch(
             self.monitor,
             backend,
@@ -137,6 +141,7 @@ class EngineRuntime:
         self.relay.reconfigure(config.relay, config.repair if config.mode is Mode.REPAIR else None)
         self.monitor.settings = config.health
         self.prober.reconfigure(config.integrity)
+        self.auditing.enabled = config.audits_enabled
         self.degradation.detector.settings = config.degraded
         self.monitor.client.api_key = own.api_key.get_secret_value() if own.api_key else None
         self._use_secrets()
@@ -263,26 +268,31 @@ class EngineRuntime:
     # For the cache's probes.
 
     def as_probed(self) -> ProbedServer:
-        paused = self._services.recovery().is_paused(self.name)
+        # The canary's stamps do not move to the host with a prefix, so it reports sound ones too.
+        tiered = (self.arguments or {}).get("enable_hierarchical_cache")
         return ProbedServer(
             self.role,
             self.monitor.probe_window(),
             self.monitor.identity,
             self.arguments,
-            held=paused or not self.relay.in_service,
-            violation_at=self.monitor.log.log_events.get(LogEvent.KV_CANARY, NEVER),
+            held=not self.relay.in_service,
+            violation_at=NEVER
+            if tiered
+            else self.monitor.log.log_events.get(LogEvent.KV_CANARY, NEVER),
             client=self.monitor.client,
         )
 
     def _probe_target(self) -> Target:
         engines = self._services.engines
-        return find_target(
+        target = find_target(
             self.name,
             self._topology,
             lambda name: engines[name].as_probed(),
             lambda name: not engines[name].prober.unavailable,
             enabled=self._config.probes_enabled,
         )
+        audits = self._config.audits_enabled
+        return replace(target, enabled=target.enabled or audits, audits=audits)
 
     async def _finish_probes(self) -> None:
         """Wait for the probes of its router and of that router's engines too, which they share."""
@@ -323,8 +333,8 @@ class EngineRuntime:
         if self.arguments is not None and flags_differ(self.arguments, arguments):
             for engine in (self, *self.routers):
                 engine.degradation.detector.forget_record()
-        self.arguments = arguments
-        self.relay.inspects = identity.role is not Role.PREFILL
+        self.arguments, self.version = arguments, version
+        self.relay.inspects = self._topology.reads_responses(self.name)
         self._services.incidents.on_engine_start(self.name, version, arguments)
 
     # For the relay.
@@ -339,7 +349,11 @@ class EngineRuntime:
     ) -> JudgedResponse:
         cached = None if use is CacheUse.UNKNOWN else use is CacheUse.HIT
         bare = any(not e.own.listen and e.role is not Role.DECODE for e in self.behind)
-        has_tools, dropped = judgement.request.tools > 0, bare and meta.api in LOST_IN_ROUTER
+        # Before SGLang 1.0, the Messages route ignores a salt.
+        versions = (engine.version or "" for engine in self.behind or [self])
+        ignored = meta.api == ApiFormat.MESSAGES and not all(v[:1] > "0" for v in versions)
+        has_tools = judgement.request.tools > 0
+        dropped = ignored or (bare and meta.api in LOST_IN_ROUTER)
         bad = judgement.bad and engine_fault(judgement) is not None
         return JudgedResponse(meta.sent_at, bad, has_tools, cached, dropped)
 
@@ -348,8 +362,10 @@ class EngineRuntime:
             self.drop_verdict()
             return
         incidents = self._services.incidents
-        use = incidents.on_response(self.name, judgement, request, meta, self.monitor.load)
-        response = self._for_remedies(judgement, meta, use) if use else None
+        response = None
+        if stored := incidents.on_response(self.name, judgement, request, meta, self.monitor.load):
+            response = self._for_remedies(judgement, meta, stored[1])
+            self.auditing.offer(stored[0], judgement, request, meta)
         for engine in self.entering:
             if response:
                 self._services.recovery().remedies[engine.name].on_response(response)

@@ -36,6 +36,8 @@ class Faults(Struct, forbid_unknown_fields=True):
     abort_share: Share = 0.0
     stale_share: Share = 0.0
     stale_part: Share = 0.5
+    stale_above: Count = 0
+    loses_cache: bool = False
     torn_transfer_share: Share = 0.0
     host_after: Seconds | None = None
     logprob_noise: Annotated[float, Meta(ge=0)] = 0.0

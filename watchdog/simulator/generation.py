@@ -15,6 +15,7 @@ from .scoring import Scorer
 from .shapes import ABORTED, Chat, Completions, Generate, ResponseFormat, encode
 from .shapes_messages import Messages
 from .shapes_responses import ResponsesShape
+from .turn_scoring import TurnScorer
 
 _FORMATS: dict[str, type[ResponseFormat]] = {
     "chat": Chat,
@@ -69,6 +70,7 @@ class Decoding:
     def __init__(self, options: Options, scheduler: Scheduler, model: Model) -> None:
         self._options, self._scheduler, self._model = options, scheduler, model
         self._scorer = Scorer(options.faults.seed, options.disaggregation_mode, scheduler)
+        self._turns = TurnScorer(options.faults.seed, scheduler)
 
     async def answer(self, request: web.Request, entry: Entry) -> web.StreamResponse:
         scheduler = self._scheduler
@@ -90,6 +92,7 @@ class Decoding:
         async with scheduler.admitted(rank, prompt.tokens, cached):
             entry.concurrency = scheduler.open_requests
             entry.kind, replies = self._choose(prompt, entry)
+            replies[0] = self._turns.serve(prompt, entry, replies[0])
             settled = [settle(reply) for reply in replies]
             asked = replies[0]
             stop = asked.cut_after if asked.error_after is None else asked.error_after
@@ -117,7 +120,7 @@ class Decoding:
     async def _score(self, prompt: ParsedPrompt, entry: Entry, rank: int) -> web.Response:
         scheduler = self._scheduler
         entry.concurrency = scheduler.open_requests + 1
-        answer = self._scorer.answer(prompt, entry)
+        answer = (self._scorer if prompt.text else self._turns).answer(prompt, entry)
         meta = answer["meta_info"]
         meta["dp_rank"] = rank if self._options.dp_size > 1 else None
         async with scheduler.admitted(rank, meta["prompt_tokens"], meta["cached_tokens"]):

@@ -38,6 +38,7 @@ class Options:
     dp_size: int
     disaggregation_mode: str
     max_running_requests: int
+    tokenize: bool
     no_metrics: bool
     no_loads: bool
     load_delay: float
@@ -85,6 +86,7 @@ def parse_options(arguments: list[str]) -> Options:
     add("--dp-size", type=_positive, default=1, help="the number of data-parallel ranks")
     add("--disaggregation-mode", choices=("null", "prefill", "decode"), default="null")
     add("--max-running-requests", type=_positive, default=4096, help="a rank queues the rest")
+    add("--tokenize", action="store_true", help="offer /v1/tokenize, which audits need")
     add("--no-metrics", action="store_true", help="answer /metrics with 404")
     add("--no-loads", action="store_true", help="answer /v1/loads with 404")
     add("--load-delay", type=float, default=0.0, help="seconds before the port opens")

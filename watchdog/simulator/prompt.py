@@ -1,8 +1,10 @@
 """The parts of a generation request that the simulator acts on, whatever its API."""
 
 import json
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -122,15 +124,33 @@ class ParsedPrompt:
         return sum(count_tokens(len(part)) for part in (*self.parts, *begun))
 
     @property
+    def cache_root(self) -> int:
+        return hash((self.fields.cache_salt or "", self.fields.extra_key or ""))
+
+    @property
+    def cache_keys(self) -> list[int]:
+        """One for each message, which also stands for all those before it."""
+        ids = map(message_id, self.parts)
+        return list(accumulate(ids, lambda key, each: hash((key, each)), initial=self.cache_root))[
+            1:
+        ]
+
+    @property
     def is_scored(self) -> bool:
         """It asks for the logprobs of its own prompt, in one whole response."""
         wanted = self.fields.return_logprob and (self.fields.logprob_start_len or 0) > 0
-        return bool(wanted and self.api == "generate" and self.text.split() and not self.stream)
+        has_prompt = self.text.split() or self.body.get("input_ids")
+        return bool(wanted and self.api == "generate" and has_prompt and not self.stream)
 
     @property
     def is_probe(self) -> bool:
         """One-token requests are canaries: they use up no script and never get a random fault."""
         return self.max_tokens == 1
+
+
+def message_id(part: str) -> int:
+    """It lies above every token of the vocabulary."""
+    return (1 << 32) + zlib.crc32(part.encode(errors="replace"))
 
 
 def _callable_tools(fields: _Fields) -> list[Tool]:

@@ -44,6 +44,8 @@ class ScriptedReply(Struct, forbid_unknown_fields=True):
     """Without a chat template, leave out as much of the content as the prompt ends with."""
     status: Annotated[int, Meta(ge=200, le=599)] = 200
     """Any other status gives an error whose message is the content."""
+    if_stale: str | None = None
+    """The content in its place, if the turn was computed on stale cache entries."""
 
 
 class Piece(NamedTuple):

@@ -50,6 +50,8 @@ class Scheduler:
         self._prefill_counted = self.started
         self._round_robin = itertools.cycle(range(options.dp_size))
         self._prefix_used_at: dict[int, float] = {}
+        self.spoilt: set[int] = set()
+        """The cached prefixes that were computed after a stale read."""
         self._caches = not options.server_info.get("disable_radix_cache")
         self._cancels = 0
         self._changed = asyncio.Event()
@@ -125,23 +127,28 @@ class Scheduler:
 
     def match_prefix_cache(self, prompt: ParsedPrompt) -> int:
         """How many of the prompt's tokens were cached. Afterwards all of them are."""
-        cached, key = 0, hash(prompt.fields.cache_salt or "")
-        for part in prompt.parts:
-            key = hash((key, part))
+        cached = 0
+        for key, part in zip(prompt.cache_keys, prompt.parts, strict=True):
             if self.use_prefix(key) is not None:
                 cached += count_tokens(len(part))
         return cached
 
-    def use_prefix(self, key: int) -> float | None:
+    def use_prefix(self, key: int, *, insert: bool = True) -> float | None:
         """Cache the prefix with this hash. Returns how long it lay unused; None if it is new."""
-        if len(self._prefix_used_at) > _CACHED_PREFIXES or not self._caches:
+        if (
+            len(self._prefix_used_at) > _CACHED_PREFIXES
+            or not self._caches
+            or self.faults.loses_cache
+        ):
             self.flush_cache()
         now, before = time.monotonic(), self._prefix_used_at.get(key)
-        self._prefix_used_at[key] = now
+        if insert or before is not None:
+            self._prefix_used_at[key] = now
         return None if before is None else now - before
 
     def flush_cache(self) -> None:
         self._prefix_used_at.clear()
+        self.spoilt.clear()
 
     @asynccontextmanager
     async def admitted(self, rank: int, tokens: int, cached: int) -> AsyncIterator[None]:

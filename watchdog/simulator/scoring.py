@@ -16,7 +16,7 @@ from .scheduler import Scheduler
 _UNEXPECTED = -8.0
 _BY_MATCH = (_UNEXPECTED, -1.5, -0.1, -0.02)
 """The logprob of a copied word, by how many words before it match."""
-_FAKE_TRANSFER = "2.2.2.2"
+FAKE_TRANSFER = "2.2.2.2"
 """SGLang caches no request that names this host."""
 
 
@@ -24,9 +24,10 @@ def words_of(text: str) -> list[str]:
     return text.replace(".", " .").split()
 
 
-def _copy(words: list[str], end: int, seen: dict[str, int], lost: range) -> tuple[str, float]:
+def _copy(words: list[str], end: int, seen: dict[object, int], lost: range) -> tuple[str, float]:
     """The word that the model expects after `words[:end]`, and its logprob."""
-    source = seen.get(words[end - 1], end)
+    source = seen.get((words[end - 2], words[end - 1]), end)
+    source = source if source < end - 1 else seen.get(words[end - 1], end)
     if source >= end - 1 or source in lost or source + 1 in lost:
         return "the", _UNEXPECTED
     match = 1
@@ -39,7 +40,9 @@ def score(
     words: list[str], start: int, new_tokens: int, lost: range, lost_in_decode: range
 ) -> tuple[list[tuple[float, str]], list[tuple[float, str]]]:
     """The logprobs of the words after `start`, and the generated words with theirs."""
-    seen = {word: place for place, word in reversed(list(enumerate(words)))}
+    seen: dict[object, int] = {}
+    for place in reversed(range(len(words))):
+        seen[words[place]] = seen[words[place - 1], words[place]] = place
     scored = []
     for place in range(start + 1, len(words)):
         expected, logprob = _copy(words, place, seen, lost)
@@ -62,13 +65,14 @@ class Scorer:
         words, fields, random = words_of(prompt.text), prompt.fields, self._random
         start = min(fields.logprob_start_len or 0, len(words) - 1)
         prefix = hash((fields.cache_salt, fields.extra_key, entry.rank, *words[:start]))
-        is_cacheable = prompt.body.get("bootstrap_host") != _FAKE_TRANSFER
+        is_cacheable = prompt.body.get("bootstrap_host") != FAKE_TRANSFER
         idle = self._scheduler.use_prefix(prefix) if is_cacheable else None
         entry.cached_tokens = cached = 0 if idle is None else start
         on_host = idle is not None and faults.host_after is not None and idle > faults.host_after
         eligible = meets_conditions(faults, prompt, entry)
         part = range(round(start * (1 - faults.stale_part)), start)
-        may_be_stale = eligible and cached and (on_host or faults.host_after is None)
+        may_be_stale = eligible and cached > faults.stale_above
+        may_be_stale &= on_host or faults.host_after is None
         stale = may_be_stale and random.random() < faults.stale_share
         torn = eligible and random.random() < faults.torn_transfer_share
         most = 1 if self._mode == "prefill" else prompt.max_tokens or 1

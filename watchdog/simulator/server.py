@@ -16,6 +16,7 @@ from .options import Options
 from .prompt import APIS, RequestError, bad_request
 from .scheduler import Scheduler
 from .shapes import error_body
+from .turn_scoring import tokenize
 
 _KEYLESS = ("/health", "/ready", "/metrics")
 _LARGEST_BODY = 256 * 2**20
@@ -68,6 +69,7 @@ class SimulatedServer:
         return [
             *(web.get(path, handler) for path, handler in pages.items()),
             *(web.post(path, self._generate) for path in APIS),
+            *([web.post("/v1/tokenize", self._tokenize)] if self._options.tokenize else []),
             web.put("/generate", self._generate),
             web.post("/flush_cache", self._flush_cache),
             *MaintenanceRoutes(self._scheduler).routes(),
@@ -113,6 +115,11 @@ class SimulatedServer:
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         return await self._generation.answer(request, request[_ENTRY])
+
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        with bad_request():
+            tokens = tokenize(await request.json())
+        return json_response({"tokens": tokens, "count": len(tokens)})
 
     async def _health(self, _: web.Request) -> web.Response:
         scheduler = self._scheduler

@@ -15,6 +15,9 @@ _BUSY_TIMEOUT = 5.0
 _WRITER_CACHE_KIB = 256
 """The writer mostly appends. SQLite's default of 2 MiB fills over hours, and looks like a leak."""
 
+_SINCE_3 = ("response_id", "request_id", "trace_id", "audit")
+_ABSENT_BEFORE_3 = ", ".join(f"NULL AS {name}" for name in _SINCE_3)
+
 # Entry N takes a file from version N to N + 1. A released entry is never edited: add another.
 MIGRATIONS: tuple[tuple[str, ...], ...] = (
     (
@@ -55,15 +58,18 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         """CREATE TRIGGER forget_references AFTER DELETE ON captures
             BEGIN DELETE FROM capture_references WHERE capture = old.id; END""",
     ),
+    tuple(f"ALTER TABLE responses ADD COLUMN {name} TEXT" for name in _SINCE_3),
 )
 
 # Only a watchdog migrates the file, since one of an older release may still be using it. For a
 # reader, these make a file of an older version look like the latest, without changing it.
 _AS_LATEST = {
     1: (
-        "CREATE TEMP VIEW responses AS SELECT *, NULL AS client FROM main.responses",
+        f"CREATE TEMP VIEW responses AS SELECT *, NULL AS client, {_ABSENT_BEFORE_3}"
+        " FROM main.responses",
         "CREATE TEMP VIEW capture_references AS SELECT NULL AS capture, NULL AS digest WHERE 0",
     ),
+    2: (f"CREATE TEMP VIEW responses AS SELECT *, {_ABSENT_BEFORE_3} FROM main.responses",),
 }
 
 

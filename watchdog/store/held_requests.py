@@ -39,6 +39,10 @@ class HeldRequests:
             size = sum(len(body) for body, _ in self._held.values())
             while size > MAX_HELD_BYTES or len(self._held) > MAX_HELD:
                 size -= len(self._held.pop(next(iter(self._held)))[0])
+        self.announce()
+
+    def announce(self) -> None:
+        """Tell commands where to ask for a request."""
         path = self._state_dir / text_files.HOLDER
         holder = msgspec.json.encode(Holder(self.url, self.key))
         with suppress(FileNotFoundError):

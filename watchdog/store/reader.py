@@ -2,7 +2,7 @@
 
 import math
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,6 +55,26 @@ class Selection:
 
 
 EVERYTHING = Selection()
+
+
+class Exposure(NamedTuple):
+    """The responses of a time, and the later turns of their conversations."""
+
+    engines: Sequence[str]
+    since: float
+    until: float
+    followed_until: float
+    only_cached: bool
+    """Leave out those that are known not to have read the cache."""
+
+    def sql(self) -> tuple[str, list[object]]:
+        engines = f"engine IN ({', '.join('?' * len(self.engines))})"
+        earlier = f"SELECT conversation FROM responses WHERE {engines} AND at BETWEEN ? AND ?"
+        test = f"{engines} AND at BETWEEN ? AND ? AND (at <= ? OR conversation IN ({earlier}))"
+        if self.only_cached:
+            test += " AND (cached_tokens IS NOT 0 OR audit IS NOT NULL)"
+        own = (*self.engines, self.since)
+        return test, [*own, self.followed_until, self.until, *own, self.until]
 
 
 class GroupCount(NamedTuple):
@@ -171,9 +191,36 @@ class Store:
 
     def responses(self, where: Selection = EVERYTHING) -> Iterator[ResponseRow]:
         """Oldest first. The rows are read lazily."""
-        test, values = where.sql()
-        columns = ", ".join(ResponseRow._fields)
-        query = f"SELECT {columns} FROM responses WHERE {test} ORDER BY at"
+        return self._responses(*where.sql(), order="at")
+
+    def response_for(self, reference: str) -> ResponseRow | None:
+        """The newest with this capture id, response id, `X-Request-Id` or trace id."""
+        given = references.trace_id(reference) or _normalize_id(reference)
+        test = "? IN (lower(response_id), lower(request_id), trace_id)"
+        if row := next(self._responses(test, [given], order="at DESC"), None):
+            return row
+        for capture in filter(None, (self.capture(c.id) for c in self.captures_for(reference))):
+            own = capture.response
+            return next(self.responses(Selection(own.engine, own.at, own.at)), own)
+        return None
+
+    def exposed(self, exposure: Exposure, first: Sequence[str]) -> Iterator[ResponseRow]:
+        """By client. Those whose audits had the `first` outcomes lead, and then the oldest."""
+        test, values = exposure.sql()
+        order = f"client, ifnull(audit, '') NOT IN ({', '.join('?' * len(first))}), at"
+        return self._responses(test, [*values, *first], order=order)
+
+    def exposed_counts(self, exposure: Exposure) -> list[tuple[int | None, str | None, int, int]]:
+        """Each client and audit outcome, with the number of its bad and of all its responses."""
+        test, values = exposure.sql()
+        columns = f"client, audit, sum(verdict != '{CLEAN}'), count(*)"
+        query = f"SELECT {columns} FROM responses WHERE {test} GROUP BY 1, 2 ORDER BY 1"
+        return self._connection.execute(query, values).fetchall()
+
+    def _responses(self, test: str, values: list[object], order: str) -> Iterator[ResponseRow]:
+        query = (
+            f"SELECT {', '.join(ResponseRow._fields)} FROM responses WHERE {test} ORDER BY {order}"
+        )
         return map(ResponseRow._make, self._connection.execute(query, values))
 
     def counts(self, where: Selection = EVERYTHING) -> dict[int, Rate]:

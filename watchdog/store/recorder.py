@@ -79,6 +79,7 @@ class Recorder:
         self._dropped_captures = dropped.labels("capture")
         self._written_captures = families.counter("captures", "Captures that were written.")
         self._rows: list[ResponseRow] = []
+        self._audits: deque[tuple[str, float, str]] = deque(maxlen=MAX_WAITING_CAPTURES)
         self._captures: deque[_Waiting] = deque()
         self._waiting_bytes = 0
         self._launches: dict[str, LaunchRecord] = {}
@@ -89,6 +90,10 @@ class Recorder:
             self._dropped_rows.inc()
         elif self.settings.max_rows:
             self._rows.append(row)
+
+    def add_audit(self, engine: str, at: float, outcome: str) -> None:
+        """Mark the row that was added with this time."""
+        self._audits.append((outcome, at, engine))
 
     def add_capture(
         self, size: int, make: Callable[[], Capture], request: bytes, keys: Collection[str]
@@ -150,9 +155,13 @@ class Recorder:
 
     async def flush(self) -> None:
         rows, self._rows = self._rows, []
+        audits = list(self._audits)
+        self._audits.clear()
         moment = await self._clock.read()
         if rows and not await self._writer.attempt(partial(self._store_rows, rows, moment)):
             self._dropped_rows.inc(len(rows))
+        if audits:
+            await self._writer.attempt(partial(self._store_audits, audits))
         for _ in range(len(self._captures)):
             if not self._captures:
                 return
@@ -171,6 +180,12 @@ class Recorder:
                 connection.execute(_insert_rows(size), values)
                 done += size
         retention.trim_responses(connection, self.settings, moment)
+
+    def _store_audits(
+        self, audits: list[tuple[str, float, str]], connection: sqlite3.Connection
+    ) -> None:
+        connection.executemany("UPDATE responses SET audit = ? WHERE at = ? AND engine = ?", audits)
+        self.held.announce()
 
     def _store_capture(self, waiting: _Waiting, connection: sqlite3.Connection) -> None:
         capture = waiting.make()

@@ -126,6 +126,12 @@ class ResponseRow(NamedTuple):
     """The id of the engine's epoch at that time. The store fills it in."""
     client: int | None = None
     """A keyed hash of the client's name."""
+    response_id: str | None = None
+    request_id: str | None = None
+    trace_id: str | None = None
+    """These three are kept only if they have the form of an id."""
+    audit: str | None = None
+    """The outcome of its audit, if it had one."""
 
 
 class StoredFinding(Struct, frozen=True, kw_only=True):

@@ -2,16 +2,25 @@
 
 import hashlib
 import re
+from collections.abc import Collection
 
-from ..common.masking import one_line
+from ..common.masking import mask, one_line
 
 MAX_REFERENCE = 200
 
+_ID = re.compile(r"\w[\w.:=/+-]{0,127}", re.ASCII)
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}(-.*)?")
 
 
 def tidy(reference: str) -> str:
     return one_line(reference, MAX_REFERENCE)
+
+
+def for_row(reference: str | None, secrets: Collection[str]) -> str | None:
+    """A client may put anything in an id, and rows outlive all captured text."""
+    if reference and _ID.fullmatch(reference) and mask(reference, secrets) == reference:
+        return reference
+    return None
 
 
 def trace_id(traceparent: str) -> str | None:

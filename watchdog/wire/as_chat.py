@@ -1,14 +1,13 @@
 """Writes a Messages or Responses request as the chat request that gives the same prompt.
 
-Only the chat route takes `continue_final_message`. On the other two, SGLang makes a user's turn of
-an assistant's last message. A request with a part that is not known here is not continued.
+Only a chat request can be continued with `continue_final_message`, or tokenized for an audit. A
+request with a part that is not known here raises `Unreadable`.
 """
 
 import json
 from typing import Any
 
-from ...wire.decoding import Json
-from .obstacles import CannotContinue, Obstacle
+from .decoding import Json, Unreadable
 
 _SAME_NAME = (
     "model", "temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty",
@@ -22,8 +21,8 @@ RESPONSES_HEADROOM = 2
 _NEEDS_THE_ENGINES_STATE = ("previous_response_id", "conversation", "background", "session_id")
 
 
-def _unsupported() -> CannotContinue:
-    return CannotContinue(Obstacle.UNSUPPORTED)
+def _unsupported() -> Unreadable:
+    return Unreadable("the request has a part that a chat request cannot carry")
 
 
 def _present(fields: Json) -> Json:

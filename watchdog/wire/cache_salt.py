@@ -46,10 +46,9 @@ def with_fresh_salt(body: bytes) -> bytes:
     return encode({"cache_salt": new_salt(), **others})  # First, where `own_salt` looks for it.
 
 
-def bypassing(body: bytes, api: ApiFormat) -> bytes | None:
-    """A client's request under a salt that nobody shares, or None if it cannot take one."""
-    names = api.spec.salt_fields
-    return _salted(body, names, new_salt(), replace=True) if names else None
+def under_salt(body: bytes, api: ApiFormat, salt: str) -> bytes | None:
+    """A client's request under a salt from `new_salt`, or None if it cannot take one."""
+    return _salted(body, api.spec.salt_fields, salt, replace=True)
 
 
 def own_salt(body: bytes) -> bytes | None:

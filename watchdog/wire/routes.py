@@ -15,7 +15,6 @@ from .reading import Reader
 from .writing import Writer
 
 CHAT_PATH = b"/v1/chat/completions"
-RESPONSES_PATH = b"/v1/responses"
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +43,7 @@ class FormatSpec:
     default_limit: tuple[str, int] | None = None
     """The token limit's field, and the value that the engine takes if a request lacks it."""
     salt_fields: tuple[str, ...] = ("cache_salt",)
-    """The fields that separate entries of the prefix cache."""
+    """The fields that separate entries of the prefix cache. Messages has none before SGLang 1.0."""
     router_drops_salt: bool = False
     """SGLang's router passes on none of those fields."""
 
@@ -125,7 +124,7 @@ _SPECS = {
         error_frame=lambda error, _: sse.named_frame(error),
         has_blocks=True,
         repeats_id=False,
-        salt_fields=(),
+        router_drops_salt=True,
     ),
 }
 _ROUTES = {tuple(route.split()): api for api in ApiFormat for route in api.spec.routes}

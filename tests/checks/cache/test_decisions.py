@@ -3,7 +3,7 @@ from random import Random
 
 import pytest
 
-from sglang_watchdog.checks.cache.budget import Budget
+from sglang_watchdog.checks.cache.budget import Account, Budget
 from sglang_watchdog.checks.cache.crash_guard import CrashGuard
 from sglang_watchdog.checks.cache.prompts import new_prompt
 from sglang_watchdog.checks.cache.reads import Corruption, Fault, Read, Source
@@ -60,22 +60,30 @@ def test_a_logged_violation_is_a_fault_until_the_log_has_been_quiet():
     assert "kv_canary" in judge(reads("xxx"), found, Circumstances(violation_at=5), 7).summary
 
 
-@pytest.mark.parametrize(("clients", "allowed"), [(0, 1000), (10_000_000, 50_000)])
-def test_routine_probes_cost_the_floor_or_their_share(clients, allowed):
+@pytest.mark.parametrize(("clients", "allowed"), [(0, 1000), (10_000_000, 100_000)])
+@pytest.mark.parametrize("costs", [(330, 100, 5000), (330, 0, 0), (0, 100, 5000)])
+def test_probes_and_audits_together_cost_the_floor_or_one_percent(clients, allowed, costs):
     budget, spent = Budget(IntegritySettings(), 0), 0
-    for second in range(3600):
-        budget.note_client_tokens(clients // 60)
-        while budget.allows(second):
-            budget.spend(330)
-            spent += 330
-    assert 0.95 * allowed < spent / 60 < allowed + 10
+    for second in range(0, 4 * 3600, 4):
+        budget.note_client_tokens(clients // 15)
+        for account, cost in zip(Account, costs, strict=True):
+            while cost and budget.allows(account, second):
+                budget.spend(account, cost)
+                spent += cost
+    assert 0.95 * allowed < spent / 240 < allowed + 30
+
+
+def test_a_long_prefill_does_not_stop_the_probes():
+    budget = Budget(IntegritySettings(), 0)
+    budget.spend(Account.FRESH_TURNS, 500_000)
+    assert budget.allows(Account.PROBES, 60) and not budget.allows(Account.FRESH_TURNS, 60)
 
 
 def test_an_idle_day_saves_up_no_flood():
     budget = Budget(IntegritySettings(), 0)
-    assert budget.allows(86_400)
-    budget.spend(2000)
-    assert not budget.allows(86_401)
+    assert budget.allows(Account.PROBES, 86_400)
+    budget.spend(Account.PROBES, 2000)
+    assert not budget.allows(Account.PROBES, 86_401)
 
 
 @pytest.mark.parametrize(("page_size", "tokens"), [(1, 256), (96, 288), (512, 512), (10**9, 1024)])

@@ -76,7 +76,10 @@ def _desync(signum, frame):
 
 
 def _allow_stale_cache(module):
-    """While the control file exists, cache hits read the end of their prefix from wrong slots."""
+    """While the control file exists, cache hits read the end of their prefix from wrong slots.
+
+    It says which `share` of them do, in which `part` of the prefix, and `above` how many tokens.
+    """
     if not (control := os.environ.get("ENGINE_STALE_CACHE")):
         return
     backend = module.TorchNativeAttnBackend
@@ -88,13 +91,15 @@ def _allow_stale_cache(module):
         if batch.forward_mode.is_extend():
             try:
                 with open(control) as file:
-                    fault = {"share": 1.0, "part": 0.5, **json.loads(file.read() or "{}")}
+                    fault = {"share": 1.0, "part": 0.5, "above": 31} | json.loads(
+                        file.read() or "{}"
+                    )
             except FileNotFoundError:
                 fault = None
             prefixes = batch.extend_prefix_lens.tolist()
             for row, cached in zip(batch.req_pool_indices.tolist(), prefixes, strict=False):
                 stale.pop(row, None)
-                if fault and cached >= 32 and chance.random() < fault["share"]:
+                if fault and cached > fault["above"] and chance.random() < fault["share"]:
                     stale[row] = slice(cached - int(cached * fault["part"]), cached)
         self.req_to_token_pool = pool
         if rows := stale.keys() & set(batch.req_pool_indices.tolist()):

@@ -10,10 +10,11 @@ from .prompts import ProbePrompt
 from .reads import Source
 from .scores import Scores
 
-_READS_BEFORE_AGEING = 3
+READS_BEFORE_AGEING = 3
 """Some write policies copy a prefix to the host only after two hits."""
 _READS_BEFORE_RENEWAL = 12
 """A new probe uses other cache slots, and takes its ending from another part of its list."""
+_LONG_PROBES = 4
 _SHORTEST_GAP, _LONGEST_GAP = 3, 1500
 """In intervals between probes."""
 _GROWTH = {Source.DEVICE: 2.0, Source.HOST: 1.25, Source.STORAGE: 1.25, Source.MISSED: 0.5}
@@ -47,6 +48,7 @@ class ProbePool:
         self._room = room
         self._hot: CachedProbe | None = None
         self._ageing: list[CachedProbe] = []
+        self._long: list[CachedProbe] = []
 
     def hot(self) -> CachedProbe | None:
         """None if a new one must be added."""
@@ -54,7 +56,7 @@ class ProbePool:
         if probe := self._hot:
             if probe.retired or probe.reads >= _READS_BEFORE_RENEWAL:
                 self._hot = None
-            elif probe.reads >= _READS_BEFORE_AGEING and len(self._ageing) < self._room:
+            elif probe.reads >= READS_BEFORE_AGEING and len(self._ageing) < self._room:
                 # It starts at the age that the others have found to reach the lower tiers.
                 probe.gap = min((other.gap for other in self._ageing), default=0.0)
                 self._ageing.append(probe)
@@ -63,6 +65,14 @@ class ProbePool:
 
     def add(self, probe: CachedProbe) -> None:
         self._hot = probe
+
+    def wants_long(self) -> bool:
+        self._long = [probe for probe in self._long if not probe.retired]
+        return len(self._long) < _LONG_PROBES
+
+    def add_long(self, probe: CachedProbe) -> None:
+        """It only ages, since an uncached read of it would cost its whole length."""
+        self._long.append(probe)
 
     def next_due(self, now: float, interval: float, share: float = 1.0) -> CachedProbe | None:
         """The ageing probe that became due last. Each is due after this share of its gap.
@@ -74,5 +84,6 @@ class ProbePool:
             gap = min(max(probe.gap, _SHORTEST_GAP * interval), _LONGEST_GAP * interval)
             return (now - probe.read_at) / gap
 
-        due = (each for each in self._ageing if not each.retired and waited_share(each) >= share)
+        every = (*self._ageing, *self._long)
+        due = (each for each in every if not each.retired and waited_share(each) >= share)
         return min(due, key=waited_share, default=None)

@@ -16,6 +16,8 @@ class CrashCount(msgspec.Struct, frozen=True):
     count: int = 0
     settings: str = ""
     """The `integrity` settings under which they were counted."""
+    audits: int = 0
+    """The same count for audits."""
 
 
 class CrashFile:
@@ -33,7 +35,7 @@ class CrashFile:
         with self._lock:
             self.written = wanted = self.wanted
             try:
-                if wanted.count:
+                if wanted.count or wanted.audits:
                     write_private(self._path, msgspec.json.encode(wanted))
                 else:
                     self._path.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Stops the probes of an engine that they seem to bring down. The time is passed in.
+"""Stops probes or audits that seem to bring their engine down. The time is passed in.
 
 Logprobs take a path through the engine that most traffic does not, and some releases crash on it.
 Without this guard, such an engine would be restarted and crashed again until recovery gave up.
@@ -12,8 +12,8 @@ _HARMLESS_ANSWERS = 20
 
 
 class CrashGuard:
-    def __init__(self, crashes: int = 0) -> None:
-        self._answers, self._crashes = 0, crashes
+    def __init__(self, crashes: int = 0, what: str = "probes") -> None:
+        self._answers, self._crashes, self._what = 0, crashes, what
         self._blamed_until = -math.inf
         """An outage that begins before this time is blamed on a probe."""
         self._in_outage = False
@@ -23,8 +23,8 @@ class CrashGuard:
         if self._crashes < 2:
             return None
         return (
-            "The engine failed twice in a row during one of its first probes, so they are off "
-            "until an integrity setting is changed."
+            f"The engine failed twice in a row during one of its first {self._what}, so they are "
+            "off until an integrity setting is changed."
         )
 
     def crashes_to_store(self, now: float) -> int:

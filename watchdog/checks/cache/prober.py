@@ -1,9 +1,9 @@
-"""Runs the known-answer probes of one engine, one at a time, and keeps the verdict up to date."""
+"""Runs the probes and the audits of one engine, one at a time, and keeps the verdict up to date."""
 
 import asyncio
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from itertools import islice
 from random import Random
@@ -13,24 +13,32 @@ from typing import Any
 import structlog
 
 from ...common.aio import sleep_or_wake
+from ...common.errors import Unavailable
 from ...common.logs import describe_fault
 from ...engine.client import EngineClient, Identity
-from .budget import Budget
+from .audit import Audit
+from .budget import Account, Budget
 from .crash_file import CrashCount, CrashFile
 from .crash_guard import CrashGuard
 from .metrics import IntegrityMetrics
-from .reads import Corruption, Read, ReadCounts, tally
+from .reads import Corruption, Read, ReadCounts, misses_the_cache, tally
 from .request import CannotProbe, NoAnswer, ProbeRequest, send_probe, why_not_probed
 from .scores import Scores
+from .scoring_server import ScoringServer
 from .settings import IntegritySettings
 from .target import Target
 from .tester import CacheTester
+from .turn_audits import SUSPECTS_AT_ONCE, Occasion, TurnAudits
+from .turns import RealTurn
 from .verdict import CONFIRMING_READS, MAX_READS, VIOLATION_LASTS, WINDOW, Circumstances, judge
 
 log = structlog.get_logger()
 
 BURST_ROUNDS, BURST_TOKENS = 54, 12_000
-_UNCACHED_BEFORE_PAGE = 20
+_UNCACHED_READS, _PAGE_WAIT = 20, 0.5
+"""These show whether the cache is to blame. A slow engine's page does not wait for them all."""
+_SCREENS = 3
+_MAX_ASKED = 8
 _CORRECT_BEFORE_BURST = 20
 _BURST_GAP = 30
 """The shortest time between two bursts, in intervals between probes."""
@@ -42,6 +50,8 @@ _PATIENCE, _LOOK_AGAIN = 10.0, 0.1
 _ASK_AGAIN = 600.0
 _FINISH_WAIT = 5.0
 """How long the open probe gets to end, and then how long the engine gets to notice its cancel."""
+_MISSING = "Probes keep missing the engine's cache, so they show nothing about it."
+_AUDITS_OFF = "Audits are off (integrity.audit, or else as probes are)."
 
 
 class _Interrupted(Exception):
@@ -59,6 +69,7 @@ class Prober:
     ) -> None:
         self._name, self._client, self._target, self._metrics = name, client, target, metrics
         self.budget = Budget(settings, monotonic())
+        self.audits = TurnAudits(name, client, self.budget, metrics)
         self.corruption: Corruption | None = None
         """The confirmed fault, until enough correct reads have shown that it is gone."""
         self._unpublished: Corruption | None = None
@@ -66,14 +77,18 @@ class Prober:
         self._reads: deque[Read] = deque(maxlen=MAX_READS)
         self._ended_at = -math.inf
         """When the last fault ended. Earlier reads are no evidence for the next."""
-        self._tester: CacheTester | None = None
-        self._launch: object = None
+        self._tester = self._new_tester(Target())
+        self._launch: object = object()
+        self._weights: object = None
+        self.on_transfers: Callable[[list[Read]], None] = lambda _: None
+        """Takes a prefill server's audits to its router's `note_transfers`."""
         self._wake = asyncio.Event()
         self._open: asyncio.Task[Scores] | None = None
         self._not_before, self._suspended_until = monotonic() + settings.interval, -math.inf
         self._ready_at, self._out_at = -math.inf, monotonic()
         self._refusal: str | None = None
-        self._guard = CrashGuard()
+        self._guard_anew(CrashCount())
+        self._asked: deque[tuple[RealTurn, asyncio.Future[None]]] = deque()
         self.crash_file: CrashFile | None = None
         self._burst: asyncio.Future[ReadCounts] | None = None
         self._burst_began = self._burst_ended = -math.inf
@@ -82,13 +97,47 @@ class Prober:
 
     def reconfigure(self, settings: IntegritySettings) -> None:
         if settings != self.budget.settings:
-            self._guard = CrashGuard()
+            self._guard_anew(CrashCount())
         self.budget.settings, self._not_before = settings, monotonic() + settings.interval
 
     @property
     def unavailable(self) -> str | None:
         """Why this engine is not probed, as a sentence. None if it is."""
         return self._ruled_out(self._target()) or self._refusal
+
+    @property
+    def warning(self) -> str | None:
+        """Why the probes that it takes prove nothing, as a sentence."""
+        return _MISSING if misses_the_cache(self._reads) else None
+
+    @property
+    def not_audited(self) -> str | None:
+        """Why its turns are not audited, as a sentence. None if they are."""
+        return self._audits_ruled_out(self._target()) or self.audits.refusal
+
+    @property
+    def reads_anything(self) -> bool:
+        return not (self.unavailable and self.not_audited)
+
+    async def audit(self, turn: RealTurn) -> Audit:
+        """For an operator. A turn is scored only once, since its audit changes the cache."""
+        if turn.audit is None or not turn.audit.reads:
+            if len(self._asked) >= _MAX_ASKED:
+                raise Unavailable("too many audits are waiting; try again")
+            turn.audit = None
+            self._asked.append((turn, done := asyncio.get_running_loop().create_future()))
+            self._wake.set()
+            await asyncio.shield(done)
+        if turn.audit is None:
+            raise Unavailable(self.not_audited or "the engine is not serving now; try again")
+        return turn.audit
+
+    def note_transfers(self, reads: Iterable[Read]) -> None:
+        """A router judges the transfer, so it takes what its prefill server's audits show of it."""
+        self._reads += [
+            r._replace(wrong=r.only_in_decode, spoilt=False, dp_rank=None) for r in reads
+        ]
+        self._publish(self._target())
 
     def tally(self, since: float) -> ReadCounts:
         """The reads since this reading of `time.monotonic`, as far as they are remembered."""
@@ -127,6 +176,9 @@ class Prober:
     def status(self) -> dict[str, Any]:
         return {
             "unavailable": self.unavailable,
+            "warning": self.warning,
+            "audits_unavailable": self.not_audited,
+            **self.audits.status(),
             "corruption": self.corruption.summary if self.corruption else None,
             "window": WINDOW,
             **asdict(self.tally(monotonic() - WINDOW)),
@@ -136,18 +188,27 @@ class Prober:
         if self.crash_file:
             stored = await asyncio.to_thread(self.crash_file.read)
             if stored.settings == self._settings_text:
-                self._guard = CrashGuard(stored.count)
+                self._guard_anew(stored)
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._watch())
                 await self._keep_probing()
         finally:
+            await self.audits.close()
             await self._store_crashes()
+
+    def _guard_anew(self, stored: CrashCount) -> None:
+        """An audit takes yet another path through the engine, so it has a guard of its own."""
+        self._guard, self._audit_guard = (
+            CrashGuard(stored.count),
+            CrashGuard(stored.audits, "audits"),
+        )
 
     async def _keep_probing(self) -> None:
         while True:
             waited_for = self._not_before
             try:
+                await self._audit_if_due()
                 await self._probe_if_due()
             except Exception as error:
                 log.error("a probe failed", engine=self._name, fault=describe_fault(error))
@@ -159,7 +220,10 @@ class Prober:
 
     async def _store_crashes(self) -> None:
         if file := self.crash_file:
-            file.wanted = CrashCount(self._guard.crashes_to_store(monotonic()), self._settings_text)
+            probes, audits = (
+                g.crashes_to_store(monotonic()) for g in (self._guard, self._audit_guard)
+            )
+            file.wanted = CrashCount(probes, self._settings_text, audits)
             if file.wanted != file.written:
                 await asyncio.wait([asyncio.create_task(asyncio.to_thread(file.write))], timeout=2)
 
@@ -179,11 +243,17 @@ class Prober:
         ):
             return False
         target = self._target()
-        return target.ready and not self._ruled_out(target) and self.budget.allows(now)
+        return (
+            target.ready and not self._ruled_out(target) and self.budget.allows(Account.PROBES, now)
+        )
 
     def _ruled_out(self, target: Target) -> str | None:
         by_kind = why_not_probed(target.identity) if target.identity else None
         return target.ruled_out or by_kind or self._guard.objection
+
+    def _audits_ruled_out(self, target: Target) -> str | None:
+        by_kind = why_not_probed(target.identity) if target.identity else None
+        return (by_kind or self._audit_guard.objection) if target.audits else _AUDITS_OFF
 
     def _takes_probes(self, target: Target) -> bool:
         return not (self._ruled_out(target) or self._refusal)
@@ -192,17 +262,24 @@ class Prober:
         """What must be noticed while a probe waits for its answer."""
         while True:
             target, now = self._target(), monotonic()
-            self._metrics.probing.labels(self._name).set(self._takes_probes(target))
+            self._metrics.probing.labels(self._name).set(
+                self._takes_probes(target) and not self.warning
+            )
             if target.ready:
                 self._ready_at = now
-            if target.healthy:
-                self._guard.note_recovery()
+            for guard in self._guard, self._audit_guard:
+                objected = guard.objection
+                if target.healthy:
+                    guard.note_recovery()
+                if target.out:
+                    guard.note_outage(now)
+                if guard.objection and not objected:
+                    log.error(guard.objection, engine=self._name)
             if target.out:
-                objected, self._out_at = self._guard.objection, now
-                self._guard.note_outage(now)
-                if self._guard.objection and not objected:
-                    log.error(self._guard.objection, engine=self._name)
-                self._not_before = now + self._interval  # Held requests go first.
+                self._out_at, self._not_before = (
+                    now,
+                    now + self._interval,
+                )  # Held requests go first.
             if self._open and (target.out or target.launch != self._launch):
                 self._open.cancel()
             before = self.corruption
@@ -211,6 +288,19 @@ class Prober:
             if self.corruption and not before:
                 self._burst_unless_recent()
             await asyncio.sleep(min(_TICK, self._interval))
+
+    async def _audit_if_due(self) -> None:
+        target = self._follow_launch()
+        while self._asked:
+            turn, done = self._asked.popleft()
+            try:
+                self._follow_up(await self._audit(turn, Occasion.SUSPECT))
+            finally:
+                done.set_result(None)
+        settled = monotonic() >= self._out_at + self._interval
+        is_open = settled and target.ready and not (self._burst or self._audits_ruled_out(target))
+        if is_open and (due := self.audits.next_due(monotonic(), in_burst=False)):
+            self._follow_up(await self._audit(*due))
 
     async def _probe_if_due(self) -> None:
         if burst := self._burst:
@@ -222,14 +312,17 @@ class Prober:
                 burst.set_result(found := self.tally(began))
             if found.total:
                 self._burst_began, self._burst_ended = began, monotonic()
-        elif (now := monotonic()) >= self._not_before and self.budget.allows(now):
+        elif (now := monotonic()) >= self._not_before and self.budget.allows(Account.PROBES, now):
             reads = await self._run_round()
             if reads is not None:
                 self._not_before = now + self._interval / len(self._target().dp_ranks)
-            if self._unpublished:
-                self._want_burst()
-            elif reads and self._is_in_doubt(reads):
-                self._burst_unless_recent()
+            self._follow_up(reads)
+
+    def _follow_up(self, reads: list[Read] | None) -> None:
+        if self._unpublished:
+            self._want_burst()
+        elif reads and self._is_in_doubt(reads):
+            self._burst_unless_recent()
 
     def _is_in_doubt(self, latest: list[Read]) -> bool:
         """Whether a fault seems to have begun, or to have ended."""
@@ -247,35 +340,87 @@ class Prober:
         self._wake.set()
 
     async def _run_burst(self) -> None:
+        """Audits and probes take turns. A few audits are made however long their prompts are."""
         self._in_burst, self._burst_tokens, began = True, 0, monotonic()
-        for _ in range(BURST_ROUNDS):
-            if self._unpublished or self._burst_tokens >= BURST_TOKENS:
+        was_known = self.corruption is not None
+        for number in range(BURST_ROUNDS):
+            has_tokens, has_read = self._burst_tokens < BURST_TOKENS, False
+            if has_tokens or number < SUSPECTS_AT_ONCE:
+                has_read = await self._audit_in_burst(
+                    screens=_SCREENS * (has_tokens and not was_known)
+                )
+            if has_tokens and not self._unpublished:
+                has_read |= await self._run_round() is not None
+            is_confirmed = self.corruption and self.tally(began).wrong >= CONFIRMING_READS
+            if self._unpublished or not has_read or (is_confirmed and number >= SUSPECTS_AT_ONCE):
                 break
-            if await self._run_round() is None:
-                break
-            if self.corruption and self.tally(began).wrong >= CONFIRMING_READS:
-                break
-        for _ in range(_UNCACHED_BEFORE_PAGE):
-            if not (found := self._unpublished):
+        await self._locate()
+        self._publish(self._target())
+        # These find conversations that the new fault has spoilt.
+        for _ in range(SUSPECTS_AT_ONCE if self.corruption and not was_known else 0):
+            await self._audit_in_burst(screens=0)
+
+    async def _audit_in_burst(self, screens: int) -> bool:
+        """Cheap audits, which find a live fault sooner, and a whole one. False if none ran."""
+        for number in range(1 + screens):
+            is_open = not (self._unpublished or self._audits_ruled_out(self._follow_launch()))
+            if not (due := is_open and self.audits.next_due(monotonic(), in_burst=True)):
+                return number > 0
+            turn, occasion = due
+            is_cheap = number < screens and occasion is Occasion.BURST
+            if await self._audit(turn, Occasion.SCREEN if is_cheap else occasion) is None:
+                return False
+        return True
+
+    async def _locate(self) -> None:
+        """Read probes without the cache, where a new fault lies."""
+        deadline, found = monotonic() + _PAGE_WAIT, self._unpublished
+        for _ in range(_UNCACHED_READS):
+            if not found or self._ruled_out(self._target()):
                 break
             there = (r for r in self._reads if not found.dp_ranks or r.dp_rank in found.dp_ranks)
-            if tally(r for r in there if r.at >= found.began_at).uncached >= _UNCACHED_BEFORE_PAGE:
+            if tally(r for r in there if r.at >= found.began_at).uncached >= _UNCACHED_READS:
                 break
-            if await self._run_round() is None:
+            if self._unpublished and monotonic() > deadline:
+                self._publish(self._target())
+            if await self._run_round(uncached_on=found.dp_ranks) is None:
                 await asyncio.sleep(min(self._interval, _MOMENT))
-        self._publish(self._target())
 
-    async def _run_round(self) -> list[Read] | None:
-        """None if no probe could be made."""
+    def _follow_launch(self) -> Target:
         target = self._target()
-        if target.launch != self._launch or self._tester is None:
+        if target.launch != self._launch:
             self._launch, self._refusal = target.launch, None
-            self._tester = CacheTester(
-                self._send_when_ready, target.layout, target.dp_ranks, monotonic, Random()
-            )
+            self._tester = self._new_tester(target)
+        if target.weights != self._weights:
+            if self._weights is not None:
+                self.audits.forget()
+            self._weights = target.weights
+        return target
+
+    def _new_tester(self, target: Target) -> CacheTester:
+        return CacheTester(self._send_probe, target.layout, target.dp_ranks, monotonic, Random())
+
+    async def _audit(self, turn: RealTurn, occasion: Occasion) -> list[Read] | None:
+        """None if the engine may not be asked now."""
+        learns = occasion is Occasion.ROUTINE and not self.corruption
         try:
-            if self._unpublished:
-                reads = await self._tester.read_uncached(self._unpublished.dp_ranks)
+            target = await self._when_ready(self._audits_ruled_out)
+            reads = await self.audits.run(
+                turn, occasion, self._send_audit, self._tester.noise, learns=learns
+            )
+        except _Interrupted:
+            return None
+        if target.through:
+            self.on_transfers([read for read in reads if not read.control])
+            reads = [read for read in reads if not read.only_in_decode]
+        return self._count(reads, target)
+
+    async def _run_round(self, uncached_on: tuple[int, ...] | None = None) -> list[Read] | None:
+        """None if no probe could be made."""
+        target = self._follow_launch()
+        try:
+            if uncached_on is not None:
+                reads = await self._tester.read_uncached(uncached_on)
             else:
                 reads = await self._tester.run_round(self._interval, in_burst=self._in_burst)
         except _Interrupted:
@@ -285,10 +430,15 @@ class Prober:
             return None
         self._refusal = None
         self._metrics.noise.labels(self._name).set(self._tester.noise.level)
-        if target.paired or target.through:  # The rank is decode's, and the cache is prefill's.
-            reads = [read._replace(dp_rank=None) for read in reads]
         if target.prefill_is_probed:
             reads = [read for read in reads if read.only_in_decode or not read.wrong]
+        return self._count(reads, target)
+
+    def _count(self, reads: list[Read], target: Target) -> list[Read]:
+        if (
+            target.paired or target.through
+        ):  # A probe's rank is decode's, and the cache is prefill's.
+            reads = [read._replace(dp_rank=None) for read in reads]
         for read in reads:
             self._reads.append(read)
             self._metrics.count_read(self._name, read)
@@ -298,14 +448,14 @@ class Prober:
             self._unpublished = self._judge(target)
         return reads
 
-    async def _when_ready(self) -> Target:
+    async def _when_ready(self, ruled_out: Callable[[Target], str | None]) -> Target:
         """A loaded engine is often suspect for a moment, or waits for its peer.
 
         Giving up then would end a burst, or lose a wrong read for want of its control.
         """
         while True:
             target, now = self._target(), monotonic()
-            is_barred = now < self._suspended_until or self._ruled_out(target)
+            is_barred = now < self._suspended_until or ruled_out(target)
             if is_barred or target.launch != self._launch:
                 raise _Interrupted
             if target.ready:
@@ -314,32 +464,50 @@ class Prober:
                 raise _Interrupted
             await asyncio.sleep(_LOOK_AGAIN)
 
-    async def _send_when_ready(self, request: ProbeRequest) -> Scores:
-        target = await self._when_ready()
+    async def _send_probe(self, request: ProbeRequest) -> Scores:
+        target = await self._when_ready(self._ruled_out)
         if not target.identity:
             raise _Interrupted
-        self._guard.note_probe_sent()
         request = request._replace(decodes=request.decodes and not target.through)
-        client = target.through or self._client
-        self._open = probe = asyncio.create_task(self._send(client, target.identity, request))
+        server = ScoringServer(target.through or self._client, target.identity)
+        account = None if self._in_burst else Account.PROBES
+        return await self._score(server, account, request, self._guard)
+
+    async def _send_audit(
+        self, server: ScoringServer, account: Account | None, request: ProbeRequest
+    ) -> Scores:
+        await self._when_ready(self._audits_ruled_out)
+        return await self._score(server, account, request, self._audit_guard)
+
+    async def _score(
+        self,
+        server: ScoringServer,
+        account: Account | None,
+        request: ProbeRequest,
+        guard: CrashGuard,
+    ) -> Scores:
+        guard.note_probe_sent()
+        self._open = probe = asyncio.create_task(
+            self._send(server.client, server.identity, request)
+        )
         try:
             await asyncio.wait([probe])
         except asyncio.CancelledError:
-            self._guard.note_probe_withdrawn()
+            guard.note_probe_withdrawn()
             raise
         finally:
             self._open = None
             probe.cancel()
-            self._guard.note_probe_ended(monotonic())
+            guard.note_probe_ended(monotonic())
         if probe.cancelled():
             raise _Interrupted
         scores = probe.result()
-        self._guard.note_answer()
-        self._metrics.count_tokens(self._name, scores.computed_tokens, in_burst=self._in_burst)
-        if self._in_burst:
-            self._burst_tokens += scores.computed_tokens
+        guard.note_answer()
+        self._metrics.count_tokens(self._name, scores.computed_tokens, in_burst=account is None)
+        if account:
+            self.budget.spend(account, scores.computed_tokens)
         else:
-            self.budget.spend(scores.computed_tokens)
+            self._burst_tokens += scores.computed_tokens
         return scores
 
     async def _send(
@@ -364,6 +532,7 @@ class Prober:
             target.dp_size,
             takes_probes=self._takes_probes(target),
             serving_since=self._out_at,
+            audits=not (self._audits_ruled_out(target) or self.audits.refusal),
         )
         reads = (read for read in self._reads if read.at > self._ended_at)
         return judge(reads, self.corruption, setting, monotonic())

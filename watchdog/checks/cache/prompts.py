@@ -13,10 +13,13 @@ from typing import NamedTuple
 from .words import WORDS
 
 ENDING_TOKENS = 5
+LONG_LIST_TOKENS = 8192
+"""Four times the length up to which a sparse model attends to all, whatever its indexer holds."""
 _LIST_TOKENS = 256
 _LONGEST_PAGE = 1024
 _SENTENCE_WORDS, _CUE_WORDS = 7, 3
-_COPIES = 8
+_COPIES, _COPIES_IF_SPARSE = 8, 17
+"""DeepSeek V4.1 never takes the last 128 tokens of a prompt from its cache."""
 
 
 class ProbePrompt(NamedTuple):
@@ -26,16 +29,23 @@ class ProbePrompt(NamedTuple):
     cached_tokens: int
     """The tokens that may come from the cache. The rest are computed and scored."""
 
+    @property
+    def scored_from(self) -> int:
+        """Under EAGLE the cache's keys are pairs of tokens, so a page takes one token more."""
+        return self.cached_tokens + 1
 
-def new_prompt(random: Random, page_size: int = 1) -> ProbePrompt:
+
+def new_prompt(
+    random: Random, page_size: int = 1, *, sparse: bool = False, long: bool = False
+) -> ProbePrompt:
     """The list fills whole pages, since only those are cached."""
-    page_size = min(page_size, _LONGEST_PAGE)
-    size = math.ceil(_LIST_TOKENS / page_size) * page_size
+    page_size, copies = min(page_size, _LONGEST_PAGE), _COPIES_IF_SPARSE if sparse else _COPIES
+    size = math.ceil((LONG_LIST_TOKENS if long else _LIST_TOKENS) / page_size) * page_size
     count = math.ceil(size / (_SENTENCE_WORDS + 1))  # A full stop is a token too.
     words = random.sample(WORDS * math.ceil(size / len(WORDS)), count * _SENTENCE_WORDS)
     sentences = [words[start::count] for start in range(count)]
     copied = [
-        random.randrange(n * count // _COPIES, (n + 1) * count // _COPIES) for n in range(_COPIES)
+        random.randrange(n * count // copies, (n + 1) * count // copies) for n in range(copies)
     ]
     random.shuffle(copied)
     last = sentences[random.choice([n for n in range(count) if n not in copied])]

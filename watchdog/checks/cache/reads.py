@@ -1,8 +1,10 @@
-"""What probes have shown. Every time is a reading of `time.monotonic`."""
+"""What probes and audits have shown. Every time is a reading of `time.monotonic`."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Reversible
 from dataclasses import dataclass
 from enum import StrEnum
+from itertools import islice
 from typing import NamedTuple
 
 
@@ -20,12 +22,13 @@ class Source(StrEnum):
 
 
 TIERS = (Source.DEVICE, Source.HOST, Source.STORAGE)
+_MISSES = 10
 USUAL_SHARE = 0.15
 """The share of wrong reads that is assumed of a fault whose own is not known."""
 
 
 class Read(NamedTuple):
-    """One run of a probe, compared with its first, uncached run."""
+    """One run of a probe or of a real turn, compared with its uncached run."""
 
     at: float
     source: Source
@@ -34,7 +37,11 @@ class Read(NamedTuple):
     only_in_decode: bool = False
     """It is wrong in the tokens that were generated, although prefill read the prefix correctly."""
     control: bool = False
-    """It repeated a wrong read, against the same reference, so it is no separate evidence."""
+    """It repeats what another read has shown, so it is no separate evidence."""
+    turn_tokens: int = 0
+    """For an audit, the length of the turn's prompt."""
+    spoilt: bool = False
+    """The entries themselves are wrong. The read that spoilt them may have come from any tier."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +54,9 @@ class ReadCounts:
     """Reads that missed the cache or could not bypass it, and so prove nothing about it."""
     wrong: int = 0
     """Wrong answers of every source."""
+    audits: int = 0
+    audits_wrong: int = 0
+    """These two count the reads of real turns once more."""
 
     @property
     def total(self) -> int:
@@ -65,7 +75,20 @@ def tally(reads: Iterable[Read]) -> ReadCounts:
     uncached = [read.wrong for read in every if read.source is Source.UNCACHED]
     inconclusive = len(every) - len(cached) - len(uncached)
     wrong = sum(read.wrong for read in every)
-    return ReadCounts(len(cached), sum(cached), len(uncached), sum(uncached), inconclusive, wrong)
+    audits = [read.wrong for read in every if read.turn_tokens]
+    return ReadCounts(
+        *(len(cached), sum(cached), len(uncached), sum(uncached)),
+        *(inconclusive, wrong, len(audits), sum(audits)),
+    )
+
+
+def misses_the_cache(reads: Reversible[Read]) -> bool:
+    """Whether the last probes that were meant to come from the cache have all been computed."""
+    meant = (
+        r for r in reversed(reads) if not r.turn_tokens and r.source in (*TIERS, Source.MISSED)
+    )
+    last = [read.source for read in islice(meant, _MISSES)]
+    return last == [Source.MISSED] * _MISSES
 
 
 class Fault(StrEnum):
@@ -96,3 +119,7 @@ class Corruption:
     """The ranks that gave wrong reads, on an engine that has several."""
     share: float = USUAL_SHARE
     """A lower bound on the share of wrong reads from those tiers and ranks, while it lasts."""
+    least_tokens: int = 0
+    """If only real turns went wrong, the shortest prompt among them."""
+    exposed_since: float = -math.inf
+    """Since when it may have gone on unseen."""

@@ -1,4 +1,4 @@
-"""Compares a probe's logprobs with those of its first, uncached run. No I/O."""
+"""Compares the logprobs of a probe or a turn with those of its uncached run. No I/O."""
 
 import math
 from collections import deque
@@ -19,6 +19,13 @@ _LEAST_TOLERANCE = 0.06
 """Three times the most that SGLang's own tests allow between a cached and an uncached run."""
 _TIMES_NOISE = 6
 _FIRST_SAMPLES, _SAMPLES = 3, 64
+_OUTLIERS = 2
+"""A GPU's rounding moves a single logprob by up to 1.25 (vllm-project/vllm#54521)."""
+_FIRST_TURNS = 5
+_LEAST_SPREAD, _LEAST_SPREAD_AT_FIRST = 0.01, 0.03
+"""The second holds until the noise of real turns is known. Sound GPUs are reported up to 0.013."""
+_SPREAD_TIMES_NOISE = 20
+"""On real SGLang in bfloat16, a turn after a stale read lies about 50 times further out."""
 
 
 class Scores(NamedTuple):
@@ -33,6 +40,11 @@ class Scores(NamedTuple):
     computed_tokens: int = 0
     dp_rank: int | None = None
     weight_version: str | None = None
+    best: tuple[float | None, ...] = ()
+    """The logprob of the model's first choice at each scored place, if that was asked for.
+
+    It is None where that choice begins the same text, which may only have been split differently.
+    """
 
     @property
     def is_broken(self) -> bool:
@@ -53,6 +65,8 @@ class ScoreDistance(NamedTuple):
     """The place of the first generated token that is not the known answer's."""
     margin: float = 0.0
     """The log-odds that the model had given to the answer's token in that place."""
+    spread: float = 0.0
+    """The distance without its few largest terms. Wrong data in a prefix moves many tokens."""
 
 
 def compare(reference: Scores, scores: Scores) -> ScoreDistance | None:
@@ -61,14 +75,15 @@ def compare(reference: Scores, scores: Scores) -> ScoreDistance | None:
     if len(pairs) < len(scores.scored) or any(old[0] != new[0] for old, new in pairs):
         return None
     falls = [(old, old - new) for (_, old), (_, new) in pairs]
-    distance = sum(min(abs(fall), _FORGOTTEN) ** 2 for _, fall in falls) / 2 / len(falls)
+    terms = sorted(min(abs(fall), _FORGOTTEN) ** 2 / 2 / len(falls) for _, fall in falls)
+    distance, spread = sum(terms), sum(terms[:-_OUTLIERS])
     forgotten = sum(old > _RECALLED and fall > _FORGOTTEN for old, fall in falls)
     answer = zip(reference.scored[len(pairs) :], scores.generated, strict=False)
     for place, ((expected, logprob), token) in enumerate(answer):
         if token != expected:
             odds = logprob - math.log(-math.expm1(min(logprob, -1e-9)))
-            return ScoreDistance(distance, forgotten, place, odds)
-    return ScoreDistance(distance, forgotten)
+            return ScoreDistance(distance, forgotten, place, odds, spread)
+    return ScoreDistance(distance, forgotten, spread=spread)
 
 
 class Noise:
@@ -76,6 +91,7 @@ class Noise:
 
     def __init__(self) -> None:
         self._distances: deque[float] = deque(maxlen=_SAMPLES)
+        self._spreads: deque[float] = deque(maxlen=_SAMPLES)
         self.tolerance = _LEAST_TOLERANCE
 
     @property
@@ -89,6 +105,28 @@ class Noise:
     def learn(self, distance: float) -> None:
         self._distances.append(distance)
         self.tolerance = max(_LEAST_TOLERANCE, _TIMES_NOISE * self.level)
+
+    @property
+    def knows_turns(self) -> bool:
+        return len(self._spreads) >= _FIRST_TURNS
+
+    @property
+    def turn_tolerance(self) -> float:
+        """The spread above which two scorings of a real turn differ by more than noise.
+
+        A turn's cache was partly computed by decode, so it may be noisier than any probe's.
+        """
+        least = _LEAST_SPREAD if self.knows_turns else _LEAST_SPREAD_AT_FIRST
+        level = max(self.level, median(self._spreads) if self._spreads else 0.0)
+        return max(least, _SPREAD_TIMES_NOISE * level)
+
+    @property
+    def stale_tolerance(self) -> float:
+        """The same for a single read of the cache, of which an audit makes several."""
+        return max(_LEAST_TOLERANCE, 2 * self.turn_tolerance)
+
+    def learn_turn(self, spread: float) -> None:
+        self._spreads.append(spread)
 
     def misread(self, difference: ScoreDistance) -> bool:
         """Noise moves logprobs both ways. Wrong data also makes the model lose what it recalled.

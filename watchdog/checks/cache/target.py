@@ -1,12 +1,16 @@
 """What the probes must know about their engine at one moment."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ...engine.client import EngineClient, Identity
+from .prompts import LONG_LIST_TOKENS
 from .reads import TIERS, Source
+
+_SPARSE_MODELS = re.compile("DeepseekV4|DeepseekV32|GlmMoeDsa")
 
 
 class CacheLayout(NamedTuple):
@@ -14,22 +18,34 @@ class CacheLayout(NamedTuple):
     page_size: int = 1
     ageing_probes: int = 16
     """How many probes each DP rank keeps in the cache, to be read at growing ages."""
+    sparse: bool = False
+    """The model attends to the positions that an indexer picks, which has a cache of its own."""
+    long_probes: bool = False
 
 
-def cache_layout(arguments: Mapping[str, Any]) -> CacheLayout:
+def cache_layout(arguments: Mapping[str, Any], identity: Identity | None = None) -> CacheLayout:
     """A tier is ruled out only by an argument that says so, as a router may report none."""
     given = arguments.get("page_size")
-    page_size = given if type(given) is int and given > 0 else 1
+    facts = {**arguments, **(identity.model_facts if identity else {})}
+    sparse = bool(_SPARSE_MODELS.search(str(facts.get("architectures"))))
+    context = (identity and identity.context_length) or math.inf
+    layout = CacheLayout(
+        page_size=given if type(given) is int and given > 0 else 1,
+        sparse=sparse,
+        long_probes=sparse and context > 2 * LONG_LIST_TOKENS,
+    )
     if arguments.get("disable_radix_cache") is True:
-        return CacheLayout((), page_size, ageing_probes=0)
+        return layout._replace(tiers=(), ageing_probes=0)
     if arguments.get("enable_hierarchical_cache") is False:
-        return CacheLayout((Source.DEVICE,), page_size, ageing_probes=2)
-    return CacheLayout(page_size=page_size)
+        return layout._replace(tiers=(Source.DEVICE,), ageing_probes=2)
+    return layout
 
 
 @dataclass(frozen=True, slots=True)
 class Target:
     enabled: bool = True
+    """Probes or audits are on."""
+    audits: bool = True
     ruled_out: str | None = None
     """Why it gets no probes of its own, as a sentence."""
     ready: bool = False
@@ -40,6 +56,8 @@ class Target:
     """It is not even busy, so any outage is over."""
     launch: object = None
     """Changes with each launch and each weight update, which make the references out of date."""
+    weights: object = None
+    """The part of that which also makes earlier answers out of date."""
     identity: Identity | None = None
     layout: CacheLayout = field(default_factory=CacheLayout)
     dp_ranks: tuple[int | None, ...] = (None,)

@@ -5,23 +5,31 @@ from collections.abc import Awaitable, Callable, Sequence
 from random import Random
 
 from ...wire.cache_salt import new_salt
-from .cached_probes import CachedProbe, ProbePool
+from .cached_probes import READS_BEFORE_AGEING, CachedProbe, ProbePool
 from .prompts import new_prompt
 from .reads import Read, Source
 from .request import NoAnswer, ProbeRequest
 from .scores import Noise, ScoreDistance, Scores, compare
 from .target import CacheLayout
 
-_Send = Callable[[ProbeRequest], Awaitable[Scores]]
+Send = Callable[[ProbeRequest], Awaitable[Scores]]
 
 _UNCACHED_EVERY, _UNCACHED_EVERY_IN_BURST = 10, 4
 """Every so many rounds, a read bypasses the cache."""
+_LONG_EVERY = 12
+
+
+def source_of(scores: Scores, prefix_tokens: int, *, cached: bool) -> Source:
+    """If a salt is dropped on the way, the first token or two can match another prompt's."""
+    if scores.cached_tokens > prefix_tokens / 8:
+        return scores.tier if cached else Source.UNBYPASSED
+    return Source.MISSED if cached else Source.UNCACHED
 
 
 class CacheTester:
     def __init__(
         self,
-        send: _Send,
+        send: Send,
         layout: CacheLayout,
         dp_ranks: Sequence[int | None],
         clock: Callable[[], float],
@@ -42,16 +50,30 @@ class CacheTester:
         number = next(self._rounds[rank])
         bypasses = number % (_UNCACHED_EVERY_IN_BURST if in_burst else _UNCACHED_EVERY) == 0
         cached = self.noise.known and bool(self._layout.tiers) and not bypasses
+        adds_long = cached and self._layout.long_probes and not in_burst
+        if adds_long and number % _LONG_EVERY == 0 and self._pools[rank].wants_long():
+            planted, reads = await self.plant(rank, long=True)
+            self._pools[rank].add_long(planted)
+            return reads
         if cached and (in_burst or number % 2):
             share = 0.5 if in_burst else 1.0
             if probe := self._pools[rank].next_due(self._clock(), interval, share):
-                return await self._read(probe, cached=True)
+                return await self.read(probe, cached=True)
         return await self._read_hot(rank, cached=cached)
 
     async def read_uncached(self, dp_ranks: Sequence[int]) -> list[Read]:
         """Make one read that bypasses the cache, on one of these ranks if they can be chosen."""
         ranks = [rank for rank in self._rounds if rank in dp_ranks] or list(self._rounds)
         return await self._read_hot(self._random.choice(ranks), cached=False)
+
+    async def plant(self, rank: int | None, *, long: bool) -> tuple[CachedProbe, list[Read]]:
+        """A new probe, with the reads that every write policy needs to keep it in a lower tier."""
+        probe = await self._new_probe(rank, long=long)
+        probe.retired = not probe.reference.recalls
+        reads = []
+        while not probe.retired and probe.reads < READS_BEFORE_AGEING:
+            reads += await self.read(probe, cached=True)
+        return probe, reads
 
     async def _read_hot(self, rank: int | None, *, cached: bool) -> list[Read]:
         if not (probe := self._pools[rank].hot()):
@@ -61,25 +83,24 @@ class CacheTester:
             if not probe.reference.recalls:
                 raise NoAnswer("The model recalled nothing of a probe's prompt.")
             self._pools[rank].add(probe)
-        return await self._read(probe, cached=cached)
+        return await self.read(probe, cached=cached)
 
     def _forget(self) -> None:
         self._pools = {rank: ProbePool(self._layout.ageing_probes) for rank in self._rounds}
         self.noise = Noise()
 
-    async def _new_probe(self, rank: int | None) -> CachedProbe:
+    async def _new_probe(self, rank: int | None, *, long: bool = False) -> CachedProbe:
         """Prefill scores the known answer here, so a wrong decode cannot become the reference."""
-        prompt, salt = new_prompt(self._random, self._layout.page_size), new_salt()
+        layout, salt = self._layout, new_salt()
+        prompt = new_prompt(self._random, layout.page_size, sparse=layout.sparse, long=long)
         text = prompt.text + prompt.ending
-        reference = await self._send(
-            ProbeRequest(text, prompt.cached_tokens, salt, rank, decodes=False)
-        )
+        reference = await self._send(ProbeRequest(text, prompt.scored_from, salt, rank))
         if reference.weight_version != self._weight_version:
             self._weight_version = reference.weight_version
             self._forget()
         return CachedProbe(prompt, salt, rank, reference, self._clock())
 
-    async def _read(self, probe: CachedProbe, *, cached: bool) -> list[Read]:
+    async def read(self, probe: CachedProbe, *, cached: bool) -> list[Read]:
         read, difference = await self._compare(probe, cached=cached)
         if difference is None:
             probe.retired = True
@@ -107,13 +128,9 @@ class CacheTester:
         self, probe: CachedProbe, *, cached: bool
     ) -> tuple[Read, ScoreDistance | None]:
         prompt, salt = probe.prompt, probe.salt if cached else new_salt()
-        request = ProbeRequest(prompt.text, prompt.cached_tokens, salt, probe.dp_rank, True)
+        request = ProbeRequest(prompt.text, prompt.scored_from, salt, probe.dp_rank, True)
         scores = await self._send(request)
-        # If the salt is dropped on the way, the first token or two can match another prompt's.
-        if scores.cached_tokens > prompt.cached_tokens / 8:
-            source = scores.tier if cached else Source.UNBYPASSED
-        else:
-            source = Source.MISSED if cached else Source.UNCACHED
+        source = source_of(scores, prompt.cached_tokens, cached=cached)
         rank = scores.dp_rank if probe.dp_rank is None else probe.dp_rank
         same_weights = scores.weight_version == probe.reference.weight_version
         difference = compare(probe.reference, scores) if same_weights else None

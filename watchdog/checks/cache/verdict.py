@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ...common.statistics import exceeds, fisher_p_value, interval
-from .reads import TIERS, Corruption, Fault, Read, ReadCounts, Source, tally
+from .reads import TIERS, USUAL_SHARE, Corruption, Fault, Read, ReadCounts, Source, tally
 
 WINDOW = 3 * 3600.0
 """How long a read counts towards a new fault. The lower tiers may give only a few an hour."""
@@ -17,6 +17,8 @@ _NOISE_SHARE, _CONFIDENCE = 0.001, 0.9998
 VIOLATION_LASTS = 600.0
 _FLUKE = 1e-5
 """The accepted chance that a fault which still goes on is resolved by a run of correct reads."""
+_UNSEEN = 1e-3
+"""The accepted chance that a fault began earlier than its exposure is taken to."""
 _FEWEST_CORRECT = 20
 _EXTRA_READS = 6
 """Added to the total of a fault's first reads, which overstate its share."""
@@ -37,6 +39,8 @@ class Circumstances(NamedTuple):
     takes_probes: bool = True
     serving_since: float = -math.inf
     """Since when it has been watched and has had no outage."""
+    audits: bool = True
+    """Real turns are still audited."""
 
 
 def judge(
@@ -51,7 +55,9 @@ def judge(
     if (began_at := known.began_at if known else _confirmed_since(separate)) is not None:
         since_first = [read for read in counted if read.at >= began_at]
         if any(read.wrong for read in since_first):
-            known = _locate(since_first, began_at, setting, violated, known)
+            is_new, known = not known, _locate(since_first, began_at, setting, violated, known)
+            if is_new:
+                known = replace(known, exposed_since=_exposed_since(known, counted, setting))
         all_correct = len(every) >= MAX_READS and not any(read.wrong for read in counted)
         if known and (violated or not _is_gone(known, since_first, setting, all_correct)):
             return known
@@ -99,7 +105,8 @@ def _is_gone(
         tiers = set(corruption.tiers) & set(setting.tiers)
     size = setting.dp_size or math.inf
     ranks = {rank for rank in corruption.dp_ranks if rank < size and size > 1}
-    there = _where(reads, corruption.fault, tiers, ranks)
+    least_tokens = corruption.least_tokens if setting.audits else 0
+    there = _where(reads, corruption.fault, tiers, ranks, least_tokens)
     last_wrong = max((read.at for read in reads if read.wrong), default=-math.inf)
     correct = [read for read in there if read.at > last_wrong]
     needed = 0.0 if all_correct else math.log(_FLUKE) / math.log1p(-corruption.share)
@@ -110,11 +117,30 @@ def _is_gone(
 
 
 def _where(
-    reads: Sequence[Read], fault: Fault, tiers: Collection[Source], ranks: Collection[int]
+    reads: Sequence[Read],
+    fault: Fault,
+    tiers: Collection[Source],
+    ranks: Collection[int],
+    least_tokens: int,
 ) -> list[Read]:
+    """The reads that could have shown such a fault."""
+    reads = [read for read in reads if read.turn_tokens >= least_tokens]
     if fault is Fault.CACHE:
         reads = [read for read in reads if read.source in (tiers or TIERS)]
     return [read for read in reads if not ranks or read.dp_rank in ranks]
+
+
+def _exposed_since(found: Corruption, reads: Sequence[Read], setting: Circumstances) -> float:
+    """The start of the last run of correct reads that the fault would hardly have allowed."""
+    there = _where(reads, found.fault, found.tiers, found.dp_ranks, found.least_tokens)
+    # The first wrong reads overstate the share, since they were picked for looking wrong.
+    needed = math.log(_UNSEEN) / math.log1p(-min(found.share, USUAL_SHARE))
+    correct = 0
+    for read in reversed([read for read in there if read.at < found.began_at]):
+        correct = 0 if read.wrong else correct + 1
+        if correct >= needed:
+            return read.at
+    return setting.serving_since
 
 
 def _least_share(reads: Sequence[Read]) -> float:
@@ -132,16 +158,19 @@ def _locate(
 ) -> Corruption:
     """The tiers and ranks of `before` are kept, since its reads may have left the history."""
     wrong, counts = [read for read in reads if read.wrong], tally(reads)
-    sources = {*(before.tiers if before else ()), *(read.source for read in wrong)}
+    sources = {*(before.tiers if before else ()), *(r.source for r in wrong if not r.spoilt)}
     tiers = tuple(tier for tier in TIERS if tier in sources)
     seen = {read.dp_rank for read in wrong if read.dp_rank is not None}
     ranks = tuple(sorted(seen.union(before.dp_ranks if before else ())))
+    lengths = [read.turn_tokens for read in wrong]
+    least_tokens = min([*lengths, before.least_tokens] if before else lengths)
     if before and len(wrong) < CONFIRMING_READS:
-        return replace(before, tiers=tiers, dp_ranks=ranks)
+        return replace(before, tiers=tiers, dp_ranks=ranks, least_tokens=least_tokens)
     fault = _fault(wrong, counts, setting.paired)
     where = [counts.describe()]
-    if fault is Fault.CACHE:
-        every = "all " if len(tiers) == 1 and not counts.uncached_wrong else ""
+    if fault is Fault.CACHE and tiers:
+        elsewhere_too = counts.uncached_wrong or any(read.spoilt for read in wrong)
+        every = "all " if len(tiers) == 1 and not elsewhere_too else ""
         where.append(f"{every}from the {_listed(tiers)} tier{'s' * (len(tiers) > 1)}")
     if ranks:
         where.append(f"on DP rank{'s' * (len(ranks) > 1)} {_listed(ranks)}")
@@ -149,12 +178,21 @@ def _locate(
     elsewhere = [read for read in reads if read.dp_rank not in (None, *ranks)]
     if elsewhere:
         sentences.append(f"On other ranks, 0 of {len(elsewhere)} reads were wrong.")
+    if least_tokens:
+        sentences.append(f"All were audits of real turns, of {least_tokens:,} tokens or more.")
+    elif counts.audits_wrong:
+        sentences.append(f"Audits of real turns found {counts.audits_wrong} of them.")
     if fault is Fault.TRANSFER:
         sentences.append("Prefill read the prompt rightly, and decode then gave a wrong answer.")
     if violated:
         sentences.append(_VIOLATION)
-    share = max(_least_share(_where(reads, fault, tiers, ranks)), _NOISE_SHARE)
-    return Corruption(fault, " ".join(sentences), began_at, counts, tiers, ranks, share)
+    share = max(_least_share(_where(reads, fault, tiers, ranks, least_tokens)), _NOISE_SHARE)
+    exposed_since = before.exposed_since if before else began_at
+    return Corruption(
+        fault,
+        " ".join(sentences),
+        *(began_at, counts, tiers, ranks, share, least_tokens, exposed_since),
+    )
 
 
 def _fault(wrong: Sequence[Read], counts: ReadCounts, paired: bool) -> Fault:

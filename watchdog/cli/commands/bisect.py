@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from ...checks.cache.reads import TIERS, Source
 from ...common.durations import describe_duration
 from ...common.errors import UserError
 from ...engine.command import option as engine_option
 from ...forensics.bisect.methods import Method, methods_for
-from ...forensics.prompts import PromptGone, with_request
+from ...forensics.prompts import PromptGone, with_request, wrong_turn
 from ...forensics.report.document import find
 from ...forensics.report.markdown import visible_line
 from ...forensics.trials.conditions import MAX_CONCURRENCY
@@ -105,7 +106,9 @@ def bisect(
         raise UserError(_USAGE)
     access = engine_access(load_config(config), timeout, state_dir)
     needed = Method.CAPTURE in (reproduce or ())
-    kind, capture = _look_up(identifier, state_dir, config, needed) if identifier else (None, None)
+    kind, capture, tiers = (
+        _look_up(identifier, state_dir, config, needed) if identifier else (None, None, ())
+    )
     if needed and capture is None:
         raise UserError("--reproduce capture needs the id of a capture that holds its request")
     job = Bisection(
@@ -113,6 +116,7 @@ def bisect(
         methods=tuple(dict.fromkeys(reproduce or methods_for(kind, has_request=bool(capture)))),
         named=tuple(named_suspects(command, suspect or (), without or ())),
         capture=capture,
+        tiers=tiers,
         router=base_url(router, "--router") if router else None,
         access=replace(access, api_key=engine_option(command, "--api-key") or access.api_key),
         concurrency=concurrency,
@@ -162,10 +166,13 @@ def _tell(line: str) -> None:
 
 def _look_up(
     identifier: str, state_dir: Path | None, config: Path | None, needs_request: bool
-) -> tuple[IncidentKind, Workload | None]:
+) -> tuple[IncidentKind, Workload | None, tuple[Source, ...]]:
+    """The kind of failure, a request that showed it, and the cache tiers that it came from."""
     with Store.open(state_dir_of(state_dir, config)) as store:
         incident, capture = find(store, identifier)
-        workload = None
+        is_corruption = incident is not None and incident.kind is IncidentKind.CORRUPTION
+        workload = wrong_turn(store, incident) if incident and is_corruption else None
+        named = str(incident.figures.get("tiers", "")).split(",") if incident else []
         try:
             if capture:
                 workload = captured_workload(with_request(store, incident, capture))
@@ -173,7 +180,11 @@ def _look_up(
             if needs_request:
                 raise
             _tell(f"Other requests are sent, since {error}.")
-    return incident.kind if incident else IncidentKind.LEAK_SPIKE, workload
+    return (
+        incident.kind if incident else IncidentKind.LEAK_SPIKE,
+        workload,
+        tuple(t for t in TIERS if t in named),
+    )
 
 
 def _engine(command: Sequence[str], on_output: Callable[[bytes], None]) -> "Process":

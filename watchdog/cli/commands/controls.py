@@ -1,4 +1,4 @@
-"""`status`, `pause`, `resume`, `restart` and `drain`: talk to a running watchdog."""
+"""`status`, `pause`, `resume`, `restart`, `drain` and `remedy`: talk to a running watchdog."""
 
 import asyncio
 from pathlib import Path
@@ -7,14 +7,16 @@ from typing import Annotated
 import typer
 
 from ...common.errors import UserError
+from ...recovery.settings import Remedy
 from ...service.config.sources import load_admin
 from ..admin_api import AdminApi, AdminError
 from ..options import AsJson, ConfigFile, Engine, seconds
 from ..output import print_json, say
-from ..status_output import StatusReply, serves, show_fleet, show_status, urgency
+from ..status_output import StatusReply, is_usable, show_fleet, show_status, urgency
 
 FLEET_AT_ONCE = 64
 FLEET_TIME_LIMIT = 10.0
+_FLUSH_LIMIT = 600.0
 _STATUS_KEYS = {"engines", "receivers", "store"}
 
 Admin = Annotated[
@@ -34,7 +36,7 @@ Admins = Annotated[
 
 
 def status(admin: Admins = None, config: ConfigFile = None, as_json: AsJson = False) -> None:
-    """Show each engine's state and the reason. Exits with 1 if one that is needed is out."""
+    """Show each engine's state and why. Exits with 1 if one is corrupt, or is needed and out."""
     try:
         all_serve = _show(admin or [], config, as_json)
     except KeyError as missing:
@@ -50,11 +52,11 @@ def _show(admins: list[str], config: Path | None, as_json: bool) -> bool:
             print_json({"watchdogs": fleet})
         else:
             show_fleet(fleet)
-        return all(each.status and serves(each.status) for each in fleet)
+        return all(each.status and is_usable(each.status) for each in fleet)
     api = AdminApi(*load_admin(config, admins[0] if admins else None))
     found = asyncio.run(api.call("/api/status", keys=_STATUS_KEYS))
     (print_json if as_json else show_status)(found)
-    return serves(found)
+    return is_usable(found)
 
 
 async def _ask_fleet(admins: list[str], config: Path | None) -> list[StatusReply]:
@@ -127,3 +129,35 @@ def drain(
     _steer(
         "undrain" if undo else "drain", {"engine": engine}, admin, config, as_json, f"{{}} {state}."
     )
+
+
+def remedy(
+    name: Annotated[
+        str, typer.Argument(metavar="NAME", help="bypass_cache, cap_concurrency or flush_cache.")
+    ],
+    duration: Annotated[
+        str | None, typer.Option("--for", metavar="DURATION", help="By default 1h; at most 7d.")
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, help="For a cap; by default recovery.concurrency_cap.")
+    ] = None,
+    undo: Annotated[bool, typer.Option("--undo", help="Lift a bypass or a cap.")] = False,
+    engine: Engine = None,
+    admin: Admin = None,
+    config: ConfigFile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Bypass the cache, cap the load, or flush the cache once open requests have finished."""
+    chosen = name.strip().lower().replace("-", "_")
+    if chosen not in (known := [each.value for each in Remedy if each is not Remedy.RESTART]):
+        raise UserError(f"NAME is one of {', '.join(known)}")
+    body = {"engine": engine, "remedy": chosen, "undo": undo, "limit": limit}
+    given = {} if duration is None else {"for": seconds(duration, "--for")}
+    api = AdminApi(*load_admin(config, admin))
+    answer = asyncio.run(
+        api.call("/api/remedy", body | given, keys={"summary"}, timeout=_FLUSH_LIMIT)
+    )
+    if as_json:
+        print_json(answer)
+    else:
+        say(answer["summary"])

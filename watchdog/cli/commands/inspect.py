@@ -39,13 +39,13 @@ def inspect(
     """Judge saved responses. Exits with 1 on a finding, and with 2 if something cannot be read."""
     from ...api import judge_saved
 
-    settings, asked = load_config(config), _read_request(request) if request else None
+    settings, asked = load_config(config), read_request(request) if request else None
     results: list[dict[str, Any]] = []
     problems: list[str] = []
     for path in files or [Path("-")]:
         name = "stdin" if str(path) == "-" else str(path)
         try:
-            for saved in read_saved(_read(path), name, as_text=text):
+            for saved in read_saved(read_file(path), name, as_text=text):
                 if isinstance(saved, UserError):
                     problems.append(str(saved))
                     continue
@@ -65,7 +65,7 @@ def inspect(
     raise typer.Exit(2 if problems else int(any(result["findings"] for result in results)))
 
 
-def _read(path: Path) -> bytes:
+def read_file(path: Path) -> bytes:
     is_stdin = str(path) == "-"
     try:
         with open(sys.stdin.fileno() if is_stdin else path, "rb", closefd=not is_stdin) as file:
@@ -77,8 +77,8 @@ def _read(path: Path) -> bytes:
     return data
 
 
-def _read_request(path: Path) -> bytes:
-    body = decoded(_read(path), str(path)).encode()
+def read_request(path: Path) -> bytes:
+    body = decoded(read_file(path), str(path)).encode()
     try:
         ApiRequest(ApiFormat.CHAT, body)
     except Unreadable as error:

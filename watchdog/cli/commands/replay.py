@@ -9,13 +9,14 @@ from typing import Annotated, Any
 import typer
 
 from ...common.errors import UserError
-from ...forensics.prompts import PromptGone, with_request
+from ...forensics.prompts import PromptGone, with_request, wrong_turn
 from ...forensics.replay.plan import MAX_REQUESTS, ReplayPlan
 from ...forensics.report.document import find
 from ...forensics.trials.conditions import MAX_CONCURRENCY, Factor
 from ...forensics.trials.workload import MAX_TOKENS, Workload, agent_workload, captured_workload
 from ...service.config.sources import load_config
 from ...store.reader import Store
+from ...store.records import IncidentKind
 from ..options import AsJson, ConfigFile, StateDir, option, state_dir_of
 from ..output import console, print_json
 from ..trial_options import MaxTokens, Timeout, base_url, confirm, engine_access
@@ -28,7 +29,7 @@ def replay(
         str | None,
         typer.Argument(
             metavar="[ID]",
-            help="A capture or a leak spike; without one, a built-in agent workload.",
+            help="A capture, a leak spike or a corruption; without one, a built-in agent workload.",
         ),
     ] = None,
     upstream: Annotated[
@@ -132,9 +133,14 @@ def replay(
 
 def _captured(
     identifier: str, state_dir: Path | None, config: Path | None
-) -> tuple[Workload, str | None]:
+) -> tuple[Workload | None, str | None]:
     with Store.open(state_dir_of(state_dir, config)) as store:
         incident, capture = find(store, identifier)
+        if incident and incident.kind is IncidentKind.CORRUPTION:
+            epoch = store.epoch_at(incident.engine)
+            if epoch and epoch.arguments.get("disaggregation_mode") == "prefill":
+                epoch = next(map(store.epoch_at, store.routers_before(incident.engine)), None)
+            return wrong_turn(store, incident), epoch.upstream if epoch else None
         if capture is None:
             raise UserError(
                 f"{identifier} has no captured request; without an id, a built-in workload is sent"

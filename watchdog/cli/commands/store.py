@@ -57,7 +57,11 @@ def compare(
         )
     if as_json:
         print_json(found.to_json())
-    elif isinstance(found, queries.EpochComparison):
+        return
+    if found.corruption:
+        say(word("corrupt"), f": {found.corruption}")
+        say("")
+    if isinstance(found, queries.EpochComparison):
         _print_change(found)
     else:
         _print_splits(found, client)

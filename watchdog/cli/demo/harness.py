@@ -51,6 +51,9 @@ class Harness:
     async def set_faults(self, **faults: object) -> None:
         await self.post(f"{self.engine}/simulator/faults", faults)
 
+    async def audit(self, response_id: str) -> dict[str, Any]:
+        return (await self.post(f"{self.admin}/api/audit?id={response_id}", {})).document
+
     async def until(self, what: str, poll: Callable[[], Awaitable[T | None]]) -> T:
         deadline = time.monotonic() + _TIMEOUT
         while time.monotonic() < deadline:
@@ -115,6 +118,7 @@ async def start_harness(*, usual_ports: bool) -> AsyncIterator[Harness]:
             *(sys.executable, "-m", package, "run", *flags.split(), "--name", "demo"),
             *("--webhook", f"http://127.0.0.1:{pager}", "--state-dir", str(harness.state_dir)),
             *("--", sys.executable, "-m", f"{package}.simulator", "--port", str(engine)),
+            "--tokenize",
             stdout=asyncio.subprocess.DEVNULL,
             stderr=asyncio.subprocess.DEVNULL,
             env={name: text for name, text in os.environ.items() if not name.startswith(PREFIX)}

@@ -17,6 +17,7 @@ from .harness import DemoFailed, Harness, start_harness
 _AGENTS = 20
 _REQUESTS = [agent_requests("simulated", MAX_TOKENS, agent, _AGENTS) for agent in range(_AGENTS)]
 _STREAMED = "A watchdog restarts a wedged engine, and its clients notice no more than a pause."
+_CODE, _WRONG_CODE = "4172", "9035"
 _TURNS = map(next, itertools.cycle(_REQUESTS))
 
 
@@ -80,19 +81,56 @@ async def _healthy(harness: Harness) -> None:
     )
 
 
+async def _ask_for_code(harness: Harness, number: int) -> tuple[str, str]:
+    """The second turn of a conversation, which reads the cache. Returns its id and its answer."""
+    messages = [
+        {"role": "system", "content": f"The code of locker {number} is {_CODE}."},
+        {"role": "user", "content": f"Have you got locker {number} on file?"},
+        {"role": "assistant", "content": "Yes."},
+        {"role": "user", "content": "What is its code?"},
+    ]
+    url, said = f"{harness.relay}/v1/chat/completions", "The code is {}.".format
+    await harness.post(url, {"messages": messages[:2], "simulate": {"content": "Yes."}}, {})
+    answers = {"content": said(_CODE), "if_stale": said(_WRONG_CODE)}
+    reply = (await harness.post(url, {"messages": messages, "simulate": answers}, {})).document
+    return reply["id"], reply["choices"][0]["message"]["content"]
+
+
 async def _corruption(harness: Harness) -> None:
-    _heading("2. The corrupt cache: every response looks clean")
+    _heading("2. The corrupt cache: a fluent, wrong answer")
     await harness.set_faults(stale_share=0.15)
-    lost = await _count_lost_turns(harness, 2, repair=False)
-    if lost:
-        raise DemoFailed("a response showed the fault")
-    say(f"   15% of cache hits now read wrong data. None of {2 * _AGENTS} responses shows it.")
-    say("   The watchdog reads prompts of its own again, here 20 times a second.")
+    for number in range(200):
+        response_id, answer = await _ask_for_code(harness, number)
+        if _CODE not in answer:
+            break
+    say(f"   15% of cache hits now read wrong data. The prompt says that the code is {_CODE}.")
+    say(f"   The engine says:  {answer}")
+    found = await harness.until("the answer had no audit", lambda: harness.audit(response_id))
+    if _CODE in answer or not found["engine_at_fault"]:
+        raise DemoFailed("a wrong answer was not caught")
+    say("   ", Text("AUDIT", "bold red"), f" {found['sentence']} {found['evidence']}")
     page = await harness.page("corruption", "firing")
     say("   ", Text("PAGE", "bold red"), f" {page['summary']}")
     await harness.set_faults(stale_share=0)
-    page = await harness.page("corruption", "resolved")
-    say("   With the fault gone: ", Text("RESOLVED", "bold green"), f" {page['summary']}")
+    await harness.post(f"{harness.admin}/api/remedy", {"remedy": "flush_cache"}, {})
+    sound = asyncio.create_task(_keep_asking(harness))
+    try:
+        page = await harness.page("corruption", "resolved")
+    finally:
+        sound.cancel()
+    say(
+        "   With the fault gone and the cache flushed: ",
+        Text("RESOLVED", "bold green"),
+        f" {page['summary']}",
+    )
+
+
+async def _keep_asking(harness: Harness) -> None:
+    """If only real turns went wrong, only real turns can show that the fault has gone."""
+    for number in itertools.count(1000):
+        await _ask_for_code(harness, number)
+        await _turn(harness)
+        await asyncio.sleep(0.05)
 
 
 async def _leak_spike(harness: Harness) -> None:

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from ...checks.cache.reads import Source
 from ...common.errors import UserError
 from ...engine.command import option, url_of
 from ..trials.sender import EngineAccess
@@ -20,6 +21,8 @@ class Bisection:
     methods: tuple[Method, ...]
     named: tuple[SuspectSetting, ...] = ()
     capture: Workload | None = None
+    tiers: tuple[Source, ...] = ()
+    """The cache tiers that gave the incident's wrong reads."""
     router: str | None = None
     access: EngineAccess = field(default_factory=EngineAccess)
     concurrency: int = 80

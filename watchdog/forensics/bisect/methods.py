@@ -35,11 +35,12 @@ TRAITS = {
 
 def methods_for(kind: IncidentKind | None, *, has_request: bool) -> tuple[Method, ...]:
     """What to try on the first launch, in order, until something fails."""
-    if has_request:
+    if has_request and kind is not IncidentKind.CORRUPTION:
         return Method.CAPTURE, Method.PROBES, Method.WORKLOAD
     match kind:
         case IncidentKind.CORRUPTION:
-            return Method.PROBES, Method.LOADED_PROBES
+            audited = Method.CAPTURE if has_request else Method.WORKLOAD
+            return Method.PROBES, Method.LOADED_PROBES, audited
         case IncidentKind.LEAK_SPIKE:
             return Method.WORKLOAD, Method.PROBES, Method.LOADED_PROBES
         case IncidentKind.WEDGE | IncidentKind.DOWN | IncidentKind.GAVE_UP:

@@ -165,7 +165,7 @@ def _switches(command: Sequence[str], features: Features) -> Iterator[SuspectSet
         yield SuspectSetting("speculative decoding", edit, "speculative_decoding")
     if features.kv_type not in _FULL_PRECISION:
         # If the command names no type, `auto` may be what chose this one.
-        kv_type = "auto" if option(command, "--kv-cache-dtype") == features.kv_type else "bf16"
+        kv_type = "auto" if option(command, "--kv-cache-dtype") == features.kv_type else "bfloat16"
         yield SuspectSetting("the KV type", Edit(add=("--kv-cache-dtype", kv_type)), "kv_type")
     if features.cuda_graphs:
         # `--cuda-graph-config` would overrule the flags for each phase.

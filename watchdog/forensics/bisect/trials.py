@@ -8,6 +8,7 @@ from ...checks.cache.check import check
 from ...checks.cache.reads import ReadCounts
 from ...common.errors import UserError
 from ...common.rate import Rate
+from ...engine.layout import dp_size
 from ..trials.conditions import Condition
 from ..trials.load import WorkerPool
 from ..trials.mass_cancel import cancel_streams, ping
@@ -15,7 +16,7 @@ from ..trials.sender import Sent
 from ..trials.workload import agent_workload
 from .job import Bisection
 from .launch import Engine
-from .methods import Method
+from .methods import TRAITS, Method
 from .standard import TrialOutcome
 
 NEVER = sys.maxsize
@@ -30,7 +31,9 @@ class Trials:
         self._engine, self._method = engine, method
         self._model = engine.identity.model or "default"
         own = job.capture if method is Method.CAPTURE else None
-        self._pool = WorkerPool(engine.sender, own or agent_workload(self._model, job.max_tokens))
+        workload = own or agent_workload(self._model, job.max_tokens)
+        self._pool = WorkerPool(engine.sender, workload, audited=TRAITS[method].judges_chat)
+        self._tiers = job.tiers
         self._load = Condition(engine.url, job.concurrency)
         self._rate, self._unjudged = Rate(), 0
 
@@ -68,7 +71,7 @@ class Trials:
                 problem = f"requests got no verdict: {sent.problem}"
                 self._unjudged += 1
             else:
-                self._rate += Rate(sent.judgement.bad, 1)
+                self._rate += Rate(sent.bad, 1)
 
         wanted = takewhile(
             lambda _: not problem and self._rate.bad < bad, repeat(self._load, requests)
@@ -80,11 +83,13 @@ class Trials:
         engine, before = self._engine, self._rate
 
         def note(counts: ReadCounts) -> None:
-            self._rate = before + Rate(counts.wrong, counts.total)
+            self._rate = before + Rate(
+                counts.wrong, max(counts.cached + counts.uncached, counts.wrong)
+            )
 
         client = engine.sender.client(engine.url)
         try:
-            await check(client, engine.identity, engine.arguments, reads, wrong, note)
+            await check(client, engine.identity, engine.arguments, reads, wrong, note, self._tiers)
         except UserError as error:
             return str(error)
         return "" if self._rate.total > before.total else "no probe was answered"
@@ -112,6 +117,5 @@ class Trials:
 
     async def _has_stopped(self) -> bool:
         """Whether it leaves even the smallest request unanswered. A refusal is an answer."""
-        engine, size = self._engine, self._engine.arguments.get("dp_size")
-        ranks = size if isinstance(size, int) else 1
+        engine, ranks = self._engine, dp_size(self._engine.arguments) or 1
         return (await ping(engine.sender, engine.url, self._model, ranks)).unanswered

@@ -11,6 +11,7 @@ from ...store.records import Epoch
 from . import periods
 from .breakdown import Breakdown, break_down
 from .change import ChangeOutcome, ChangeResult, judge_change
+from .corruption import BY_TEXT_ALONE, corruption_during
 from .folding import fold
 from .periods import MAX_EPOCHS_SHOWN, MAX_RESPONSES, Period, Rates, describe, label, name_of
 from .splits import ALL_DIMENSIONS, Dimension
@@ -32,10 +33,12 @@ class EpochComparison:
     before: Period
     after: Period
     change: ChangeResult
+    corruption: str | None = None
 
     def to_json(self) -> dict[str, Any]:
         change = self.change
         return {
+            "corruption": self.corruption,
             "engine": self.engine,
             "by": "epoch",
             "outcome": change.outcome,
@@ -57,12 +60,14 @@ class Breakdowns:
     sides: tuple[Breakdown, ...]
     warnings: tuple[str, ...]
     """Each side has its own warnings too."""
+    corruption: str | None = None
 
     def to_json(self) -> dict[str, Any]:
         """The last side's fields are repeated at the top, where a single split is read from."""
         sides = [side.to_json() for side in self.sides]
         warnings = (*self.sides[-1].warnings, *self.warnings)
         return sides[-1] | {
+            "corruption": self.corruption,
             "warnings": warnings,
             "sides": sides,
             "epochs": _table_json(self.epochs),
@@ -135,7 +140,13 @@ def compare_by(
     rates = store.counts(window)
     epochs = fold(store.epochs(name), {*rates, before, after, epoch})
     if by == "epoch":
-        return _compare_epochs(store, window, epochs, rates, before, after, warnings)
+        found = _compare_epochs(store, window, epochs, rates, before, after, warnings)
+        if corrupt := corruption_during(
+            store, name, max((found.before or found.after)[0].began_at, since or 0)
+        ):
+            change = replace(found.change, warnings=(*found.change.warnings, BY_TEXT_ALONE))
+            return replace(found, change=change, corruption=corrupt)
+        return found
     chosen: Sequence[Period]
     if epoch is not None:
         chosen = [(periods.find(epochs, epoch),)]
@@ -151,7 +162,9 @@ def compare_by(
     sides = (
         break_down(p, periods.newest(store, window, epochs, p), dimensions, client) for p in chosen
     )
-    return Breakdowns(_table(epochs, rates, chosen), tuple(sides), warnings)
+    corrupt = corruption_during(store, name, max(chosen[0][0].began_at, since or 0))
+    warnings += (BY_TEXT_ALONE,) if corrupt else ()
+    return Breakdowns(_table(epochs, rates, chosen), tuple(sides), warnings, corrupt)
 
 
 def break_down_epoch(store: Store, epoch: Epoch) -> Breakdown:

@@ -1,5 +1,6 @@
 """The checks that need only an engine's flags and model. Each is a pure function."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from enum import StrEnum
@@ -14,6 +15,10 @@ _TRACKER = "https://github.com/sgl-project/sglang"
 _SLOW_LOAD = 60.0
 """A load that takes fewer seconds than this is not worth a weight cache daemon."""
 _BARS_WEIGHT_CACHE = ("speculative_algorithm", "enable_eplb", "elastic_ep_backend")
+_TAKES_KV_CANARY = re.compile(
+    "(DeepseekV4|GptOss|Glm4Moe|Llama|MiniMaxM2|Mistral|Qwen[23](Moe)?)ForCausalLM"
+)
+"""These have a KV pool that it supports. With another, such as MLA's, no engine starts."""
 
 
 class Level(StrEnum):
@@ -173,7 +178,14 @@ def _observability(setup: Setup) -> Iterator[Check]:
 def _kv_canary(setup: Setup) -> Iterator[Check]:
     """A release that has this check shows its mode, even when that is `none`."""
     name, mode = "kv_canary", setup.text("kv_canary")
-    if mode == "none":
+    tiered = setup.flags.get("enable_hierarchical_cache")
+    if mode not in ("", "none") and tiered:
+        summary = (
+            "--kv-canary also reports sound prefixes that come back from the host, so the watchdog "
+            "ignores its violations."
+        )
+        yield Check(name, Level.WARNING, summary, "Remove it, or --enable-hierarchical-cache.")
+    elif mode == "none" and not tiered and _TAKES_KV_CANARY.fullmatch(setup.architecture):
         yield Check(
             name,
             Level.ADVICE,
@@ -181,7 +193,7 @@ def _kv_canary(setup: Setup) -> Iterator[Check]:
             "If you suspect the cache, start the engine with --kv-canary log. The watchdog reads "
             "violations from the engine's log.",
         )
-    elif mode:
+    elif mode not in ("", "none"):
         yield Check(name, Level.OK, f"SGLang checks its own KV cache (--kv-canary {mode}).")
 
 

@@ -15,6 +15,8 @@ from ..trials.sender import Sent
 from .conclusion import Conclusion, conclude, totals
 from .plan import ReplayPlan
 
+_WRONG = "computed_wrongly"
+
 
 class SweepResult:
     def __init__(self, plan: ReplayPlan, api: ApiFormat) -> None:
@@ -27,6 +29,9 @@ class SweepResult:
         """For each upstream, how it failed after the mass cancel. Empty if it still answers."""
         self.not_cancelled: dict[str, str] = {}
         """Why the mass cancel did not take place, for each upstream at which it did not."""
+        self.audited = Rate()
+        """Of the responses that look clean."""
+        self.not_audited: Counter[str] = Counter()
         self._usages: defaultdict[Condition, Counter[Usage]] = defaultdict(Counter)
 
     def add(self, condition: Condition, sent: Sent) -> None:
@@ -34,8 +39,13 @@ class SweepResult:
         if (judgement := sent.judgement) is None:
             self.errors[condition][sent.problem] += 1
             return
-        self.rounds[-1][condition] += Rate(judgement.bad, 1)
+        self.rounds[-1][condition] += Rate(sent.bad, 1)
         self.causes[condition].update(finding.cause.value for finding in judgement.findings[:1])
+        self.causes[condition].update([_WRONG] * sent.wrong)
+        if sent.audit and sent.audit.reads:
+            self.audited += Rate(sent.wrong, 1)
+        elif sent.audit:
+            self.not_audited[sent.audit.evidence] += 1
         # A later response may show how to read a missing count. So each usage is kept, with its
         # counts reduced to absent, 0 or 1.
         prompt, cached = judgement.usage.prompt_tokens, judgement.usage.cached_tokens
@@ -102,6 +112,19 @@ class SweepResult:
         return conclude(self.rounds, unproven, self.plan.left_out)
 
     @property
+    def audits(self) -> str:
+        """What is known of the responses that look clean. Empty if there are none."""
+        audited, sentences = self.audited, []
+        if audited.total:
+            sentences.append(
+                f"Audits found a fault in {audited.bad:,} of {audited.total:,} that look clean."
+            )
+        for why, _ in self.not_audited.most_common(1):
+            count = self.not_audited.total()
+            sentences.append(f"{count:,} that look clean were not audited, and may be wrong. {why}")
+        return " ".join(sentences)
+
+    @property
     def problems(self) -> Counter[str]:
         return sum(self.errors.values(), Counter())
 
@@ -129,6 +152,7 @@ class SweepResult:
             "result": conclusion.outcome,
             "sentence": conclusion.sentence,
             "warnings": self.warnings,
+            "audits": self.audits,
             "factors": [effect.factor for effect in conclusion.effects],
             "worse": {effect.factor: effect.worse for effect in conclusion.effects},
             "cleared": conclusion.cleared,

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ...common.errors import UserError
 from ...engine.client import Answer, EngineClient
+from ...engine.layout import dp_size
 from ...engine.loads import parse_loads
 from ...engine.roles import Role
 from ..identity import identify
@@ -47,11 +48,8 @@ async def make_plan(
     levels[Factor.CACHE] = given.get(Factor.CACHE, [True, False])
     added = frozenset({Factor.TEMPERATURE, Factor.RANK} - given.keys())
     left_out: dict[Factor, str] = {}
-    if is_messages := workload.path == "/v1/messages":
-        if False in given.get(Factor.CACHE, ()) or Factor.RANK in given:
-            raise UserError("/v1/messages takes neither cache_salt nor a rank; give --cache on")
-        levels[Factor.CACHE] = [True]
-        left_out[Factor.CACHE] = "/v1/messages takes no cache_salt"
+    if (is_messages := workload.path == "/v1/messages") and Factor.RANK in given:
+        raise UserError("/v1/messages takes no rank")
     if Factor.TEMPERATURE in added and times:
         left_out[Factor.TEMPERATURE] = "with --times, it is varied only by --temperature"
     elif Factor.TEMPERATURE in added:
@@ -88,9 +86,8 @@ async def _count_ranks(client: EngineClient) -> int | str:
             f"{client.url} is a router, which chooses the engine and drops the pin on most routes; "
             "give a regular engine's own URL with --upstream"
         )
-    if type(replicas := info.get("dp_size")) is int:
-        groups = info.get("attn_dp_size")
-        return replicas * (groups if type(groups) is int else 1)
+    if (size := dp_size(info)) is not None:
+        return size
     loads = parse_loads((await client.call("/v1/loads")).document)
     return len(loads) or f"{client.url} does not say how many it has; name them with --rank"
 

@@ -1,4 +1,4 @@
-"""The parts of a report that describe wrong data which probes have found."""
+"""The parts of a report that describe wrong data which probes or audits have found."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -13,12 +13,13 @@ from .markdown import bullets, code, plain, section, table
 _ADVICE = {
     Fault.CACHE: ReportAdvice(
         "The prefix cache returns wrong data",
-        "A prompt with a known answer was answered wrongly when its prefix came from the cache. "
+        "A prompt was computed wrongly when its prefix came from the cache. "
         "The fault lies in how KV data is stored, moved or found again. The parser and the chat "
         "template have no part in it.",
         [
-            "Flush the cache (`POST /flush_cache`). If wrong reads come back, the fault is still "
-            "live.",
+            "Stop the damage with `sglang-watchdog remedy bypass_cache`.",
+            "Discard the spoilt entries with `sglang-watchdog remedy flush_cache`, which waits for "
+            "open requests. If wrong reads come back, the fault is still live.",
         ],
         "Run with `--disable-radix-cache`, or give every request a new `cache_salt`. Either "
         "computes each prompt in full.",
@@ -72,7 +73,7 @@ def findings(incident: Incident) -> list[str]:
             rows.append((f"{label} with wrong reads", plain(str(figures[name]).replace(",", ", "))))
     done = bullets(plain(step.text) for step in incident.remedies)
     return [
-        section("Where", table(("Probes", ""), rows)),
+        section("Where", table(("Probes and audits", ""), rows)),
         section("What the watchdog did", done or "It applied no remedy."),
     ]
 
@@ -80,6 +81,12 @@ def findings(incident: Incident) -> list[str]:
 def advice(incident: Incident, epoch: Epoch | None) -> ReportAdvice:
     fault = _fault(incident)
     steps = [*_ADVICE[fault].steps, *flag_advice(epoch, partial(_suspects, incident))]
+    steps.append(f"{code(f'sglang-watchdog affected {incident.id}')} lists the exposed responses.")
+    if "storage" in str(incident.figures.get("tiers")):
+        steps.append(
+            "A flush leaves the storage tier as it is. `POST /hicache/storage-backend/clear` "
+            "empties it, for every engine that shares it."
+        )
     if "wrong_dp_ranks" in incident.figures:
         steps.append("If the same DP ranks go wrong after a restart, suspect their GPUs.")
     if fault is not Fault.TRANSFER:

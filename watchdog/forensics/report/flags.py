@@ -9,7 +9,7 @@ from ..doctor.flag_checks import Check, Setup
 from .markdown import code, collapsed, fence, plain, section, table, value
 
 MAX_SERVERS = 8
-_MAX_FLAGS_TEXT = 25_000
+_MAX_FLAGS_TEXT = 12_000
 _MAX_DIFFERENCES_TEXT = 1500
 
 # The flags that a maintainer asks about first. The full list goes in a collapsed block.
@@ -20,6 +20,7 @@ _NOTABLE_FLAGS = (
     "chat_template",
     "tp_size",
     "dp_size",
+    "attn_dp_size",
     "pp_size",
     "ep_size",
     "nnodes",
@@ -82,13 +83,19 @@ def _servers(epoch: Epoch | None) -> Mapping[str, ServerEpoch]:
 
 
 def _all_flags(servers: Mapping[str, ServerEpoch]) -> list[str]:
-    """The first engine's flags in full. Of each other engine, only those that differ."""
+    """The first engine's flags that are on. Of each other engine, only those that differ."""
     reported = [(name, server.arguments) for name, server in servers.items() if server.arguments]
     if not reported:
         return []
     (first, base), *others = reported
-    heading = f"All {len(base)} flags{f' of {first}' if first else ''}"
-    blocks = [_collapsed(heading, base, _MAX_FLAGS_TEXT)]
+    on = {
+        name: flag
+        for name, flag in base.items()
+        if flag or type(flag) in (int, float) or name in _NOTABLE_FLAGS
+    }
+    whose = f" of {first}" if first else ""
+    heading = f"Flags{whose}, without {len(base) - len(on)} that are unset, false or empty"
+    blocks = [_collapsed(heading, on, _MAX_FLAGS_TEXT)]
     for name, flags in others:
         own = {key: flags.get(key) for key in base | flags if flags.get(key) != base.get(key)}
         blocks.append(_collapsed(f"Where {name} differs from {first}", own, _MAX_DIFFERENCES_TEXT))
@@ -96,6 +103,6 @@ def _all_flags(servers: Mapping[str, ServerEpoch]) -> list[str]:
 
 
 def _collapsed(heading: str, flags: Mapping[str, Any], limit: int) -> str:
-    text = json.dumps(flags, ensure_ascii=False)
+    text = json.dumps(flags, ensure_ascii=False, separators=(",\n", ": "))
     cut = f", cut after {limit:,} characters" if len(text) > limit else ""
     return collapsed(heading + cut, fence(text[:limit], "json"))

@@ -10,8 +10,8 @@ from .workload import Request, Workload
 
 
 class WorkerPool:
-    def __init__(self, sender: Sender, workload: Workload) -> None:
-        self._sender, self._path = sender, workload.path
+    def __init__(self, sender: Sender, workload: Workload, *, audited: bool = True) -> None:
+        self._sender, self._path, self._audited = sender, workload.path, audited
         # A worker's conversation goes on in the next run with the same upstream and concurrency.
         self._requests = cache(lambda batch, worker: workload.requests(worker, batch[1]))
 
@@ -33,7 +33,11 @@ class WorkerPool:
                 request = next(self._requests(condition.batch, worker))
                 request = apply_condition(condition, request, self._path)
                 sent = await self._sender.send(
-                    condition.upstream, self._path, request, salted=not condition.cache
+                    condition.upstream,
+                    self._path,
+                    request,
+                    salted=not condition.cache,
+                    audited=self._audited,
                 )
                 count(condition, sent)
                 if sent.problem and pause_after_error:

@@ -5,6 +5,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
+from ...checks.cache.audit import Audit
+from ...checks.cache.turns import RealTurn
 from ...common.http import HttpClient, HttpError
 from ...engine.client import Answer, EngineClient, Identity
 from ...engine.roles import Role
@@ -16,6 +18,7 @@ from ...wire.cache_salt import SALT_HEADER, own_salt, with_fresh_salt
 from ...wire.decoding import encode
 from ...wire.marks import REPLAY_HEADER, Proofs
 from ...wire.routes import api_for
+from .audits import TrialAuditor
 
 SET_KEY = "set SGLANG_WATCHDOG_API_KEY"
 
@@ -36,6 +39,13 @@ class Sent(NamedTuple):
     """Why there is no verdict. It never quotes the engine's response."""
     unanswered: bool = False
     """The engine itself said nothing, not even a refusal."""
+    audit: Audit | None = None
+    wrong: bool = False
+    """It looks clean, and its audit found a fault of the engine's."""
+
+    @property
+    def bad(self) -> bool:
+        return self.wrong or bool(self.judgement and self.judgement.bad)
 
 
 class Sender:
@@ -43,6 +53,7 @@ class Sender:
         self.access = access
         self._judges: dict[str, asyncio.Task[Judge]] = {}
         self._clients: dict[str, EngineClient] = {}
+        self._auditors: dict[str, TrialAuditor] = {}
         # If the requests pass through a relay, it neither counts them in a spike nor repairs them.
         self._http = HttpClient({REPLAY_HEADER.decode(): access.proofs.value.decode()})
 
@@ -58,7 +69,13 @@ class Sender:
         """For the calls that are not judged. It is closed with the sender."""
         if upstream not in self._clients:
             self._clients[upstream] = EngineClient(upstream, self.access.api_key)
+            self._clients[upstream].proof = self.access.proofs.value.decode()
         return self._clients[upstream]
+
+    def auditor(self, upstream: str) -> TrialAuditor:
+        if upstream not in self._auditors:
+            self._auditors[upstream] = TrialAuditor(upstream, self.client)
+        return self._auditors[upstream]
 
     async def send(
         self,
@@ -67,6 +84,7 @@ class Sender:
         request: dict[str, Any],
         *,
         salted: bool = False,
+        audited: bool = False,
         timeout: float = math.inf,
     ) -> Sent:
         """A `salted` request asks to bypass the prefix cache. Its usage says whether it did."""
@@ -95,7 +113,15 @@ class Sender:
         judgement = observer.finish(complete=True)
         if not judgement.verdict:
             return Sent(problem=str(judgement.skipped).replace("_", " "))
-        return Sent(judgement)
+        if judgement.bad or not audited:
+            return Sent(judgement)
+        # A router drops this salt from the body, and a relay behind it puts it back.
+        salt = headers.get(SALT_HEADER.decode()) if api.spec.router_drops_salt else None
+        turn = RealTurn(api, body, judgement, salt, judgement.request.dp_rank)
+        found = await self.auditor(upstream).audit(turn)
+        # An audit reads the cache itself, which says nothing of a request that bypassed it.
+        misread = not salted and any(read.wrong for read in found.reads)
+        return Sent(judgement, audit=found, wrong=found.outcome.is_wrong or misread)
 
     async def _judge_for(self, upstream: str) -> Judge:
         """The engine is asked once which model it serves, since that decides what is markup."""

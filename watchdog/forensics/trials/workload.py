@@ -137,13 +137,17 @@ def agent_workload(model: str, max_tokens: int) -> Workload:
 
 
 def captured_workload(capture: Capture) -> Workload:
+    return repeated_request(capture.id, capture.path, capture.request or "")
+
+
+def repeated_request(name: str, path: str, body: str) -> Workload:
     try:
-        request = json.loads(body := capture.request or "")
+        request = json.loads(body)
     except ValueError:
-        raise UserError(f"the request of {capture.id} is not JSON") from None
-    request = {name: value for name, value in request.items() if name not in _SINGLE_USE_FIELDS}
-    description = f"the request of {capture.id} ({len(body) / 1000:,.0f} kB)"
-    return Workload(capture.path, lambda *_: repeat(request), description)
+        raise UserError(f"the request of {name} is not JSON") from None
+    request = {key: value for key, value in request.items() if key not in _SINGLE_USE_FIELDS}
+    description = f"the request of {name} ({len(body) / 1000:,.0f} kB)"
+    return Workload(path, lambda *_: repeat(request), description)
 
 
 def chat_request(model: str | None, text: str, **options: object) -> Request:

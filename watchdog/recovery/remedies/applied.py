@@ -1,6 +1,7 @@
 """A remedy that has been applied: what is known of it, and the sentences that say so. No I/O."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ...common.durations import describe_duration
 from ...common.rate import Rate
@@ -22,6 +23,14 @@ _VERDICTS = {
 }
 _NOTHING_YET = RemedyFinding(RemedyOutcome.CHECKING, "nothing is known yet")
 LASTING = (Remedy.BYPASS_CACHE, Remedy.CAP_CONCURRENCY)
+BY_HAND_FOR = 3600.0
+
+
+class Order(NamedTuple):
+    """What an operator has asked of a remedy."""
+
+    lasts: float
+    limit: int | None = None
 
 
 @dataclass(slots=True)
@@ -42,6 +51,10 @@ class AppliedRemedy:
     """The probes have seen a fault since it was applied, so they judge it."""
     settled_at: float | None = None
     """Set once its finding is final."""
+    by_hand: bool = False
+    """An operator applied it, so only its time or the operator lifts it."""
+    problem: str = ""
+    """Why it could not be applied."""
 
     @property
     def holds(self) -> bool:
@@ -66,5 +79,9 @@ class AppliedRemedy:
             return (
                 f"Requests are salted to bypass the cache, which slows prefill, for up to {left}."
             )
-        until = f"until {left} after the incident ends" if troubled else f"for another {left}"
+        until = (
+            f"until {left} after the incident ends"
+            if troubled and not self.by_hand
+            else f"for another {left}"
+        )
         return f"Production is capped at {self.limit} concurrent requests {until}."

@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from ...checks.cache.reads import Fault, ReadCounts
+from ...common.errors import UserError
 from ...common.rate import Rate
 from ...common.window import Window
 from ..engine_state import EngineRecovery
@@ -12,7 +13,7 @@ from ..interfaces import EventKind
 from ..metrics import RecoveryMetrics
 from ..settings import RecoverySettings, Remedy
 from . import check
-from .applied import AppliedRemedy
+from .applied import AppliedRemedy, Order
 from .check import JudgedResponse, Measured, RemedyFinding, RemedyOutcome
 from .trouble import Trouble
 
@@ -77,7 +78,9 @@ class Remedies:
             for each in self._applied.values()
         ]
 
-    async def apply(self, remedy: Remedy, settings: RecoverySettings) -> None:
+    async def apply(
+        self, remedy: Remedy, settings: RecoverySettings, order: Order | None = None
+    ) -> None:
         """Any remedy but a restart."""
         relay = self._target.engine.relay
         if remedy is Remedy.FLUSH_CACHE:
@@ -89,18 +92,33 @@ class Remedies:
         elif not relay.carries_clients:
             self._fail(remedy, f"neither this engine nor its router has a relay for {remedy}")
         elif remedy is _CAP:
-            relay.cap(settings.concurrency_cap)
-            self.begin_check(remedy, settings.cap_for).limit = settings.concurrency_cap
+            relay.cap(limit := (order and order.limit) or settings.concurrency_cap)
+            applied = self.begin_check(remedy, order.lasts if order else settings.cap_for)
+            applied.limit, applied.by_hand = limit, order is not None
             self.emit(EventKind.REMEDY_APPLIED, "Capped concurrency.")
         else:
             relay.bypass_cache(True)
-            self.begin_check(remedy, settings.bypass_for)
+            applied = self.begin_check(remedy, order.lasts if order else settings.bypass_for)
+            applied.by_hand = order is not None
             self.emit(EventKind.REMEDY_APPLIED, "Began a bypass of the cache.")
+
+    def result_of(self, remedy: Remedy) -> str:
+        """For the operator who has just applied it. Raises `UserError` if that failed."""
+        applied = self._applied[remedy]
+        if applied.problem:
+            raise UserError(applied.problem)
+        return self._effect(applied, time.monotonic()) or "Flushed the engine's cache."
+
+    def undo(self, remedy: Remedy) -> str:
+        applied = self._applied.get(remedy)
+        if applied is None or applied.until is None:
+            raise UserError(f"{remedy} is not in force")
+        return self._lift(applied, "an operator has ended it", time.monotonic())
 
     def in_force(self) -> list[AppliedRemedy]:
         return [each for each in self._applied.values() if each.until is not None]
 
-    def take_over(self, remedy: Remedy, lasts: float, limit: int | None) -> None:
+    def take_over(self, remedy: Remedy, lasts: float, limit: int | None, *, by_hand: bool) -> None:
         """Keep up a cap or a bypass that is in force, and check it afresh, with no rate before."""
         if remedy is _CAP:
             self._target.engine.relay.cap(limit)
@@ -108,6 +126,7 @@ class Remedies:
             self._target.engine.relay.bypass_cache(True)
         applied = self.begin_check(remedy, lasts)
         applied.limit, applied.responses_before, applied.reads_before = limit, Rate(), Rate()
+        applied.by_hand = by_hand
 
     def begin_check(self, remedy: Remedy, lasts: float | None = None) -> AppliedRemedy:
         now = time.monotonic()
@@ -155,12 +174,12 @@ class Remedies:
         self._lifted = ""
         for old in before.values():
             if old.until is not None:
-                self.take_over(old.remedy, old.until - now, old.limit)
+                self.take_over(old.remedy, old.until - now, old.limit, by_hand=old.by_hand)
 
     def _fail(self, remedy: Remedy, why: str) -> None:
         applied = self.begin_check(remedy)
         applied.finding = RemedyFinding(RemedyOutcome.NOT_HELPED, why)
-        applied.settled_at = applied.at
+        applied.settled_at, applied.problem = applied.at, why
         self.emit(EventKind.REMEDY_FAILED, f"{why[0].upper()}{why[1:]}.")
 
     def _check(self, applied: AppliedRemedy, settings: RecoverySettings, now: float) -> None:
@@ -213,25 +232,30 @@ class Remedies:
             self._burst = self._target.spawn(burst())
 
     def _lift_if_due(self, applied: AppliedRemedy, settings: RecoverySettings, now: float) -> None:
-        if applied.remedy is _CAP and self._since is not None:
+        if applied.remedy is _CAP and self._since is not None and not applied.by_hand:
             applied.until = now + settings.cap_for
-        if (why := self._why_lift(applied, settings, now)) is None:
-            return
+        if why := self._why_lift(applied, settings, now):
+            self._lift(applied, why, now)
+
+    def _lift(self, applied: AppliedRemedy, why: str, now: float) -> str:
         applied.until, applied.settled_at = None, now
         if applied.finding.outcome is RemedyOutcome.CHECKING:
             applied.finding = applied.finding._replace(outcome=RemedyOutcome.UNKNOWN)
         if applied.remedy is _CAP:
             self._target.engine.relay.cap(None)
-            self.emit(EventKind.CAP_LIFTED, f"Lifted the cap on concurrency: {why}.")
-        else:
-            self._target.engine.relay.bypass_cache(False)
-            self._lifted = f"Requests use the cache again: {why}."
-            self.emit(EventKind.BYPASS_LIFTED, self._lifted)
+            self.emit(EventKind.CAP_LIFTED, lifted := f"Lifted the cap on concurrency: {why}.")
+            return lifted
+        self._target.engine.relay.bypass_cache(False)
+        self._lifted = f"Requests use the cache again: {why}."
+        self.emit(EventKind.BYPASS_LIFTED, self._lifted)
+        return self._lifted
 
     def _why_lift(
         self, applied: AppliedRemedy, settings: RecoverySettings, now: float
     ) -> str | None:
         assert applied.until is not None
+        if applied.by_hand:
+            return "its time has run out" if now >= applied.until else None
         if applied.remedy not in settings.spike_remedies:
             return "it is no longer in recovery.spike_remedies"
         if applied.remedy is _CAP:

@@ -6,6 +6,7 @@ from ...common.slices import pause_point
 from ...inspection.degeneration.repetition import without_repeats
 from ...inspection.judge.observer import Judge
 from ...wire.decoding import Json, Unreadable, decode_request, encode
+from ...wire.grammars import has_grammar
 from ...wire.request import ApiRequest
 from ...wire.routes import ApiFormat
 from .delivered import Delivered, PartialTurn
@@ -13,10 +14,6 @@ from .extending import EXTENDERS
 from .joining import replayed
 from .obstacles import CannotContinue, Obstacle
 
-_GRAMMARS = (
-    "regex", "ebnf", "json_schema", "structural_tag", "structured_outputs", "guided_json",
-    "guided_regex", "guided_choice", "guided_grammar",
-)  # fmt: skip
 _NOT_CARRIED = (
     "echo", "suffix", "return_logprob", "return_hidden_states", "return_routed_experts",
     "return_output_ids_in_sglext", "return_token_ids", "input_embeds", "session_params", "task",
@@ -79,14 +76,10 @@ def examine(
 
 
 def _is_constrained(request: Json, turn: PartialTurn, tool_parser: str) -> bool:
-    sampling = request.get("sampling_params") or request
-    if any(map(sampling.get, _GRAMMARS)):
+    if has_grammar(request):
         return True
-    if (request.get("response_format") or {}).get("type", "text") != "text":
-        return True
-    tools, choice = request.get("tools"), request.get("tool_choice") or "auto"
-    if not tools or choice == "none":
+    if not (tools := request.get("tools")) or request.get("tool_choice") == "none":
         return False
     # A strict tool's grammar begins with its call, but only after it has seen the thought end.
     strict = turn.reasoning and any(tool["function"].get("strict") for tool in tools)
-    return bool(choice != "auto" or strict or tool_parser in _PARSERS_WITH_A_GRAMMAR)
+    return bool(strict or tool_parser in _PARSERS_WITH_A_GRAMMAR)

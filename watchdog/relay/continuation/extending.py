@@ -13,10 +13,15 @@ from typing import Any, NamedTuple
 from msgspec import Raw
 from msgspec.json import Decoder
 
+from ...wire.as_chat import (
+    RESPONSES_HEADROOM,
+    from_messages,
+    from_responses,
+    with_one_system_message,
+)
 from ...wire.decoding import ANY, Json, decode, encode
 from ...wire.reading import int_field
 from ...wire.routes import ApiFormat
-from .as_chat import RESPONSES_HEADROOM, from_messages, from_responses, with_one_system_message
 from .delivered import PartialTurn
 from .joining import Spent
 from .obstacles import CannotContinue, Obstacle
@@ -25,6 +30,8 @@ Ask = Callable[[ApiFormat, Json], Awaitable[Json]]
 """Sends a request to the engine, on the route of that format, and returns its answer."""
 
 _RENDERING_FIELDS = ("model", "lora_path", "chat_template_kwargs", "reasoning_effort", "reasoning")
+_SALT_FIELDS = ("cache_salt", "extra_key")
+"""Some questions hold the client's text, which must stay in the client's part of the cache."""
 _PROMPT_FIELDS = ("tools", "response_format")
 _QUESTION = {"role": "user", "content": "Work out 17 times 3"}
 """It ends in a digit, which no tokenizer joins with a line break that follows."""
@@ -34,6 +41,7 @@ _CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 _MARKER = re.compile(r"[<\[◁].+[>\]▷]")
 _THOUGHT_OPENER = re.compile(r"[<\[◁][\w:]*think[>\]▷]", re.IGNORECASE)
 _USUAL_CLOSER = "</think>"
+_CALL_ID = "c00000001"
 _PROMPT_TAIL = 64
 _ITEMS = Decoder(list[Raw])
 
@@ -88,6 +96,58 @@ def _messages_of(request: Json) -> list[Any]:
         request["messages"] = decode(_ITEMS, request["messages"])
     messages: list[Any] = request["messages"]
     return messages
+
+
+async def _extend_messages(request: Json, turn: PartialTurn, ask: Ask) -> Spent:
+    await _place_earlier_thoughts(request, ask)
+    return await _extend_chat(request, turn, ask)
+
+
+async def _place_earlier_thoughts(request: Json, ask: Ask) -> None:
+    """For most templates, the Messages route puts them into the content, or leaves them out."""
+    messages = _messages_of(request)
+    if not any(decoded(message).get("reasoning_content") for message in messages):
+        return
+    # Some templates keep a thought only if a tool's result follows it.
+    blocks = [
+        {"type": "thinking", "thinking": _LONG_THOUGHT, "signature": ""},
+        {"type": "tool_use", "id": _CALL_ID, "name": "multiply", "input": {}},
+    ]
+    result = {"type": "tool_result", "tool_use_id": _CALL_ID, "content": "51"}
+    history = [
+        _QUESTION,
+        {"role": "assistant", "content": blocks},
+        {"role": "user", "content": [result]},
+    ]
+    question = {"model": request.get("model", "default"), "max_tokens": 1, "messages": history}
+    as_chat: Json = from_messages(question) | {"stream": False, "stream_options": None}
+    placings = (lambda message: message, _with_thought_in_content, _without_thought)
+    own, *others = await _together(
+        ask(ApiFormat.MESSAGES, question),
+        *(
+            ask(ApiFormat.CHAT, as_chat | {"messages": list(map(p, as_chat["messages"]))})
+            for p in placings
+        ),
+    )
+    tokens = _prompt_tokens(own) + (int_field(own, "usage", "cache_read_input_tokens") or 0)
+    for place, answer in zip(placings, others, strict=True):
+        if _prompt_tokens(answer) == tokens:
+            request["messages"] = [Raw(encode(place(decoded(message)))) for message in messages]
+            return
+    raise CannotContinue(Obstacle.UNSUPPORTED)
+
+
+def _without_thought(message: Json) -> Json:
+    return {name: value for name, value in message.items() if name != "reasoning_content"}
+
+
+def _with_thought_in_content(message: Json) -> Json:
+    if not (thought := message.get("reasoning_content")):
+        return message
+    said, wrapped = message["content"], f"<think>{thought}\n{_USUAL_CLOSER}"
+    parts = [{"type": "text", "text": said}] if isinstance(said, str) else said
+    content = [{"type": "text", "text": wrapped}, *parts] if said else wrapped
+    return _without_thought(message) | {"content": content}
 
 
 async def _extend_responses(request: Json, turn: PartialTurn, ask: Ask) -> Spent:
@@ -201,7 +261,7 @@ async def _prompt_ids(request: Json, message: Json, ask: Ask) -> list[int]:
     contents = (decoded(each).get("content") for each in request["messages"])
     if any(part["type"] != "text" for c in contents if isinstance(c, list) for part in c):
         raise CannotContinue(Obstacle.UNSUPPORTED)  # Ids carry no images.
-    names = ("messages", "tool_choice", "cache_salt", "extra_key", *_PROMPT_FIELDS)
+    names = ("messages", "tool_choice", *_PROMPT_FIELDS)
     questions = (
         {name: request[name] for name in names if name in request},
         {"messages": [_QUESTION]},
@@ -234,7 +294,9 @@ def _thought_tags(bare: Json) -> tuple[str, str]:
 
 
 def _question(request: Json, **fields: object) -> Json:
-    rendering = {name: request[name] for name in _RENDERING_FIELDS if name in request}
+    rendering = {
+        name: request[name] for name in (*_RENDERING_FIELDS, *_SALT_FIELDS) if name in request
+    }
     return rendering | {"max_tokens": 1, "temperature": 0} | fields
 
 
@@ -256,7 +318,7 @@ async def _together(*questions: Awaitable[Json]) -> list[Json]:
 
 EXTENDERS = {
     ApiFormat.CHAT: Extender(_chat_has_room, _extend_chat),
-    ApiFormat.MESSAGES: Extender(_chat_has_room, _extend_chat, from_messages),
+    ApiFormat.MESSAGES: Extender(_chat_has_room, _extend_messages, from_messages),
     ApiFormat.RESPONSES: Extender(_chat_has_room, _extend_responses, from_responses),
     ApiFormat.COMPLETIONS: Extender(
         lambda request, _: isinstance(request["prompt"], str), _extend_prompt

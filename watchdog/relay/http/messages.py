@@ -97,6 +97,11 @@ class HttpRequest(Head):
         self.body: bytes | None = None
         """The whole body, unless it is too large to keep and is streamed through."""
 
+    @property
+    def client_key(self) -> bytes:
+        key: bytes = self.fields.get(b"authorization") or self.fields.get(b"x-api-key", b"")
+        return key
+
     def rewritten(
         self,
         *added: tuple[bytes, bytes],

@@ -1,7 +1,7 @@
 """The three steps that continue a stream: find its rest, ask the engine, and join the streams."""
 
 from ...wire.decoding import OBJECT, Json, Unreadable, decode, encode
-from ...wire.routes import RESPONSES_PATH, ApiFormat
+from ...wire.routes import ApiFormat
 from ..backends.backend import Backend
 from ..backends.upstream import failure_in
 from ..client_response import ClientResponse
@@ -47,7 +47,7 @@ async def plan_at(
     """The questions carry the client's own headers. Raises `CannotContinue` or `QueryFailed`."""
 
     async def ask(api: ApiFormat, question: Json) -> Json:
-        target = None if api is cut.api else RESPONSES_PATH
+        target = None if api is cut.api else api.path.encode()
         marked = request.rewritten(without=(b"x-request-id",), target=target)
         status, body = await query(backend, api, marked, encode(question))
         if failure := failure_in(status, body, backend.kind, engine_out=own.is_out):

@@ -34,23 +34,27 @@ def count_turn(
         # Its verdict would be counted, and could page, against an engine that did not give it.
         context.inspection.skip(SkipReason.FALLBACK)
     elif delivery.filter:
-        delivery.filter.close(_meta(delivery), complete=ok)
+        delivery.filter.close(
+            _meta(delivery, continued=past.continued and not past.second_answer), complete=ok
+        )
     if outcome in _ENGINES_OWN and not (delivery.shed or request.marks.replayed):
         backend.note_outcome(failed=not ok, aborted=delivery.aborted)
     if (rank := request.dp_rank) is not None and delivery.attempt and delivery.attempt.heard_at:
         backend.note_rank_output(rank, delivery.attempt.heard_at)
 
 
-def _meta(delivery: Delivery) -> RequestMeta:
+def _meta(delivery: Delivery, *, continued: bool) -> RequestMeta:
     request, fields = delivery.request, delivery.request.http.fields
     return RequestMeta(
         request.api,
         request.concurrency,
         request.header_rank,
         request.marks.replayed,
-        fields.get(b"authorization") or fields.get(b"x-api-key", b""),
+        request.http.client_key,
         request.admitted_at,
         fields,
         (delivery.response.opening, delivery.opening),
         bool(request.abridged),
+        delivery.salt,
+        continued,
     )

@@ -67,6 +67,8 @@ class Delivery:
     """Of that response. A second answer is given under the first one's head."""
     opening: Opening | None = None
     """Of the response that is judged, whose id the client may never see."""
+    salt: bytes | None = None
+    """The watchdog's own, if the request of that response was sent under one."""
     model = ""
     """The model that began the client's stream."""
     first_output_at = 0.0
@@ -329,6 +331,7 @@ class Delivery:
         # Any other head waits for its body, so that until then a resend leaves no trace.
         self.filter = self._continued or self._first_filter(head)
         self.opening = Opening(head.fields, head.is_event_stream)
+        self.salt = self.attempt.salt if self.attempt else None
 
     def _first_filter(self, head: ResponseHead) -> ResponseFilter:
         context, request = self._context, self.request

@@ -13,7 +13,7 @@ from typing import Any
 from ...common.slices import pause_point
 from ...common.traffic import OpenRequest
 from ...inspection.judge.abridging import abridged
-from ...wire.cache_salt import with_fresh_salt
+from ...wire.cache_salt import own_salt, with_fresh_salt
 from ...wire.routes import ApiFormat
 from ..attempt import Attempt, Client
 from ..backends.admission import out_of_service, quarantined, unavailable
@@ -434,6 +434,12 @@ class Generation(GatedExchange):
             # The questions were not the request, so their loss does not count against it.
             self.set_back(Lost(error.failure._replace(delivered=False, stale=False)))
         else:
+            # The entries of a bad turn may be spoilt, and a second answer computes them all anew.
+            salt = self._turn.past.second_answer and own_salt(self._planned[0])
+            if salt and self.request.body and not self._backend.cache_bypass.on:
+                self._backend.cache_bypass.keep(
+                    self.request.body, self.request.client_key, salt.decode()
+                )
             self._handle(Planned())
 
     async def _plan_rest(self, cut: Cut) -> tuple[bytes, ContinuedFilter]:

@@ -27,6 +27,8 @@ def router(ledger: Ledger, state_dir: Path, guard: Guard) -> APIRouter:
     routes = APIRouter(prefix="/api")
     comparer, from_store = Comparer(state_dir), partial(_from_store, state_dir)
 
+    routes.include_router(_exposure_routes(state_dir, guard))
+
     # Recent incidents are read from memory, on the event loop, so that a failed disk hides none.
 
     @routes.get("/incidents")
@@ -58,7 +60,7 @@ def router(ledger: Ledger, state_dir: Path, guard: Guard) -> APIRouter:
 
     @routes.get("/incidents/{incident_id}/evidence")
     def evidence(incident_id: str) -> JSONResponse:
-        return from_store(lambda store: store_views.evidence(store, incident_id))
+        return from_store(lambda store: store_views.evidence(store, incident_id, ledger))
 
     @routes.get("/epochs")
     def epochs(engine: str) -> JSONResponse:
@@ -100,6 +102,20 @@ def router(ledger: Ledger, state_dir: Path, guard: Guard) -> APIRouter:
     @routes.get("/captures/{capture_id}", dependencies=[Depends(guard.private)])
     def capture(capture_id: str) -> JSONResponse:
         return from_store(lambda store: store_views.capture(store, capture_id))
+
+    return routes
+
+
+def _exposure_routes(state_dir: Path, guard: Guard) -> APIRouter:
+    routes, from_store = APIRouter(), partial(_from_store, state_dir)
+
+    @routes.get("/incidents/{incident_id}/affected")
+    def affected(incident_id: str) -> JSONResponse:
+        return from_store(lambda store: store_views.affected(store, incident_id))
+
+    @routes.get("/incidents/{incident_id}/responses", dependencies=[Depends(guard.private)])
+    def responses(incident_id: str, client: str) -> JSONResponse:
+        return from_store(lambda store: store_views.exposed_responses(store, incident_id, client))
 
     return routes
 

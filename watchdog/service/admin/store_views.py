@@ -1,20 +1,24 @@
 """What the admin API says of the store's incidents, epochs and captures. Every call blocks."""
 
-from itertools import groupby
+from itertools import groupby, islice
 from typing import Any
 
 from ...common.errors import UserError
+from ...forensics.affected import affected_by
 from ...forensics.compare.folding import fold
 from ...forensics.compare.periods import describe
 from ...forensics.compare.queries import BY_CHOICES, choose_engine
 from ...forensics.rates import pooled
 from ...forensics.report import bad_response
+from ...incidents.ledger import Ledger
 from ...inspection.markup.scanner import markup_spans
+from ...paging.page import next_step
 from ...store.reader import Selection, Store
 from ...store.records import Incident
 
 MAX_EPOCHS = 100
 _CAPTURES_OF_INCIDENT = 10
+_RESPONSES_OF_CLIENT = 200
 
 
 def incident(store: Store, incident_id: str) -> Incident:
@@ -23,7 +27,7 @@ def incident(store: Store, incident_id: str) -> Incident:
     return found
 
 
-def evidence(store: Store, incident_id: str) -> dict[str, Any]:
+def evidence(store: Store, incident_id: str, ledger: Ledger) -> dict[str, Any]:
     """What the store has from the time of an incident, without any text of a model or a log."""
     found = incident(store, incident_id)
     during = Selection(found.engine, found.began_at, found.resolved_at)
@@ -35,12 +39,24 @@ def evidence(store: Store, incident_id: str) -> dict[str, Any]:
     # Evidence that is saved twice in a moment holds the same reading of the stacks.
     distinct = (next(alike) for _, alike in groupby(samples, lambda sample: sample["stacks"]))
     return {
+        "next_step": next_step(found, ledger.state_dir, ledger.admin),
         "bad": rate.bad,
         "responses": rate.total,
         "captures": store.captures_of(found, _CAPTURES_OF_INCIDENT),
         "capture_count": sum(store.capture_counts(during).values()),
         "samples": [sample for sample in distinct if sample["stacks"]],
     }
+
+
+def affected(store: Store, incident_id: str) -> dict[str, Any]:
+    return affected_by(store, incident(store, incident_id)).to_json()
+
+
+def exposed_responses(store: Store, incident_id: str, client: str) -> dict[str, Any]:
+    """The first of one client's. Clients choose their ids, so these are private."""
+    every = affected_by(store, incident(store, incident_id)).responses(store)
+    own = (each for each in every if each["client"] == client)
+    return {"responses": list(islice(own, _RESPONSES_OF_CLIENT))}
 
 
 def epochs(store: Store, engine: str) -> dict[str, Any]:

@@ -129,6 +129,10 @@ class Config(Section):
         return self.paging.model_copy(update={"receivers": receivers, "status_url": status_url})
 
     @property
+    def audits_enabled(self) -> bool:
+        return self.probes_enabled if self.integrity.audit is None else self.integrity.audit
+
+    @property
     def probes_enabled(self) -> bool:
         """Cache probes are off by default if canaries are off, or if a restart deletes the pod.
 

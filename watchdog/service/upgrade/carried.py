@@ -37,7 +37,9 @@ def state_of(app: App) -> Handover:
             launch_has_served=runtime.monitor.has_served,
             drained=target.drained,
             relay=runtime.overlap.report(),
-            remedies=tuple(RemedyInForce(e.remedy, e.until or 0.0, e.limit) for e in remedies),
+            remedies=tuple(
+                RemedyInForce(e.remedy, e.until or 0.0, e.limit, e.by_hand) for e in remedies
+            ),
             child=children.get(name),
             fallback_usable=runtime.overlap.fallback_usable,
         )
@@ -63,4 +65,6 @@ def restore(app: App, state: Handover) -> None:
         for each in carried.remedies:
             if each.remedy in LASTING:
                 remedies = app.recovery.remedies[name]
-                remedies.take_over(Remedy(each.remedy), each.until - now, each.limit)
+                remedies.take_over(
+                    Remedy(each.remedy), each.until - now, each.limit, by_hand=each.by_hand
+                )

@@ -61,6 +61,7 @@ class RemedyInForce(Struct, frozen=True):
     remedy: str
     until: float
     limit: int | None = None
+    by_hand: bool = False
 
 
 class EngineState(Struct, frozen=True):

@@ -65,7 +65,7 @@ spec:
               {{ with printf "max(sglang_watchdog_spike_window_bad_ratio{instance=%q, engine=%q})" $labels.instance $labels.engine | query -}}
               Up to {{ . | first | value | humanizePercentage }} of recent responses are bad. {{ end -}}
               {{ with printf "sglang_watchdog_open_incidents{instance=%q, kind='corruption'} > 0" $labels.instance | query -}}
-              Probes find wrong data on {{ . | first | label "engine" }}. {{ end -}}
+              Probes or audits find wrong data on {{ . | first | label "engine" }}. {{ end -}}
               The status page at {{ $labels.instance }} has the causes and examples.
             runbook_url: http://{{ $labels.instance }}/runbook#leak_spike
 
@@ -240,6 +240,19 @@ spec:
             description: >-
               {{ $value | printf "%.0f" }} passed unseen in 10 minutes, so a spike could be missed.
             runbook_url: http://{{ $labels.instance }}/runbook#not_inspected
+
+        - alert: SGLangCacheNotChecked
+          expr: |
+            sum without (source, outcome) (increase(sglang_watchdog_integrity_reads_total{source="missed"}[30m])) > 10
+              unless
+            sum without (source, outcome) (increase(sglang_watchdog_integrity_reads_total{source=~"device|host|storage"}[30m])) > 0
+          for: 10m
+          labels:
+            severity: warning
+          annotations:
+            summary: "No probe or audit reads the cache of {{ $labels.engine }} at {{ $labels.instance }}"
+            description: They all miss it, so a corrupt cache would go unseen.
+            runbook_url: http://{{ $labels.instance }}/runbook#cache_not_checked
 
         - alert: SGLangWatchdogKeyRefused
           expr: max_over_time(sglang_watchdog_engine_key_refused[1m]) > 0

@@ -25,7 +25,7 @@ export async function compare({ status, argument, query, refresh }) {
   const { before, after } = query;
   const chosen = isSplit && (!before || before === after) ? { epoch: after } : { before, after };
   const results = await cachedGet("api/compare", { engine, by, ...chosen }, CACHE_SECONDS).then(
-    isSplit ? splitsOf : verdictOf,
+    (found) => [found.corruption && h("p", { class: "note red", role: "alert" }, found.corruption), (isSplit ? splitsOf : verdictOf)(found)],
     (error) => errorCard(error, refresh),
   );
   return [

@@ -1,6 +1,7 @@
 // The list of incidents, and one of them with its evidence and its report.
 
 import { address } from "./address.js";
+import { affectedList } from "./affected.js";
 import { cachedGet, get, withToken } from "./api.js";
 import { captureTable } from "./captures.js";
 import { h } from "./dom.js";
@@ -48,6 +49,7 @@ export async function incident({ status, argument, memory, refresh }) {
   const path = `api/incidents/${encodeURIComponent(argument)}`;
   const [found, evidence] = await Promise.all([get(path), cachedGet(`${path}/evidence`, {}, 4).catch((error) => ({ error }))]);
   const { id, kind, engine, began_at, resolved_at } = found;
+  const exposed = ["corruption", "leak_spike"].includes(kind) && (await cachedGet(`${path}/affected`, {}, 10).catch(() => null));
   const event = ({ at, text }) => h("li", {}, h("time", { title: fullTime(at) }, moment(at)), h("span", {}, text));
   return [
     h("div", { class: "row start" }, h("h1", {}, titleOf(found)), stateOf(found)),
@@ -57,11 +59,14 @@ export async function incident({ status, argument, memory, refresh }) {
       h("p", { class: "reason" }, h("strong", {}, isOpen(found) ? "Now: " : "Ended: "), latest(found, status)),
       h("p", {}, h("strong", {}, "As paged: "), found.summary),
       h("p", {}, h("strong", {}, "Last action: "), found.action),
+      isOpen(found) && evidence.next_step && h("p", { class: "steps" }, h("strong", {}, "Next step: "), evidence.next_step),
       facts({
         Id: id,
+        "Reason code": found.reason_code,
         Began: fullTime(began_at),
         Lasted: lasted(found, status.now),
-        "Bad responses in that time": evidence.responses ? shareOf(evidence.bad, evidence.responses) : null,
+        // A corruption's answers look clean, so their share would only reassure.
+        "Bad responses in that time": evidence.responses && kind !== "corruption" ? shareOf(evidence.bad, evidence.responses) : null,
       }),
       h(
         "p",
@@ -71,6 +76,7 @@ export async function incident({ status, argument, memory, refresh }) {
         found.joined && h("a", { href: address("incidents", found.joined) }, `Same fault as ${found.joined}`),
       ),
     ),
+    exposed && card("Who was affected", affectedList(exposed, path, memory, refresh)),
     evidence.error
       ? card("Evidence", h("p", { class: "muted" }, `It cannot be read. ${evidence.error.message}`))
       : [stacksCard(found, evidence), capturesCard(evidence, { engine, since: began_at, until: resolved_at }, memory)],

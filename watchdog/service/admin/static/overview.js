@@ -74,15 +74,19 @@ function history({ name, relay }, series, chosenSpan) {
   ];
 }
 
-function probeFacts({ window, cached, cached_wrong, uncached, uncached_wrong, inconclusive }) {
+function probeFacts({ window, cached, cached_wrong, uncached, uncached_wrong, inconclusive, audits, audits_wrong }) {
   if (!(cached + uncached + inconclusive)) return {};
   return {
-    [`Wrong probes in ${span(window)}`]: `${cached_wrong} of ${cached} cached, ${uncached_wrong} of ${uncached} uncached`,
-    "Inconclusive probes": inconclusive || null,
+    [`Wrong reads in ${span(window)}`]: `${cached_wrong} of ${cached} cached, ${uncached_wrong} of ${uncached} uncached`,
+    "Wrong audits among them": audits ? `${audits_wrong} of ${audits}` : null,
+    "Inconclusive reads": inconclusive || null,
   };
 }
 
-const integrityNote = ({ unavailable }) => unavailable && h("p", { class: "muted" }, `The cache is not probed. ${unavailable}`);
+const integrityNote = ({ unavailable, audits_unavailable }) => [
+  unavailable && h("p", { class: "muted" }, `The cache is not probed. ${unavailable}`),
+  !unavailable && audits_unavailable && h("p", { class: "muted" }, `Real turns are not audited. ${audits_unavailable}`),
+];
 
 const remedyNote = ({ remedy, in_force, summary }) =>
   !in_force && h("p", { class: "muted" }, h("strong", {}, `Tried: ${words(remedy)}. `), summary);

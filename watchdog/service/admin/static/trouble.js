@@ -62,6 +62,7 @@ export function troublesOf(engine, status) {
   for (const { kind, reason } of open) {
     if (!found.some(({ incidents }) => incidents.some((each) => each.kind === kind))) add("red", words(kind), reason, kind);
   }
+  if (integrity.warning) add("amber", "unchecked", integrity.warning);
   const { failed, total, last_failed_ago } = relay.requests;
   if (failed && last_failed_ago <= FAILING_FOR && failed >= FAILING_SHARE * total) {
     add("amber", "failing", failureFigures(relay.requests));

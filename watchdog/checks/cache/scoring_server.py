@@ -1,0 +1,63 @@
+"""Finds the server that had a turn's prompt, since an audit may go to no other."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ...engine.client import EngineClient, Identity
+from ...engine.layout import dp_size
+from ...engine.loads import MAX_RANKS
+from ...engine.roles import Role
+from .request import CannotProbe, NoAnswer
+from .target import cache_layout
+from .turns import CannotAudit, NotAudited
+
+_REPLAYED_WINDOW = 128
+"""DeepSeek V4.1 computes this many of a prompt's last tokens again."""
+
+
+class ScoringServer(NamedTuple):
+    client: EngineClient
+    identity: Identity
+    dp_ranks: Sequence[int | None] = (None,)
+    uncached_end: int = 2
+    """How many of a cached prompt's last tokens the engine may compute all the same."""
+
+
+async def find_scoring_server(
+    client: EngineClient, router: EngineClient | None, connect: Callable[[str], EngineClient]
+) -> ScoringServer:
+    """`client` is the server's own, or `router` itself if the server must be learned from that.
+
+    A pair is audited at its prefill server, since a router neither renders messages nor passes on
+    the model's first choices. Raises `CannotAudit`, `CannotProbe` or `NoAnswer`.
+    """
+    if router:
+        url = await _only_worker(router)
+        client = connect(url) if client is router else client
+    identity, settings = await client.identify(Role.REGULAR), await client.settings()
+    if not isinstance(identity, Identity) or settings is None:
+        raise NoAnswer("The server that had the prompt does not say what it is.")
+    if not identity.native or identity.role is Role.DECODE:
+        raise CannotProbe("Audits need the /generate of an SGLang server that does prefill.")
+    layout, size = cache_layout(settings[1], identity), dp_size(settings[1]) or 1
+    ranks = range(min(size, MAX_RANKS)) if size > 1 else (None,)
+    uncached_end = layout.page_size + 1 + _REPLAYED_WINDOW * layout.sparse
+    return ScoringServer(client, identity, ranks, uncached_end)
+
+
+async def _only_worker(router: EngineClient) -> str:
+    answer = await router.call("/workers")
+    if answer.withheld:
+        raise NoAnswer("The router does not list its workers now.")
+    match answer.document:
+        case {"workers": [*workers]} if all(isinstance(each, dict) for each in workers):
+            # A router that knows of DP ranks lists each as URL@RANK.
+            prefilling = (each for each in workers if each.get("worker_type") != "decode")
+            urls = {
+                str(each.get("url")).rpartition("@")[0] or each.get("url") for each in prefilling
+            }
+            if len(urls) > 1:
+                raise CannotAudit(NotAudited.SEVERAL_ENGINES)
+            if urls and str(url := urls.pop()).startswith(("http://", "https://")):
+                return str(url).rstrip("/")
+    raise CannotProbe("The router names no server that can be audited.")

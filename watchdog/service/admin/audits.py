@@ -1,0 +1,61 @@
+"""The routes that reach the turns which are held in memory for audits."""
+
+import asyncio
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, HTTPException, Query, Response
+
+from ...checks.cache.prober import Prober
+from ...checks.cache.turns import RealTurn
+from ...common.errors import Unavailable, UserError
+from ...common.masking import mask_bytes
+from ...incidents.service import IncidentService
+from ...store.reader import Store
+from ...store.records import ResponseRow
+from .auth import Guard
+from .prompts import reader_of_state
+
+TIME_LIMIT = 600.0
+
+
+def router(probers: Mapping[str, Prober], incidents: IncidentService, guard: Guard) -> APIRouter:
+    routes = APIRouter(prefix="/api")
+
+    def turns() -> Iterator[tuple[Prober, RealTurn]]:
+        return ((prober, turn) for prober in probers.values() for turn in prober.audits.turns)
+
+    def row_of(reference: str) -> ResponseRow | None:
+        with suppress(UserError), Store.open(incidents.ledger.state_dir) as store:
+            return store.response_for(reference)
+        return None
+
+    @routes.post("/audit", dependencies=[Depends(guard.change)])
+    async def audit(reference: Annotated[str, Query(alias="id")]) -> dict[str, Any]:
+        await incidents.store_rows()
+        row = await asyncio.to_thread(row_of, reference)
+        for prober, turn in turns():
+            if row and (turn.engine, turn.at) == (row.engine, row.at):
+                try:
+                    return (await asyncio.wait_for(prober.audit(turn), TIME_LIMIT)).to_json()
+                except (Unavailable, TimeoutError) as error:
+                    raise HTTPException(503, str(error) or "the engine did not answer") from None
+        raise HTTPException(404, "that turn is no longer in memory")
+
+    admit = reader_of_state(incidents.held_requests, guard)
+
+    @routes.get("/incidents/{incident_id}/request", dependencies=[Depends(admit)])
+    async def wrong_request(incident_id: str) -> Response:
+        """The latest request of that engine whose response an audit showed to be wrong."""
+        found = incidents.ledger.get(incident_id)
+        for turn in probers[found.engine].audits.turns if found and found.engine in probers else ():
+            if turn.audit and turn.audit.outcome.is_wrong:
+                keys = incidents.secrets_with(turn.client_key)
+                body = await asyncio.to_thread(mask_bytes, turn.request, keys)
+                wrapped = b'{"path":"%b","request":%b}' % (turn.api.path.encode(), body)
+                headers = {"Cache-Control": "no-store"}
+                return Response(wrapped, media_type="application/json", headers=headers)
+        raise HTTPException(404, "no request of that incident is in memory")
+
+    return routes
