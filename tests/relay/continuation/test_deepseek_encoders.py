@@ -1,9 +1,6 @@
 """With DeepSeek's real encoders, a continuation's prompt is the first one plus what was sent."""
 
 import json
-import os
-import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -11,13 +8,12 @@ from sglang_watchdog.relay.continuation.cut import Cut
 from sglang_watchdog.relay.continuation.delivered import PartialTurn
 from sglang_watchdog.relay.continuation.obstacles import CannotContinue, Obstacle
 from sglang_watchdog.relay.continuation.planning import plan
-from sglang_watchdog.wire.decoding import encode
 from sglang_watchdog.wire.routes import ApiFormat
 from support.clients import READ
+from support.deepseek import renderer
 
 pytestmark = pytest.mark.tools
 
-HOME = Path(os.environ.get("ENGINE_HOME", "~/.cache/sglang-cpu")).expanduser()
 THOUGHT = "\nThey want 東京's log.\n\n So: read it, 🙂 then answer. \n"
 ANSWER = '\n\nIt says "a < b".\n\n  Voilà 🙂 '
 CALL = {"id": "c", "type": "function", "function": {"name": "read", "arguments": '{"path":"a"}'}}
@@ -49,17 +45,7 @@ HISTORIES = {
 
 @pytest.fixture(scope="module", params=["dsv4", "dsv41", "dsv32"])
 def render(request):
-    if not list(HOME.glob("venv/lib/*/site-packages/deepseek_recipe")):
-        pytest.skip("needs the CPU build of SGLang, with deepseek_recipe")
-    script = Path(__file__).with_name("render_deepseek.py")
-    command = [HOME / "venv/bin/python", script, request.param, HOME / "model/tokenizer.json"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-
-        def render(body):
-            process.stdin.write(encode(body) + b"\n")
-            process.stdin.flush()
-            return json.loads(process.stdout.readline())
-
+    with renderer(request.param) as render:
         yield render
 
 

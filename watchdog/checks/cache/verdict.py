@@ -182,6 +182,8 @@ def _locate(
         sentences.append(f"All were audits of real turns, of {least_tokens:,} tokens or more.")
     elif counts.audits_wrong:
         sentences.append(f"Audits of real turns found {counts.audits_wrong} of them.")
+    if counts.audits_wrong:
+        sentences.append("Doubtful turns are audited first, so the true share may be lower.")
     if fault is Fault.TRANSFER:
         sentences.append("Prefill read the prompt rightly, and decode then gave a wrong answer.")
     if violated:
