@@ -3,6 +3,8 @@
 import itertools
 import json
 import shlex
+import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -254,3 +256,49 @@ def test_a_prompt_is_sent_to_no_replica_that_may_not_have_had_it():
         Conversation(product.url).ask()
         product.wait_metric("turns_not_audited_total", 1, reason="several_engines")
         assert one.calls("/v1/tokenize") == other.calls("/v1/tokenize") == []
+
+
+def test_a_turn_is_audited_once_and_a_flush_leaves_nothing_to_show():
+    with Simulator("--tokenize") as engine, Product(engine.url, config=ON_REQUEST) as product:
+        product.wait_state("healthy")
+        one, other = Conversation(product.url), Conversation(product.url)
+        assert audit(product, f"{one.name}-1")[0] == 0
+        engine.set(stale_share=1)
+        (first, _), (second, _) = one.ask(), other.ask()
+        engine.set(stale_share=0, first_token_delay=0.02)
+        wait_for(lambda: product.metric("responses_total") == 4)
+        assert product.cli("remedy", "flush_cache").returncode == 0
+        other.ask()
+        with ThreadPoolExecutor(4) as pool:
+            answers = list(
+                pool.map(lambda _: product.post(f"/api/audit?id={first}").json(), range(4))
+            )
+        assert {each.get("outcome") for each in answers} == {"unknown"}, answers
+        assert product.metric("audits_total", outcome="unknown") == 1
+        assert audit(product, second) == (2, "unknown")
+        assert product.cli("audit", "x" * 300).returncode == 2
+        for _ in range(2):
+            http.post(
+                product.url + CHAT,
+                json={"messages": one.messages[:2]},
+                headers={"X-Request-Id": "a"},
+            )
+        wait_for(lambda: "several responses" in product.cli("audit", "a").stderr)
+
+
+def test_switching_audits_off_does_not_say_that_their_fault_has_gone():
+    config = {"integrity": ALONE["integrity"] | {"enabled": True}}
+    with (
+        Simulator("--tokenize") as engine,
+        Receiver() as receiver,
+        Product(engine.url, "--webhook", receiver.url, config=config) as product,
+    ):
+        product.wait_state("healthy")
+        engine.set(stale_share=0.5, stale_above=9000)
+        long = [{"role": "system", "content": "word " * 9000}, {"role": "user", "content": "Why?"}]
+        until_paged(product.url, receiver, messages=long)
+        product.config_file.write_text(
+            json.dumps({"integrity": config["integrity"] | {"audit": False}})
+        )
+        product.process.send_signal(signal.SIGHUP)
+        assert "may remain" in receiver.wait_for_page("corruption", "resolved")["summary"]

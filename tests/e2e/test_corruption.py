@@ -117,7 +117,7 @@ def test_a_spike_at_the_router_and_a_stale_cache_in_prefill_are_one_page():
             resolve = hook.wait_for_page("leak_spike", "resolved")
             assert {page["id"] for page in hook.pages()} == {first["id"]}
             assert hook.pages(status="firing") == [first] and product.metric("open_pages") == 0
-            assert "answers probes rightly again" in resolve["summary"]
+            assert "computes rightly again" in resolve["summary"]
             report = product.cli("report", *update["related"]).stdout
             assert report.startswith("# The prefix cache returns wrong data")
             assert f"`{first['id']}` is the same fault" in report

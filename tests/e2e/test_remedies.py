@@ -42,7 +42,7 @@ def test_a_flush_that_does_not_help_is_followed_by_a_bypass_that_does():
         wait_for(lambda: product.status()["quality"]["responses"] == 10)
         assert product.status()["quality"]["bad"] == 0
         shown = product.cli("status").stdout
-        assert "Integrity: corrupt." in shown and "The bypass of the cache helped" in shown
+        assert "sglang: corrupt." in shown and "The bypass of the cache helped" in shown
         assert product.metric("remedy_in_force", remedy="bypass_cache") == 1
         assert product.metric("remedy_outcome", remedy="bypass_cache", outcome="helped") == 1
         assert 3400 < product.metric("remedy_end_timestamp_seconds") - time.time() <= 3601

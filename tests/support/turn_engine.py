@@ -38,7 +38,7 @@ def turn_of(answer=ANSWER, api=ApiFormat.CHAT, request=None, **fields):
 
 class TurnEngine:
     def __init__(self, seed=0, divergence=0.0, *, role=Role.REGULAR, ranks=(None,)):
-        self.random, self.now, self.requests = Random(seed), 0.0, deque(maxlen=100)
+        self.random, self.now, self.requests = Random(seed), 0.0, deque(maxlen=32)
         self.spoilt = self.evicted = False
         self.stale_reads = iter(())
         """Says for each read of the cache whether it is stale."""
@@ -66,10 +66,12 @@ class TurnEngine:
         return [zlib.crc32(word.encode()) for word in text.split()]
 
     async def _score(self, request):
+        is_repeat = any(each is request for each in self.requests)
         self.requests.append(request)
         tokens, random = request.text[request.scored_from + 1 :], self.random
-        hit = not (isinstance(request.salt, str) or self.evicted) and request.dp_rank == self.rank
-        shift = 0.8 * self.spoilt + 2 * next(self.stale_reads, False) if hit else 0
+        is_own = not isinstance(request.salt, str)
+        hit = not self.evicted and request.dp_rank == self.rank if is_own else is_repeat
+        shift = 0.8 * (self.spoilt and is_own) + 2 * next(self.stale_reads, False) if hit else 0
         size = self._size * random.lognormvariate(0, BATCH_SPREAD) / math.sqrt(2)
         kept = self._kept if hit else random.choices(_T3, k=len(tokens))
         scored, best = [], []

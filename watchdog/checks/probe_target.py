@@ -49,6 +49,7 @@ def target_of(own: ProbedServer, behind: Sequence[ProbedServer], *, enabled: boo
         healthy=all(server.window.healthy for server in every),
         launch=(layout, ranks, *(server.window.weights for server in every)),
         weights=[server.window.weights for server in every],
+        flushed_at=max(server.window.flushed_at for server in every),
         identity=own.identity,
         layout=layout,
         dp_ranks=ranks if len(ranks) > 1 and own.role is not Role.ROUTER else (None,),

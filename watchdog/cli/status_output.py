@@ -151,7 +151,7 @@ def _integrity(found: dict[str, Any]) -> str:
 
 
 def _reads(found: dict[str, Any]) -> str:
-    audits = f"; {found['audits']} were audits of real turns" if found.get("audits") else ""
+    audits = f"; audits of real turns made {found['audits']} of them" if found.get("audits") else ""
     inconclusive = f"; {found['inconclusive']} proved nothing" if found["inconclusive"] else ""
     return (
         f"{found['cached_wrong']} wrong of {found['cached']} cached reads and "

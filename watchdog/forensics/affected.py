@@ -13,7 +13,7 @@ from ..store.reader import Exposure, Selection, Store
 from ..store.records import Incident, IncidentKind, ResponseRow, timestamp
 
 _AFTERMATH = 3 * 3600.0
-"""For how long after a cache fault its conversations are taken to read what it spoilt."""
+"""For how long a conversation is taken to read what a corruption has spoilt."""
 _WRONG = tuple(outcome.value for outcome in AuditOutcome if outcome.is_wrong)
 NO_CLIENT = "unnamed"
 
@@ -51,7 +51,7 @@ class Affected:
 
     def responses(self, store: Store) -> Iterator[dict[str, Any]]:
         """By client. Those shown wrong come first, and then the oldest."""
-        return map(_described, store.exposed(self.exposure, first=_WRONG))
+        return map(_described, store.exposed(self.exposure))
 
 
 def affected_by(store: Store, incident: Incident) -> Affected:
@@ -87,7 +87,8 @@ def _exposure(store: Store, incident: Incident) -> Exposure:
         engines,
         since,
         until,
-        followed_until=until + _AFTERMATH * is_corruption,
+        margin=_AFTERMATH * is_corruption,
+        wrong=_WRONG,
         only_cached=is_corruption and incident.reason_code == Fault.CACHE,
     )
 

@@ -75,6 +75,9 @@ class CorruptionSource:
     def resolution(self) -> str:
         if (why := self._probes.unavailable) and not self._probes.reads_anything:
             return f"Engine {self.engine} is no longer probed, so the fault may remain. {why}"
+        needs_audits = self._condition and self._condition.figures.least_prompt_tokens
+        if needs_audits and (why := self._probes.not_audited):
+            return f"Engine {self.engine} is no longer audited, so the fault may remain. {why}"
         reads = self._probes.tally(self._correct_since)
         if not reads.cached + reads.uncached:
             return f"Engine {self.engine} no longer shows the fault, but no probe confirms it yet."

@@ -183,10 +183,10 @@ class Recovery:
     ) -> str:
         """Apply it now, even while paused. Returns what was done, in sentences."""
         target, remedies = self.engines[name], self.remedies[name]
-        if (lasts is not None and remedy not in LASTING) or (
-            limit and remedy is not Remedy.CAP_CONCURRENCY
-        ):
-            raise UserError("only a bypass or a cap has a duration, and only a cap has a limit")
+        if lasts is not None and remedy not in LASTING:
+            raise UserError("only a bypass or a cap has a duration")
+        if limit and remedy is not Remedy.CAP_CONCURRENCY:
+            raise UserError("only a cap has a limit")
         if lasts is not None and not 0 < lasts <= MAX_PAUSE:
             raise UserError(f"a remedy lasts between 1s and {format_duration(MAX_PAUSE)}")
         order = Order(lasts or BY_HAND_FOR, limit)

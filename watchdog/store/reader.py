@@ -5,6 +5,7 @@ import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -26,6 +27,7 @@ from .records import (
 )
 
 MAX_MATCHES = 100
+_MAX_SHARING = 20
 _T = TypeVar("_T")
 
 
@@ -58,23 +60,35 @@ EVERYTHING = Selection()
 
 
 class Exposure(NamedTuple):
-    """The responses of a time, and the later turns of their conversations."""
+    """The responses of a time, the later turns of their conversations, and all those of a
+    conversation in which one was shown wrong.
+    """
 
     engines: Sequence[str]
     since: float
     until: float
-    followed_until: float
+    margin: float
+    """How far before and after that time those other turns are looked for."""
+    wrong: Sequence[str]
+    """The outcomes of an audit that show a response to be wrong."""
     only_cached: bool
     """Leave out those that are known not to have read the cache."""
 
     def sql(self) -> tuple[str, list[object]]:
         engines = f"engine IN ({', '.join('?' * len(self.engines))})"
-        earlier = f"SELECT conversation FROM responses WHERE {engines} AND at BETWEEN ? AND ?"
-        test = f"{engines} AND at BETWEEN ? AND ? AND (at <= ? OR conversation IN ({earlier}))"
+        during = f"{engines} AND at BETWEEN ? AND ?"
+        among = f"conversation IN (SELECT conversation FROM responses WHERE {during}"
+        is_wrong = f"audit IN ({', '.join('?' * len(self.wrong))})"
+        test = (
+            f"{during} AND (at BETWEEN ? AND ? OR {is_wrong} OR (at > ? AND {among}))"
+            f" OR {among} AND {is_wrong}))"
+        )
         if self.only_cached:
             test += " AND (cached_tokens IS NOT 0 OR audit IS NOT NULL)"
-        own = (*self.engines, self.since)
-        return test, [*own, self.followed_until, self.until, *own, self.until]
+        time = self.since, self.until
+        wider = (*self.engines, self.since - self.margin, self.until + self.margin)
+        later = (self.until, *self.engines, *time)
+        return test, [*wider, *time, *self.wrong, *later, *wider, *self.wrong]
 
 
 class GroupCount(NamedTuple):
@@ -193,20 +207,24 @@ class Store:
         """Oldest first. The rows are read lazily."""
         return self._responses(*where.sql(), order="at")
 
-    def response_for(self, reference: str) -> ResponseRow | None:
-        """The newest with this capture id, response id, `X-Request-Id` or trace id."""
+    def responses_for(self, reference: str) -> list[ResponseRow]:
+        """The rows of the response with this capture id, response id, request id or trace id.
+
+        It has one for each relay that it passed. Raises `UserError` if several responses share it.
+        """
         given = references.trace_id(reference) or _normalize_id(reference)
         test = "? IN (lower(response_id), lower(request_id), trace_id)"
-        if row := next(self._responses(test, [given], order="at DESC"), None):
-            return row
-        for capture in filter(None, (self.capture(c.id) for c in self.captures_for(reference))):
-            own = capture.response
-            return next(self.responses(Selection(own.engine, own.at, own.at)), own)
-        return None
+        rows = list(islice(self._responses(test, [given], order="at DESC"), _MAX_SHARING))
+        captures = () if rows else (self.capture(each.id) for each in self.captures_for(reference))
+        for own in (capture.response for capture in captures if capture):
+            rows.append(next(self.responses(Selection(own.engine, own.at, own.at)), own))
+        if len(names := dict.fromkeys(row.response_id or str(row.at) for row in rows)) > 1:
+            raise UserError(f"several responses have that id; give one of {', '.join(names)}")
+        return rows
 
-    def exposed(self, exposure: Exposure, first: Sequence[str]) -> Iterator[ResponseRow]:
-        """By client. Those whose audits had the `first` outcomes lead, and then the oldest."""
-        test, values = exposure.sql()
+    def exposed(self, exposure: Exposure) -> Iterator[ResponseRow]:
+        """By client. Those that were shown wrong lead, and then the oldest."""
+        (test, values), first = exposure.sql(), exposure.wrong
         order = f"client, ifnull(audit, '') NOT IN ({', '.join('?' * len(first))}), at"
         return self._responses(test, [*values, *first], order=order)
 

@@ -24,6 +24,8 @@ class _Said(Struct, gc=False):
 class _Beginning(Struct, gc=False):
     messages: list[_Said] | None = None
     input: list[_Said] | str | None = None
+    system: Raw = _ABSENT
+    instructions: Raw = _ABSENT
     prompt: Raw = _ABSENT
     text: Raw = _ABSENT
     input_ids: Raw = _ABSENT
@@ -35,7 +37,7 @@ _BEGINNING = Decoder(_Beginning)
 
 
 def conversation_key(body: bytes, client_key: bytes) -> bytes | None:
-    """A hash of the first question, and of all that keeps one tenant's cache from another's.
+    """A hash of the text up to the first question, and of all that keeps tenants' caches apart.
 
     It is None for a request that cannot be read.
     """
@@ -43,23 +45,29 @@ def conversation_key(body: bytes, client_key: bytes) -> bytes | None:
         return None
     try:
         request = decode(_BEGINNING, body)
-        question = _first_question(request)
+        opening = _opening(request)
     except Unreadable:
         return None
-    parts = question, bytes(request.cache_salt), bytes(request.extra_key), client_key
+    parts = opening, bytes(request.cache_salt), bytes(request.extra_key), client_key
     return hashlib.blake2b(encode(parts), digest_size=16).digest()
 
 
-def _first_question(request: _Beginning) -> object:
-    """Only its text, since clients move their cache marks from one turn to the next."""
+def _opening(request: _Beginning) -> list[object]:
     said = request.messages or request.input
-    if isinstance(said, str):
-        return [said]
-    for message in said or ():
+    if not said:
+        raw = request.prompt, request.text, request.input_ids
+        return [bytes(memoryview(each)[:_RAW_PREFIX]) for each in raw]
+    texts: list[object] = [_text(request.system), _text(request.instructions)]
+    for message in [_Said("user", Raw(encode(said)))] if isinstance(said, str) else said:
+        texts.append(_text(message.content))
         if message.role == "user":
-            content = decode(ANY, message.content)
-            if not isinstance(content, list):
-                return [content]
-            return [part.get("text") for part in content if isinstance(part, dict)]
-    raw = request.prompt, request.text, request.input_ids
-    return [bytes(memoryview(each)[:_RAW_PREFIX]) for each in raw]
+            break
+    return list(filter(None, texts))
+
+
+def _text(content: Raw) -> object:
+    """Only the text counts, since clients move their cache marks from one turn to the next."""
+    parts = decode(ANY, content)
+    if not isinstance(parts, list):
+        return parts
+    return "\n".join(str(part.get("text", "")) for part in parts if isinstance(part, dict))

@@ -1,6 +1,7 @@
 """What an audit says of one turn, and what it sends."""
 
 import json
+import math
 from itertools import repeat
 
 import pytest
@@ -80,7 +81,7 @@ def test_a_prompt_is_cached_only_under_its_tenant_or_a_salt_of_its_own(role, own
     engine = TurnEngine(role=role)
     engine.audit(turn_of(cache_salt="a"))
     *cached, fresh = (request.salt for request in engine.requests)
-    assert cached == [own] * 4 and fresh.startswith("watchdog-")
+    assert cached == [own] * 6 and fresh.startswith("watchdog-")
 
 
 def test_the_rank_that_has_the_turn_is_searched_for_unless_the_request_named_it():
@@ -148,10 +149,34 @@ def test_spoilt_entries_name_no_tier_and_one_conversation_is_no_corruption():
     assert judge(repeats, None, Circumstances(), 3) is None
 
 
-@pytest.mark.parametrize(("correct_before", "since"), [(10, -7), (100, 56)])
+@pytest.mark.parametrize(("correct_before", "since"), [(10, -math.inf), (100, 56)])
 def test_exposure_reaches_back_to_enough_correct_reads(correct_before, since):
     reads = audits("." * correct_before + "xxx", 500)
-    assert judge(reads, None, Circumstances(serving_since=-7), len(reads)).exposed_since == since
+    assert judge(reads, None, Circumstances(), len(reads)).exposed_since == since
+
+
+def test_exposure_begins_before_the_turns_that_a_late_audit_shows_wrong():
+    reads = [*audits("." * 200, 500), *audits("xxx", 500, 200, served_at=60)]
+    assert judge(reads, None, Circumstances(), 203).exposed_since < 60
+
+
+def test_a_fault_of_decode_is_ended_only_by_audits_that_weighed_tokens():
+    wrong = [r._replace(source=Source.UNCACHED, only_in_decode=True) for r in audits("xxx", 500)]
+    found = judge(wrong, None, Circumstances(), 3)
+    assert judge(wrong + audits("." * 200, 500, 3), found, Circumstances(), 203)
+    assert not judge(wrong + audits("." * 200, 500, 3, weighed=True), found, Circumstances(), 203)
+
+
+def test_no_turn_is_blamed_while_every_read_is_stale():
+    found = engine_with(stale_reads=repeat(True)).audit(turn_of())
+    assert found.outcome == "unknown" and found.reads[0].wrong and not found.reads[0].spoilt
+
+
+def test_entries_that_an_audit_has_put_back_do_not_clear_a_turn():
+    engine, turn = engine_with(evicted=True), turn_of()
+    assert engine.audit(turn, may_prefill=lambda _: False) is None
+    engine.evicted = False
+    assert engine.audit(turn).outcome == "unknown"
 
 
 def test_one_fault_of_the_engine_leads_a_spike_s_audits():

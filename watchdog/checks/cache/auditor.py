@@ -26,9 +26,11 @@ _TIMES_CONTROL = 6
 """A difference must also be this many times that of two fresh scorings of the same turn."""
 _SURELY_NOISE = 1 / 3
 """Between this share of the tolerance and all of it, a cache is called neither sound nor spoilt."""
-_SHORT_ROWS = 16
+_SHORT_ROWS = 12
 """A stale read moves logprobs so far that these few tokens show it."""
-_SHORT_READS, _MOST_SHORT_READS = 3, 16
+_SHORT_READS, _MOST_SHORT_READS = 5, 16
+_LEAST_WEIGHED = 12
+"""Fewer delivered tokens could not show a fault of decode, however wrong they were."""
 _SHORTEST_PROMPT = 4
 _MAX_RANKS_TRIED = 16
 
@@ -95,6 +97,7 @@ class Auditor:
         subject, first = await self._find(turn, search=search)
         is_cached = source_of(first, subject.prompt_tokens, cached=True) in TIERS
         again = [await self.send(subject.short_request) for _ in range(_SHORT_READS * is_cached)]
+        turn.evicted |= not subject.hit_whole  # This audit has just put other entries there.
         odds = subject.likelihood(first).log_odds
         differ = any(_spread(first, each) > self.noise.stale_tolerance for each in again)
         doubt = Doubt.GRAVE if differ or odds >= FAR_TOO_UNLIKELY else Doubt(odds >= DOUBTFUL)
@@ -106,7 +109,9 @@ class Auditor:
         """The turn on the DP rank that has most of it, with its first scoring there."""
         server = self.server
         # A prefill server caches nothing of an audit, so only there may a salt be left out.
-        text = text_of(turn, salts_lost=server.identity.role.is_disaggregated)
+        text = text_of(
+            turn, server.identity.model, salts_lost=server.identity.role.is_disaggregated
+        )
         prompt = text.prompt if isinstance(text.prompt, list) else await self.tokenize(text.prompt)
         question = {"prompt": text.answer, "add_special_tokens": False}
         answer = await self.tokenize(question) if text.answer else []
@@ -133,7 +138,7 @@ class Auditor:
     async def _judge(
         self, subject: _Subject, first: Scores, again: list[Scores], turn: RealTurn, *, learns: bool
     ) -> Audit:
-        fresh = await self.send(subject.request(fresh=True))
+        fresh = await self.send(anew := subject.request(fresh=True))
         source = source_of(first, subject.prompt_tokens, cached=True)
         read = Read(self.clock(), source, subject.rank, turn_tokens=subject.prompt_tokens)
         if source_of(fresh, subject.prompt_tokens, cached=False) is not Source.UNCACHED:
@@ -161,20 +166,37 @@ class Auditor:
         elif learns and again:
             self.noise.learn_turn(whole[0])
         spoilt = bool(again) and min(whole) > tolerance
-        read = read._replace(at=self.clock(), wrong=spoilt or stale > 0, spoilt=spoilt)
+        if spoilt and await self._misreads_sound_entries(anew, fresh, tolerance):
+            spoilt, stale = False, 2
+        weighed = likelihood.tokens >= _LEAST_WEIGHED and not likelihood.first_lost
+        read = read._replace(
+            at=self.clock(), wrong=spoilt or stale > 0, spoilt=spoilt, weighed=weighed
+        )
         if unlikely and not read.wrong:
             read = read._replace(source=Source.UNCACHED, wrong=True, only_in_decode=True)
-        if spoilt and subject.hit_whole:
+        if spoilt and not turn.evicted:
             outcome = AuditOutcome.CACHE
         elif unlikely:
             outcome = AuditOutcome.DECODE
         else:
-            is_sound = bool(again) and subject.hit_whole and min(whole) <= _SURELY_NOISE * tolerance
+            is_sound = bool(again) and not turn.evicted and min(whole) <= _SURELY_NOISE * tolerance
             outcome = _whose(subject.text, likelihood, turn.judgement.bad, cache_is_sound=is_sound)
         evidence = _evidence(subject, first, min(whole), tolerance, likelihood)
+        evidence += " Its own entries had left the cache." * (turn.evicted and subject.hit_whole)
         evidence += " The audit itself has just read the cache wrongly, though." * (stale > 0)
         reads = [read] * max(stale, 1) + [each._replace(at=read.at) for each in controls]
         return Audit(outcome, evidence, tuple(reads))
+
+    async def _misreads_sound_entries(
+        self, anew: ProbeRequest, fresh: Scores, tolerance: float
+    ) -> bool:
+        """If nearly every read is stale, so are those of fresh entries, and no turn is to blame."""
+        if self.server.identity.role.is_disaggregated:
+            return False  # It has not cached them.
+        for _ in range(2):
+            if _spread(fresh, await self.send(anew)) <= tolerance:
+                return False
+        return True
 
     async def _count_stale(
         self, subject: _Subject, fresh: Scores, spreads: list[float], tolerance: float

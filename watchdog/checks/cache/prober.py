@@ -121,10 +121,9 @@ class Prober:
 
     async def audit(self, turn: RealTurn) -> Audit:
         """For an operator. A turn is scored only once, since its audit changes the cache."""
-        if turn.audit is None or not turn.audit.reads:
+        if not turn.is_audited:
             if len(self._asked) >= _MAX_ASKED:
                 raise Unavailable("too many audits are waiting; try again")
-            turn.audit = None
             self._asked.append((turn, done := asyncio.get_running_loop().create_future()))
             self._wake.set()
             await asyncio.shield(done)
@@ -294,12 +293,13 @@ class Prober:
         while self._asked:
             turn, done = self._asked.popleft()
             try:
-                self._follow_up(await self._audit(turn, Occasion.SUSPECT))
+                if not turn.is_audited:
+                    self._follow_up(await self._audit(turn, Occasion.SUSPECT))
             finally:
                 done.set_result(None)
         settled = monotonic() >= self._out_at + self._interval
         is_open = settled and target.ready and not (self._burst or self._audits_ruled_out(target))
-        if is_open and (due := self.audits.next_due(monotonic(), in_burst=False)):
+        if is_open and (due := self.audits.next_due(monotonic(), Occasion.ROUTINE)):
             self._follow_up(await self._audit(*due))
 
     async def _probe_if_due(self) -> None:
@@ -362,15 +362,14 @@ class Prober:
 
     async def _audit_in_burst(self, screens: int) -> bool:
         """Cheap audits, which find a live fault sooner, and a whole one. False if none ran."""
-        for number in range(1 + screens):
+        has_run = False
+        for wanted in [Occasion.SCREEN] * screens + [Occasion.BURST]:
             is_open = not (self._unpublished or self._audits_ruled_out(self._follow_launch()))
-            if not (due := is_open and self.audits.next_due(monotonic(), in_burst=True)):
-                return number > 0
-            turn, occasion = due
-            is_cheap = number < screens and occasion is Occasion.BURST
-            if await self._audit(turn, Occasion.SCREEN if is_cheap else occasion) is None:
-                return False
-        return True
+            if due := is_open and self.audits.next_due(monotonic(), wanted):
+                if await self._audit(*due) is None:
+                    return False
+                has_run = True
+        return has_run
 
     async def _locate(self) -> None:
         """Read probes without the cache, where a new fault lies."""
@@ -395,6 +394,7 @@ class Prober:
             if self._weights is not None:
                 self.audits.forget()
             self._weights = target.weights
+        self.audits.note_flush(target.flushed_at)
         return target
 
     def _new_tester(self, target: Target) -> CacheTester:
@@ -532,7 +532,7 @@ class Prober:
             target.dp_size,
             takes_probes=self._takes_probes(target),
             serving_since=self._out_at,
-            audits=not (self._audits_ruled_out(target) or self.audits.refusal),
+            audits=target.audits,
         )
         reads = (read for read in self._reads if read.at > self._ended_at)
         return judge(reads, self.corruption, setting, monotonic())

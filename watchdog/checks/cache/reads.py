@@ -42,6 +42,10 @@ class Read(NamedTuple):
     """For an audit, the length of the turn's prompt."""
     spoilt: bool = False
     """The entries themselves are wrong. The read that spoilt them may have come from any tier."""
+    weighed: bool = False
+    """Enough of the turn's delivered tokens were judged to show a fault of decode."""
+    served_at: float = math.inf
+    """When that turn ended."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -60,12 +60,11 @@ class RecentTurns:
     def next_suspect(self) -> RealTurn | None:
         return next((turn for turn in self.suspects if not turn.tried), None)
 
-    def next_ordinary(self) -> RealTurn | None:
+    def next_ordinary(self, *, screened_too: bool) -> RealTurn | None:
         """One of the newest, since their entries are still cached."""
-        if untried := list(
-            islice((turn for turn in self._ordinary if not turn.tried), _CANDIDATES)
-        ):
-            return self._random.choices(untried, list(map(_weight, untried)))[0]
+        open_ = (t for t in self._ordinary if not t.tried or (screened_too and t.audit is None))
+        if newest := list(islice(open_, _CANDIDATES)):
+            return self._random.choices(newest, list(map(_weight, newest)))[0]
         return None
 
 

@@ -58,6 +58,7 @@ class Target:
     """Changes with each launch and each weight update, which make the references out of date."""
     weights: object = None
     """The part of that which also makes earlier answers out of date."""
+    flushed_at: float = -math.inf
     identity: Identity | None = None
     layout: CacheLayout = field(default_factory=CacheLayout)
     dp_ranks: tuple[int | None, ...] = (None,)

@@ -27,10 +27,10 @@ from .turns import MAX_REQUEST, CannotAudit, NotAudited, RealTurn
 SUSPECTS_AT_ONCE = 6
 _SUSPECT_EVERY = 60
 """After those, one more suspect is allowed in so many intervals between probes."""
-_ROUTINE_GAP = 0.1
-"""In intervals. Each audit also has the engine tokenize a prompt, which is not in the budget."""
+_ROUTINE_GAP = 0.5
+"""In intervals. An audit is several small requests, which cost more than their tokens."""
 _SERVER_KEPT, _ASK_AGAIN = 60.0, 600.0
-_REMEMBERED = 256
+_REMEMBERED, _REPEATS = 256, 3
 
 SendTo = Callable[[ScoringServer, Account | None, ProbeRequest], Awaitable[Scores]]
 """Has the server score a request, at the account's cost. None stands for suspicion."""
@@ -45,6 +45,10 @@ class Occasion(Enum):
     """In a burst, but scored afresh only if its own cache raises a doubt."""
 
 
+def _ended_at(turn: RealTurn) -> float:
+    return time.monotonic() - (time.time() - turn.at)
+
+
 class TurnAudits:
     def __init__(
         self, name: str, client: EngineClient, budget: Budget, metrics: IntegrityMetrics
@@ -55,7 +59,7 @@ class TurnAudits:
         self.on_audit: Callable[[RealTurn, Audit], None] = lambda *_: None
         self.refusal: str | None = None
         """Why the engine took no audit the last time, as a sentence."""
-        self._not_before = self._refused_until = -math.inf
+        self._not_before = self._refused_until = self._flushed_at = -math.inf
         self._suspicion = TokenBucket(SUSPECTS_AT_ONCE, time.monotonic())
         self._server: tuple[ScoringServer, EngineClient | None, float] | None = None
         self._worker: EngineClient | None = None
@@ -88,15 +92,27 @@ class TurnAudits:
         if worker:
             await worker.close()
 
-    def next_due(self, now: float, *, in_burst: bool) -> tuple[RealTurn, Occasion] | None:
+    def note_flush(self, at: float) -> None:
+        """`at` is a reading of `time.monotonic`."""
+        if at > self._flushed_at:
+            self._flushed_at = at
+            for turn in self.turns:
+                turn.evicted |= _ended_at(turn) < at
+
+    def next_due(self, now: float, wanted: Occasion) -> tuple[RealTurn, Occasion] | None:
+        """A suspect goes before what is `wanted`."""
         self.turns.forget(time.time() - MAX_AGE)
         if now < self._refused_until:
             return None
+        in_burst = wanted is not Occasion.ROUTINE
         if (turn := self.turns.next_suspect()) and (in_burst or self._may_suspect(now)):
             return turn, Occasion.SUSPECT
         is_due = now >= self._not_before and self._budget.allows(Account.CACHED_TURNS, now)
-        if (in_burst or is_due) and (turn := self.turns.next_ordinary() or turn):
-            return turn, Occasion.BURST if in_burst else Occasion.ROUTINE
+        # A screen cannot see spoilt entries, so its turn may still get a whole audit.
+        if (in_burst or is_due) and (
+            turn := self.turns.next_ordinary(screened_too=wanted is Occasion.BURST) or turn
+        ):
+            return turn, wanted
         return None
 
     async def run(
@@ -172,14 +188,15 @@ class TurnAudits:
         self._metrics.not_audited.labels(self._name, reason).inc()
 
     def _conclude(self, turn: RealTurn, found: Audit) -> list[Read]:
-        turn.audit, reads = found, list(found.reads)
+        turn.audit, reads = found, [r._replace(served_at=_ended_at(turn)) for r in found.reads]
         self._metrics.audits.labels(self._name, found.outcome).inc()
         if turn.judgement.bad and engine_fault(turn.judgement):
-            self._of_bad.append((time.monotonic() - (time.time() - turn.at), found.outcome))
+            self._of_bad.append((_ended_at(turn), found.outcome))
         if reads and reads[0].spoilt:
-            # One stale read spoils every later turn of its conversation, and must count only once.
+            # One stale read spoils every later turn of its conversation. But conversations may also
+            # begin alike, so the repeats do count for a little.
             entries = conversation_key(turn.request, turn.client_key), turn.salt
-            reads[0] = reads[0]._replace(control=entries in self._spoilt)
+            reads[0] = reads[0]._replace(control=self._spoilt.count(entries) % _REPEATS > 0)
             self._spoilt.append(entries)
         if found.outcome.is_wrong:
             self.turns.keep_longer(turn)

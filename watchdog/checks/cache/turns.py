@@ -83,6 +83,12 @@ class RealTurn:
     """These two find its row in the store."""
     audit: Audit | None = None
     tried: bool = False
+    evicted: bool = False
+    """What the cache holds for its prompt now may have been computed since."""
+
+    @property
+    def is_audited(self) -> bool:
+        return bool(self.audit and self.audit.reads)
 
     @property
     def size(self) -> int:
@@ -103,7 +109,7 @@ class TurnText(NamedTuple):
     """A grammar, a bias, a penalty or a high temperature had a part in choosing its tokens."""
 
 
-def text_of(turn: RealTurn, *, salts_lost: bool) -> TurnText:
+def text_of(turn: RealTurn, served_model: str | None, *, salts_lost: bool) -> TurnText:
     """`salts_lost` says that the turn passed a router. Raises `CannotAudit`."""
     if len(turn.request) > MAX_REQUEST:
         raise CannotAudit(NotAudited.TOO_LARGE)
@@ -113,7 +119,8 @@ def text_of(turn: RealTurn, *, salts_lost: bool) -> TurnText:
         request = decode_request(turn.request)
         if any(map(request.get, _STORED)):
             raise CannotAudit(NotAudited.STORED_HISTORY)
-        if request.get("lora_path") or ":" in (request.get("model") or ""):
+        model = request.get("model") or ""
+        if request.get("lora_path") or (":" in model and model != served_model):
             raise CannotAudit(NotAudited.ADAPTER)
         steered = any(map(request.get, _STEERING))
         request = _AS_CHAT[turn.api](request) if turn.api in _AS_CHAT else request

@@ -40,7 +40,7 @@ class Circumstances(NamedTuple):
     serving_since: float = -math.inf
     """Since when it has been watched and has had no outage."""
     audits: bool = True
-    """Real turns are still audited."""
+    """Audits are switched on."""
 
 
 def judge(
@@ -56,8 +56,9 @@ def judge(
         since_first = [read for read in counted if read.at >= began_at]
         if any(read.wrong for read in since_first):
             is_new, known = not known, _locate(since_first, began_at, setting, violated, known)
-            if is_new:
-                known = replace(known, exposed_since=_exposed_since(known, counted, setting))
+            first = min(min(read.at, read.served_at) for read in since_first if read.wrong)
+            if is_new or first < known.exposed_since:
+                known = replace(known, exposed_since=_exposed_since(known, counted, first))
         all_correct = len(every) >= MAX_READS and not any(read.wrong for read in counted)
         if known and (violated or not _is_gone(known, since_first, setting, all_correct)):
             return known
@@ -98,6 +99,8 @@ def _is_gone(
 
     `all_correct` says that every read in the full history is correct, which is always enough.
     """
+    if corruption.least_tokens and not setting.audits:
+        return True  # Nothing can show it any more, and its resolve says so.
     tiers: set[Source] = set()
     if corruption.fault is Fault.CACHE:
         if not set(corruption.tiers or TIERS) & set(setting.tiers):
@@ -105,8 +108,7 @@ def _is_gone(
         tiers = set(corruption.tiers) & set(setting.tiers)
     size = setting.dp_size or math.inf
     ranks = {rank for rank in corruption.dp_ranks if rank < size and size > 1}
-    least_tokens = corruption.least_tokens if setting.audits else 0
-    there = _where(reads, corruption.fault, tiers, ranks, least_tokens)
+    there = _where(reads, corruption.fault, tiers, ranks, corruption.least_tokens)
     last_wrong = max((read.at for read in reads if read.wrong), default=-math.inf)
     correct = [read for read in there if read.at > last_wrong]
     needed = 0.0 if all_correct else math.log(_FLUKE) / math.log1p(-corruption.share)
@@ -125,22 +127,26 @@ def _where(
 ) -> list[Read]:
     """The reads that could have shown such a fault."""
     reads = [read for read in reads if read.turn_tokens >= least_tokens]
+    if least_tokens and fault is not Fault.CACHE:
+        reads = [read for read in reads if read.weighed or read.wrong]
     if fault is Fault.CACHE:
         reads = [read for read in reads if read.source in (tiers or TIERS)]
     return [read for read in reads if not ranks or read.dp_rank in ranks]
 
 
-def _exposed_since(found: Corruption, reads: Sequence[Read], setting: Circumstances) -> float:
-    """The start of the last run of correct reads that the fault would hardly have allowed."""
+def _exposed_since(found: Corruption, reads: Sequence[Read], first: float) -> float:
+    """The start of the last run of correct reads, before the `first` wrong answer, that the fault
+    would hardly have allowed. Without such a run, it may always have been there.
+    """
     there = _where(reads, found.fault, found.tiers, found.dp_ranks, found.least_tokens)
     # The first wrong reads overstate the share, since they were picked for looking wrong.
     needed = math.log(_UNSEEN) / math.log1p(-min(found.share, USUAL_SHARE))
     correct = 0
-    for read in reversed([read for read in there if read.at < found.began_at]):
+    for read in reversed([read for read in there if read.at < first]):
         correct = 0 if read.wrong else correct + 1
         if correct >= needed:
             return read.at
-    return setting.serving_since
+    return -math.inf
 
 
 def _least_share(reads: Sequence[Read]) -> float:

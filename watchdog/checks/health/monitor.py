@@ -1,6 +1,7 @@
 """Runs the probes of one engine, and keeps its assessment up to date."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -83,6 +84,7 @@ class Monitor:
         self._logged_notes: set[str] = set()
         self._finishing_canaries: asyncio.Task[None] | None = None
         self._launch = Launch(self._context, found_running=True)
+        self._flushed_at = -math.inf
         metrics.add_engine(name)
         metrics.show(name, self.assessment, self._launch.facts, self._now())
 
@@ -130,7 +132,7 @@ class Monitor:
         return facts.canary_usable and not refused
 
     def probe_window(self) -> ProbeWindow:
-        return probe_window(self._launch.views(), self.assessment)
+        return probe_window(self._launch.views(), self.assessment, self._flushed_at)
 
     def decode_steps(self) -> dict[int, DecodeSteps]:
         ranks = self._launch.facts.ranks.items()
@@ -204,6 +206,7 @@ class Monitor:
         answer = await self.client.call("/flush_cache?timeout=10", method="POST", timeout=20)
         if not answer.ok:
             raise OSError(f"/flush_cache gave {answer.status or 'no answer'}")
+        self._flushed_at = self._now()
 
     def described(self) -> Assessment:
         """The assessment with its notes and evidence, which cost too much for every tick."""

@@ -1,6 +1,7 @@
 """`audit` and `affected`: whose fault one response was, and whom an incident has hurt."""
 
 import asyncio
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -28,9 +29,10 @@ if TYPE_CHECKING:
     from ...checks.cache.turns import RealTurn
 
 _TIME_LIMIT = 660.0
+_UNLESS_FLUSHED = "A sound cache shows nothing if the prompt has been computed anew since."
 _NOT_KEPT = (
-    "is no longer in the watchdog's memory, which holds only the last turns. Save its request and "
-    "its response, and give `audit FILE --request FILE`"
+    "is not in the watchdog's memory, which holds the last turns of up to 2 MiB. Save its "
+    "request and its response, and give `audit FILE --request FILE`"
 )
 
 
@@ -53,7 +55,7 @@ def audit(
 ) -> None:
     """Say whether a response was the engine's fault (exit 1) or the model's own (exit 0)."""
     settings, url = load_config(config), base_url(upstream, "--upstream") if upstream else None
-    if request or Path(subject).is_file():
+    if request or os.path.isfile(subject):
         turn = _saved_turn(Path(subject), request, settings)
         if not (url := url or settings.engines[0].upstream):
             raise UserError("give --upstream: the engine that gave this response, or its router")
@@ -93,7 +95,9 @@ def _from_store(
 ) -> Audit:
     from ...forensics.prompts import with_request
 
-    if (row := store.response_for(reference)) is None:
+    if (
+        row := max(store.responses_for(reference), key=lambda r: bool(r.audit), default=None)
+    ) is None:
         raise UserError(f"{reference!r} is neither a file nor the id of a stored response")
     capture = next(filter(None, (store.capture(c.id) for c in store.captures_for(reference))), None)
     if row.audit in set(AuditOutcome) - {AuditOutcome.UNKNOWN}:
@@ -101,6 +105,8 @@ def _from_store(
     epoch = store.epoch_at(row.engine, row.at)
     if capture is None or not (url := url or (epoch.upstream if epoch else None)):
         raise UserError(f"that turn {_NOT_KEPT}")
+    if epoch != store.epoch_at(row.engine):
+        raise UserError("the engine has been restarted or changed since, so no trace is left")
     turn = _captured_turn(with_request(store, None, capture), settings)
     return asyncio.run(_audit_at(url, turn, settings, state_dir))
 
@@ -109,7 +115,10 @@ async def _audit_at(url: str, turn: "RealTurn", settings: Config, state_dir: Pat
     from ...forensics.trials.sender import Sender
 
     async with Sender(engine_access(settings, "10m", state_dir)) as sender:
-        return await sender.auditor(url).audit(turn)
+        found = await sender.auditor(url).audit(turn)
+    if found.outcome.is_wrong or found.outcome is AuditOutcome.UNKNOWN:
+        return found
+    return found._replace(evidence=f"{found.evidence} {_UNLESS_FLUSHED}")
 
 
 def _saved_turn(path: Path, request: Path | None, settings: Config) -> "RealTurn":

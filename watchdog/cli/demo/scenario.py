@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import signal
 import time
+from functools import partial
 from typing import Any
 
 from rich.text import Text
@@ -102,12 +103,13 @@ async def _corruption(harness: Harness) -> None:
     for number in range(200):
         response_id, answer = await _ask_for_code(harness, number)
         if _CODE not in answer:
-            break
+            found = await harness.until("an audit failed", partial(harness.audit, response_id))
+            if found["engine_at_fault"]:
+                break
+    else:
+        raise DemoFailed("no wrong answer was caught")
     say(f"   15% of cache hits now read wrong data. The prompt says that the code is {_CODE}.")
     say(f"   The engine says:  {answer}")
-    found = await harness.until("the answer had no audit", lambda: harness.audit(response_id))
-    if _CODE in answer or not found["engine_at_fault"]:
-        raise DemoFailed("a wrong answer was not caught")
     say("   ", Text("AUDIT", "bold red"), f" {found['sentence']} {found['evidence']}")
     page = await harness.page("corruption", "firing")
     say("   ", Text("PAGE", "bold red"), f" {page['summary']}")

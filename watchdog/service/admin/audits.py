@@ -13,7 +13,6 @@ from ...common.errors import Unavailable, UserError
 from ...common.masking import mask_bytes
 from ...incidents.service import IncidentService
 from ...store.reader import Store
-from ...store.records import ResponseRow
 from .auth import Guard
 from .prompts import reader_of_state
 
@@ -26,17 +25,17 @@ def router(probers: Mapping[str, Prober], incidents: IncidentService, guard: Gua
     def turns() -> Iterator[tuple[Prober, RealTurn]]:
         return ((prober, turn) for prober in probers.values() for turn in prober.audits.turns)
 
-    def row_of(reference: str) -> ResponseRow | None:
+    def rows_of(reference: str) -> set[tuple[str, float]]:
         with suppress(UserError), Store.open(incidents.ledger.state_dir) as store:
-            return store.response_for(reference)
-        return None
+            return {(row.engine, row.at) for row in store.responses_for(reference)}
+        return set()
 
     @routes.post("/audit", dependencies=[Depends(guard.change)])
     async def audit(reference: Annotated[str, Query(alias="id")]) -> dict[str, Any]:
         await incidents.store_rows()
-        row = await asyncio.to_thread(row_of, reference)
+        rows = await asyncio.to_thread(rows_of, reference)
         for prober, turn in turns():
-            if row and (turn.engine, turn.at) == (row.engine, row.at):
+            if (turn.engine, turn.at) in rows:
                 try:
                     return (await asyncio.wait_for(prober.audit(turn), TIME_LIMIT)).to_json()
                 except (Unavailable, TimeoutError) as error:
