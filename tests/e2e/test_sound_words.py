@@ -51,7 +51,8 @@ def test_the_turn_goes_on_under_a_fresh_salt_and_keeps_its_verdict(product, engi
     engine.script(BAD_TURNS[verdict], GOOD)
     turn = ask(product.url, WITH_TOOLS, True)
     first, second = (request["body"] for request in engine.requests())
-    assert "cache_salt" not in first and second["cache_salt"].startswith("watchdog-")
+    assert first.get("cache_salt") != second["cache_salt"]
+    assert second["cache_salt"].startswith("watchdog-")
     begun = second["messages"][-1]["content"]
     assert second["continue_final_message"] and begun.strip() == WORDS
     assert (turn.content, turn.calls, turn.finish) == (f"{begun} Here goes.", [CALL], "tool_calls")

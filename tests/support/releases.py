@@ -204,7 +204,10 @@ def _read_back(product, pager, recorded_at):
     kept = ("restarts_in_window", "gave_up", "paused", "pause_reason")
     found = {
         "commands": {words: answers[words] for words in questions},
-        "reports": {words: answers[words].get("markdown", "") for words in reports},
+        "reports": {
+            words: answers[words].get("markdown", "") + json.dumps(answers[words].get("flags"))
+            for words in reports
+        },
         "incidents": incidents,
         "captures": {each: product.get(f"/api/captures/{each}") for each in captures},
         "recovery": {key: recovery.get(key) for key in kept},

@@ -229,9 +229,15 @@ class IncidentService:
         self._responses[engine].add(judgement, row.dp_rank)
         self._recorder.add_row(row)
         if row.cause:
-            keep_text = self._options.captures.keep_text
             make = partial(
-                capture_of, row, judgement, request, meta, load(), secrets, keep_text=keep_text
+                capture_of,
+                row,
+                judgement,
+                request,
+                meta,
+                load(),
+                secrets,
+                keep_text=self.keeps_text,
             )
             held = sum(len(piece) for each in meta.openings if each for piece in each.pieces)
             self._recorder.add_capture(len(request) + held, make, request, secrets)
@@ -250,6 +256,10 @@ class IncidentService:
         request = msgspec.structs.replace(culprit.request, request_id=request_id, path=path)
         log.error("request quarantined", engine=engine, **msgspec.structs.asdict(request))
         name_culprit(self.ledger, self._joining.serving(engine), engine, request)
+
+    @property
+    def keeps_text(self) -> bool:
+        return self._options.captures.keep_text
 
     @property
     def stored_key(self) -> bytes:

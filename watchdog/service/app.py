@@ -99,7 +99,7 @@ class App:
         )
         for own in config.engines:
             self.engines[own.name] = engine = EngineRuntime(own, config, command, services)
-            engine.prober.crash_file = CrashFile(state_dir, own.name)
+            engine.prober.sender.crash_file = CrashFile(state_dir, own.name)
             self.incidents.watch_probes(own.name, engine.prober)
             self.incidents.watch_pace(own.name, engine.degradation.detector)
         registry.register(EngineInfo(self.engines))

@@ -8,6 +8,7 @@ from time import monotonic
 from prometheus_client import CollectorRegistry
 
 from sglang_watchdog.checks.cache import prober as module
+from sglang_watchdog.checks.cache import sending
 from sglang_watchdog.checks.cache.metrics import IntegrityMetrics
 from sglang_watchdog.checks.cache.reads import Fault, Source
 from sglang_watchdog.checks.cache.settings import IntegritySettings
@@ -37,8 +38,8 @@ class LoadedEngine(ScoringEngine):
 
 @contextlib.asynccontextmanager
 async def probing(engine, monkeypatch):
-    monkeypatch.setattr(module, "send_probe", engine.answer)
-    monkeypatch.setattr(module, "_LOOK_AGAIN", 0.005)
+    monkeypatch.setattr(sending, "send_probe", engine.answer)
+    monkeypatch.setattr(sending, "LOOK_AGAIN", 0.005)
     settings = IntegritySettings(interval=0.01, token_floor=10_000_000)
     metrics = IntegrityMetrics(CollectorRegistry())
     prober = module.Prober("engine", None, settings, engine.target, metrics)
@@ -61,7 +62,7 @@ async def test_a_stale_cache_is_found_in_an_engine_that_is_often_unready(monkeyp
 
 
 async def test_a_burst_does_not_wait_for_an_engine_that_stays_unready(monkeypatch):
-    monkeypatch.setattr(module, "_PATIENCE", 0.2)
+    monkeypatch.setattr(sending, "PATIENCE", 0.2)
     engine = LoadedEngine(unready_for=3600)
     async with probing(engine, monkeypatch) as prober:
         await eventually(lambda: engine.requests)

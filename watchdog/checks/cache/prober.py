@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from itertools import islice
 from random import Random
-from time import monotonic
+from time import monotonic, time
 from typing import Any
 
 import structlog
@@ -15,16 +15,16 @@ import structlog
 from ...common.aio import sleep_or_wake
 from ...common.errors import Unavailable
 from ...common.logs import describe_fault
-from ...engine.client import EngineClient, Identity
+from ...engine.client import EngineClient
 from .audit import Audit
 from .budget import Account, Budget
-from .crash_file import CrashCount, CrashFile
-from .crash_guard import CrashGuard
 from .metrics import IntegrityMetrics
 from .reads import Corruption, Read, ReadCounts, misses_the_cache, tally
-from .request import CannotProbe, NoAnswer, ProbeRequest, send_probe, why_not_probed
+from .recent_turns import MAX_AGE
+from .request import CannotProbe, NoAnswer, ProbeRequest
 from .scores import Scores
 from .scoring_server import ScoringServer
+from .sending import FINISH_WAIT, LOOK_AGAIN, PATIENCE, CheckKind, Interrupted, ScoreSender
 from .settings import IntegritySettings
 from .target import Target
 from .tester import CacheTester
@@ -45,17 +45,9 @@ _BURST_GAP = 30
 _FRESH_BURST = 6
 """For this many intervals, a burst's reads are given again to whoever asks for another."""
 _TICK, _MOMENT = 0.5, 2.0
-_PATIENCE, _LOOK_AGAIN = 10.0, 0.1
-"""How long a probe waits for an engine that has just been ready, and how often it looks."""
 _ASK_AGAIN = 600.0
-_FINISH_WAIT = 5.0
-"""How long the open probe gets to end, and then how long the engine gets to notice its cancel."""
 _MISSING = "Probes keep missing the engine's cache, so they show nothing about it."
-_AUDITS_OFF = "Audits are off (integrity.audit, or else as probes are)."
-
-
-class _Interrupted(Exception):
-    """The engine may not be probed now, or is no longer the one that the round began with."""
+_PROBES, _AUDITS = CheckKind
 
 
 class Prober:
@@ -69,6 +61,7 @@ class Prober:
     ) -> None:
         self._name, self._client, self._target, self._metrics = name, client, target, metrics
         self.budget = Budget(settings, monotonic())
+        self.sender = ScoreSender(name, target, settings)
         self.audits = TurnAudits(name, client, self.budget, metrics)
         self.corruption: Corruption | None = None
         """The confirmed fault, until enough correct reads have shown that it is gone."""
@@ -78,18 +71,13 @@ class Prober:
         self._ended_at = -math.inf
         """When the last fault ended. Earlier reads are no evidence for the next."""
         self._tester = self._new_tester(Target())
-        self._launch: object = object()
         self._weights: object = None
         self.on_transfers: Callable[[list[Read]], None] = lambda _: None
         """Takes a prefill server's audits to its router's `note_transfers`."""
         self._wake = asyncio.Event()
-        self._open: asyncio.Task[Scores] | None = None
-        self._not_before, self._suspended_until = monotonic() + settings.interval, -math.inf
-        self._ready_at, self._out_at = -math.inf, monotonic()
+        self._not_before, self._out_at = monotonic() + settings.interval, monotonic()
         self._refusal: str | None = None
-        self._guard_anew(CrashCount())
         self._asked: deque[tuple[RealTurn, asyncio.Future[None]]] = deque()
-        self.crash_file: CrashFile | None = None
         self._burst: asyncio.Future[ReadCounts] | None = None
         self._burst_began = self._burst_ended = -math.inf
         self._in_burst, self._burst_tokens = False, 0
@@ -97,13 +85,13 @@ class Prober:
 
     def reconfigure(self, settings: IntegritySettings) -> None:
         if settings != self.budget.settings:
-            self._guard_anew(CrashCount())
+            self.sender.begin_anew(settings)
         self.budget.settings, self._not_before = settings, monotonic() + settings.interval
 
     @property
     def unavailable(self) -> str | None:
         """Why this engine is not probed, as a sentence. None if it is."""
-        return self._ruled_out(self._target()) or self._refusal
+        return self.sender.ruled_out(_PROBES, self._target()) or self._refusal
 
     @property
     def warning(self) -> str | None:
@@ -113,7 +101,7 @@ class Prober:
     @property
     def not_audited(self) -> str | None:
         """Why its turns are not audited, as a sentence. None if they are."""
-        return self._audits_ruled_out(self._target()) or self.audits.refusal
+        return self.sender.ruled_out(_AUDITS, self._target()) or self.audits.refusal
 
     @property
     def reads_anything(self) -> bool:
@@ -161,16 +149,12 @@ class Prober:
 
     async def finish(self, quiet_for: float) -> None:
         """Wait for the open probe or cancel it, and send none for `quiet_for` more seconds."""
-        deadline = monotonic() + quiet_for + _FINISH_WAIT
+        deadline = monotonic() + quiet_for + FINISH_WAIT
         while self._is_starved(now := monotonic(), quiet_for):
             if now >= deadline:
                 break
-            await asyncio.sleep(_LOOK_AGAIN)
-        self._suspended_until = monotonic() + 2 * _FINISH_WAIT + quiet_for
-        if (probe := self._open) and (await asyncio.wait([probe], timeout=_FINISH_WAIT))[1]:
-            probe.cancel()
-            await asyncio.sleep(_FINISH_WAIT)
-        self._suspended_until = monotonic() + quiet_for
+            await asyncio.sleep(LOOK_AGAIN)
+        await self.sender.finish(quiet_for)
 
     def status(self) -> dict[str, Any]:
         return {
@@ -184,51 +168,31 @@ class Prober:
         }
 
     async def run(self) -> None:
-        if self.crash_file:
-            stored = await asyncio.to_thread(self.crash_file.read)
-            if stored.settings == self._settings_text:
-                self._guard_anew(stored)
+        await self.sender.load_crashes()
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._watch())
                 await self._keep_probing()
         finally:
             await self.audits.close()
-            await self._store_crashes()
-
-    def _guard_anew(self, stored: CrashCount) -> None:
-        """An audit takes yet another path through the engine, so it has a guard of its own."""
-        self._guard, self._audit_guard = (
-            CrashGuard(stored.count),
-            CrashGuard(stored.audits, "audits"),
-        )
+            await self.sender.store_crashes()
 
     async def _keep_probing(self) -> None:
         while True:
             waited_for = self._not_before
             try:
                 await self._audit_if_due()
+            except Exception as error:  # One odd turn must not stop the probes.
+                log.error("an audit failed", engine=self._name, fault=describe_fault(error))
+            try:
                 await self._probe_if_due()
             except Exception as error:
                 log.error("a probe failed", engine=self._name, fault=describe_fault(error))
                 self._not_before = monotonic() + _ASK_AGAIN
-            await self._store_crashes()
+            await self.sender.store_crashes()
             pause = self._not_before - monotonic()
             held_up = pause <= 0 and self._not_before == waited_for
             await sleep_or_wake(self._wake, _TICK if held_up else min(pause, _TICK))
-
-    async def _store_crashes(self) -> None:
-        if file := self.crash_file:
-            probes, audits = (
-                g.crashes_to_store(monotonic()) for g in (self._guard, self._audit_guard)
-            )
-            file.wanted = CrashCount(probes, self._settings_text, audits)
-            if file.wanted != file.written:
-                await asyncio.wait([asyncio.create_task(asyncio.to_thread(file.write))], timeout=2)
-
-    @property
-    def _settings_text(self) -> str:
-        return self.budget.settings.model_dump_json(exclude_defaults=True)
 
     @property
     def _interval(self) -> float:
@@ -237,25 +201,19 @@ class Prober:
     def _is_starved(self, now: float, quiet_for: float) -> bool:
         """Whether a probe is overdue because maintenance calls keep coming, from any client."""
         if (
-            now > self._suspended_until + quiet_for + _FINISH_WAIT
-            or now < self._not_before + _PATIENCE
+            now > self.sender.suspended_until + quiet_for + FINISH_WAIT
+            or now < self._not_before + PATIENCE
         ):
             return False
         target = self._target()
         return (
-            target.ready and not self._ruled_out(target) and self.budget.allows(Account.PROBES, now)
+            target.ready
+            and not self.sender.ruled_out(_PROBES, target)
+            and self.budget.allows(Account.PROBES, now)
         )
 
-    def _ruled_out(self, target: Target) -> str | None:
-        by_kind = why_not_probed(target.identity) if target.identity else None
-        return target.ruled_out or by_kind or self._guard.objection
-
-    def _audits_ruled_out(self, target: Target) -> str | None:
-        by_kind = why_not_probed(target.identity) if target.identity else None
-        return (by_kind or self._audit_guard.objection) if target.audits else _AUDITS_OFF
-
     def _takes_probes(self, target: Target) -> bool:
-        return not (self._ruled_out(target) or self._refusal)
+        return not (self.sender.ruled_out(_PROBES, target) or self._refusal)
 
     async def _watch(self) -> None:
         """What must be noticed while a probe waits for its answer."""
@@ -264,23 +222,10 @@ class Prober:
             self._metrics.probing.labels(self._name).set(
                 self._takes_probes(target) and not self.warning
             )
-            if target.ready:
-                self._ready_at = now
-            for guard in self._guard, self._audit_guard:
-                objected = guard.objection
-                if target.healthy:
-                    guard.note_recovery()
-                if target.out:
-                    guard.note_outage(now)
-                if guard.objection and not objected:
-                    log.error(guard.objection, engine=self._name)
-            if target.out:
-                self._out_at, self._not_before = (
-                    now,
-                    now + self._interval,
-                )  # Held requests go first.
-            if self._open and (target.out or target.launch != self._launch):
-                self._open.cancel()
+            self.sender.watch(target, now)
+            if target.out:  # Held requests go first.
+                self._out_at, self._not_before = now, now + self._interval
+            self.audits.turns.forget(time() - MAX_AGE if target.audits else math.inf)
             before = self.corruption
             if before or now - target.violation_at < VIOLATION_LASTS:
                 self._publish(target)
@@ -298,7 +243,9 @@ class Prober:
             finally:
                 done.set_result(None)
         settled = monotonic() >= self._out_at + self._interval
-        is_open = settled and target.ready and not (self._burst or self._audits_ruled_out(target))
+        is_open = (
+            settled and target.ready and not (self._burst or self.sender.ruled_out(_AUDITS, target))
+        )
         if is_open and (due := self.audits.next_due(monotonic(), Occasion.ROUTINE)):
             self._follow_up(await self._audit(*due))
 
@@ -364,7 +311,9 @@ class Prober:
         """Cheap audits, which find a live fault sooner, and a whole one. False if none ran."""
         has_run = False
         for wanted in [Occasion.SCREEN] * screens + [Occasion.BURST]:
-            is_open = not (self._unpublished or self._audits_ruled_out(self._follow_launch()))
+            is_open = not (
+                self._unpublished or self.sender.ruled_out(_AUDITS, self._follow_launch())
+            )
             if due := is_open and self.audits.next_due(monotonic(), wanted):
                 if await self._audit(*due) is None:
                     return False
@@ -375,7 +324,7 @@ class Prober:
         """Read probes without the cache, where a new fault lies."""
         deadline, found = monotonic() + _PAGE_WAIT, self._unpublished
         for _ in range(_UNCACHED_READS):
-            if not found or self._ruled_out(self._target()):
+            if not found or self.sender.ruled_out(_PROBES, self._target()):
                 break
             there = (r for r in self._reads if not found.dp_ranks or r.dp_rank in found.dp_ranks)
             if tally(r for r in there if r.at >= found.began_at).uncached >= _UNCACHED_READS:
@@ -387,8 +336,8 @@ class Prober:
 
     def _follow_launch(self) -> Target:
         target = self._target()
-        if target.launch != self._launch:
-            self._launch, self._refusal = target.launch, None
+        if target.launch != self.sender.launch:
+            self.sender.launch, self._refusal = target.launch, None
             self._tester = self._new_tester(target)
         if target.weights != self._weights:
             if self._weights is not None:
@@ -404,11 +353,11 @@ class Prober:
         """None if the engine may not be asked now."""
         learns = occasion is Occasion.ROUTINE and not self.corruption
         try:
-            target = await self._when_ready(self._audits_ruled_out)
+            target = await self.sender.when_ready(_AUDITS)
             reads = await self.audits.run(
                 turn, occasion, self._send_audit, self._tester.noise, learns=learns
             )
-        except _Interrupted:
+        except Interrupted:
             return None
         if target.through:
             self.on_transfers([read for read in reads if not read.control])
@@ -423,7 +372,7 @@ class Prober:
                 reads = await self._tester.read_uncached(uncached_on)
             else:
                 reads = await self._tester.run_round(self._interval, in_burst=self._in_burst)
-        except _Interrupted:
+        except Interrupted:
             return None
         except (CannotProbe, NoAnswer) as error:
             self._note_failure(error)
@@ -435,9 +384,8 @@ class Prober:
         return self._count(reads, target)
 
     def _count(self, reads: list[Read], target: Target) -> list[Read]:
-        if (
-            target.paired or target.through
-        ):  # A probe's rank is decode's, and the cache is prefill's.
+        # A probe's rank is decode's, and the cache is prefill's.
+        if target.paired or target.through:
             reads = [read._replace(dp_rank=None) for read in reads]
         for read in reads:
             self._reads.append(read)
@@ -448,73 +396,28 @@ class Prober:
             self._unpublished = self._judge(target)
         return reads
 
-    async def _when_ready(self, ruled_out: Callable[[Target], str | None]) -> Target:
-        """A loaded engine is often suspect for a moment, or waits for its peer.
-
-        Giving up then would end a burst, or lose a wrong read for want of its control.
-        """
-        while True:
-            target, now = self._target(), monotonic()
-            is_barred = now < self._suspended_until or ruled_out(target)
-            if is_barred or target.launch != self._launch:
-                raise _Interrupted
-            if target.ready:
-                return target
-            if target.out or now - self._ready_at > _PATIENCE:
-                raise _Interrupted
-            await asyncio.sleep(_LOOK_AGAIN)
-
     async def _send_probe(self, request: ProbeRequest) -> Scores:
-        target = await self._when_ready(self._ruled_out)
+        target = await self.sender.when_ready(_PROBES)
         if not target.identity:
-            raise _Interrupted
+            raise Interrupted
         request = request._replace(decodes=request.decodes and not target.through)
         server = ScoringServer(target.through or self._client, target.identity)
         account = None if self._in_burst else Account.PROBES
-        return await self._score(server, account, request, self._guard)
+        return self._paid(account, await self.sender.send(_PROBES, server, request))
 
     async def _send_audit(
         self, server: ScoringServer, account: Account | None, request: ProbeRequest
     ) -> Scores:
-        await self._when_ready(self._audits_ruled_out)
-        return await self._score(server, account, request, self._audit_guard)
+        await self.sender.when_ready(_AUDITS)
+        return self._paid(account, await self.sender.send(_AUDITS, server, request))
 
-    async def _score(
-        self,
-        server: ScoringServer,
-        account: Account | None,
-        request: ProbeRequest,
-        guard: CrashGuard,
-    ) -> Scores:
-        guard.note_probe_sent()
-        self._open = probe = asyncio.create_task(
-            self._send(server.client, server.identity, request)
-        )
-        try:
-            await asyncio.wait([probe])
-        except asyncio.CancelledError:
-            guard.note_probe_withdrawn()
-            raise
-        finally:
-            self._open = None
-            probe.cancel()
-            guard.note_probe_ended(monotonic())
-        if probe.cancelled():
-            raise _Interrupted
-        scores = probe.result()
-        guard.note_answer()
+    def _paid(self, account: Account | None, scores: Scores) -> Scores:
         self._metrics.count_tokens(self._name, scores.computed_tokens, in_burst=account is None)
         if account:
             self.budget.spend(account, scores.computed_tokens)
         else:
             self._burst_tokens += scores.computed_tokens
         return scores
-
-    async def _send(
-        self, client: EngineClient, identity: Identity, request: ProbeRequest
-    ) -> Scores:
-        await self._store_crashes()
-        return await send_probe(client, identity, request)
 
     def _note_failure(self, error: CannotProbe | NoAnswer) -> None:
         self._metrics.failures.labels(self._name).inc()

@@ -18,7 +18,7 @@ from .auditor import Auditor, Doubt
 from .budget import Account, Budget
 from .metrics import IntegrityMetrics
 from .reads import Read
-from .recent_turns import MAX_AGE, RecentTurns
+from .recent_turns import RecentTurns
 from .request import CannotProbe, NoAnswer, ProbeRequest, tokenize
 from .scores import Noise, Scores
 from .scoring_server import ScoringServer, find_scoring_server
@@ -101,7 +101,6 @@ class TurnAudits:
 
     def next_due(self, now: float, wanted: Occasion) -> tuple[RealTurn, Occasion] | None:
         """A suspect goes before what is `wanted`."""
-        self.turns.forget(time.time() - MAX_AGE)
         if now < self._refused_until:
             return None
         in_burst = wanted is not Occasion.ROUTINE

@@ -1,8 +1,9 @@
 """Assembles the bug report for an incident or a capture from its sections."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from typing import Any
 
 from ...common.errors import UserError
 from ...inspection.advice import Known
@@ -25,6 +26,8 @@ class BugReport:
     id: str
     title: str
     markdown: str
+    flags: tuple[Mapping[str, Any], ...] = ()
+    """All those of each engine. The text leaves out the ones that are off."""
 
 
 def find(store: Store, given: str) -> tuple[Incident | None, Capture | None]:
@@ -58,9 +61,11 @@ def write_report(store: Store, given: str, *, prompts: bool = False) -> BugRepor
             holds = f"Prompts are left out, since {plain(str(error))}."
     if capture:
         title, sections = _about_a_response(store, incident, capture, prompts)
+        epoch = store.epoch_at(capture.response.engine, capture.response.at)
     else:
         assert incident
         title, sections = _about_an_incident(store, incident)
+        epoch = store.epoch_at(incident.engine, incident.opened_at)
     subject = incident or capture
     assert subject
     name = subject.id
@@ -68,7 +73,7 @@ def write_report(store: Store, given: str, *, prompts: bool = False) -> BugRepor
     if not incident and (more := len(store.captures_for(given)) - 1) > 0:
         footer += f" The id has {more} more; `sglang-watchdog captures ID` lists its captures."
     blocks = [f"# {plain(title)}", *filter(None, sections), "---", footer]
-    return BugReport(name, title, "\n\n".join(blocks) + "\n")
+    return BugReport(name, title, "\n\n".join(blocks) + "\n", flags.arguments(epoch))
 
 
 def _about_an_incident(store: Store, incident: Incident) -> tuple[str, list[str]]:

@@ -47,7 +47,7 @@ def router(probers: Mapping[str, Prober], incidents: IncidentService, guard: Gua
     @routes.get("/incidents/{incident_id}/request", dependencies=[Depends(admit)])
     async def wrong_request(incident_id: str) -> Response:
         """The latest request of that engine whose response an audit showed to be wrong."""
-        found = incidents.ledger.get(incident_id)
+        found = incidents.ledger.get(incident_id) if incidents.keeps_text else None
         for turn in probers[found.engine].audits.turns if found and found.engine in probers else ():
             if turn.audit and turn.audit.outcome.is_wrong:
                 keys = incidents.secrets_with(turn.client_key)
