@@ -29,6 +29,10 @@ _random = Random(0)
 _T3 = [_random.gauss(0, 1) / math.sqrt(_random.gammavariate(1.5, 2)) for _ in range(100_000)]
 
 
+async def _in_turn(*work):
+    return [await each for each in work]
+
+
 def turn_of(answer=ANSWER, api=ApiFormat.CHAT, request=None, **fields):
     body = json.dumps((request or {"messages": [QUESTION]}) | fields).encode()
     observer = Judge(InspectionSettings()).observer(ApiFormat.CHAT, body, "application/json")
@@ -48,7 +52,7 @@ class TurnEngine:
         self._scale = math.sqrt(divergence / variance)
         server = ScoringServer(None, Identity(role, native=True), ranks)
         self.auditor = Auditor(
-            self._score, self._tokenize, server, self.noise, lambda: self.now, self.random
+            self._score, self._tokenize, server, self.noise, lambda: self.now, self.random, _in_turn
         )
 
     def audit(self, turn, **options):

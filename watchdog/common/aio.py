@@ -2,6 +2,10 @@
 
 import asyncio
 import contextlib
+from collections.abc import Awaitable
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 async def sleep_or_wake(wake: asyncio.Event, seconds: float | None) -> None:
@@ -10,3 +14,12 @@ async def sleep_or_wake(wake: asyncio.Event, seconds: float | None) -> None:
         async with asyncio.timeout(seconds):
             await wake.wait()
     wake.clear()
+
+
+async def all_of(*work: Awaitable[T]) -> list[T]:
+    """Each is waited for even if another fails, so that no request has to be cancelled."""
+    results = await asyncio.gather(*work, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return [result for result in results if not isinstance(result, BaseException)]

@@ -11,6 +11,7 @@ from enum import IntEnum
 from random import Random
 from statistics import median_low
 
+from ...common.aio import all_of
 from ...wire.cache_salt import new_salt
 from ...wire.decoding import Json
 from .audit import Audit, AuditOutcome
@@ -28,7 +29,7 @@ _SURELY_NOISE = 1 / 3
 """Between this share of the tolerance and all of it, a cache is called neither sound nor spoilt."""
 _SHORT_ROWS = 12
 """A stale read moves logprobs so far that these few tokens show it."""
-_SHORT_READS, _MOST_SHORT_READS = 5, 16
+_SHORT_READS, _MORE_SHORT_READS = 5, 12
 _LEAST_WEIGHED = 12
 """Fewer delivered tokens could not show a fault of decode, however wrong they were."""
 _SHORTEST_PROMPT = 4
@@ -81,6 +82,7 @@ class Auditor:
     noise: Noise
     clock: Callable[[], float]
     random: Random
+    together: Callable[..., Awaitable[list[Scores]]] = all_of
 
     async def audit(
         self,
@@ -96,7 +98,7 @@ class Auditor:
         """
         subject, first = await self._find(turn, search=search)
         is_cached = source_of(first, subject.prompt_tokens, cached=True) in TIERS
-        again = [await self.send(subject.short_request) for _ in range(_SHORT_READS * is_cached)]
+        again = await self._short_reads(subject, _SHORT_READS) if is_cached else []
         turn.evicted |= not subject.hit_whole  # This audit has just put other entries there.
         odds = subject.likelihood(first).log_odds
         differ = any(_spread(first, each) > self.noise.stale_tolerance for each in again)
@@ -104,6 +106,10 @@ class Auditor:
         if not may_prefill(doubt):
             return None
         return await self._judge(subject, first, again, turn, learns=learns)
+
+    async def _short_reads(self, subject: _Subject, count: int) -> list[Scores]:
+        """They are sent at once, so that they cost the engine one step."""
+        return await self.together(*(self.send(subject.short_request) for _ in range(count)))
 
     async def _find(self, turn: RealTurn, *, search: bool) -> tuple[_Subject, Scores]:
         """The turn on the DP rank that has most of it, with its first scoring there."""
@@ -208,9 +214,8 @@ class Auditor:
         own_noise = _TIMES_CONTROL * median_low(spreads)
         limit = max(self.noise.stale_tolerance, tolerance, own_noise)
         stale = sum(spread > limit for spread in spreads)
-        for _ in range(_MOST_SHORT_READS - _SHORT_READS):
-            if stale == 1:
-                stale += _spread(fresh, await self.send(subject.short_request)) > limit
+        more = await self._short_reads(subject, _MORE_SHORT_READS) if stale == 1 else []
+        stale += sum(_spread(fresh, each) > limit for each in more)
         return min(stale, 2)
 
 

@@ -37,7 +37,7 @@ log = structlog.get_logger()
 BURST_ROUNDS, BURST_TOKENS = 54, 12_000
 _UNCACHED_READS, _PAGE_WAIT = 20, 0.5
 """These show whether the cache is to blame. A slow engine's page does not wait for them all."""
-_SCREENS = 3
+_SCREENS, _AUDITS_PER_PROBE = 3, 3
 _MAX_ASKED = 8
 _CORRECT_BEFORE_BURST = 20
 _BURST_GAP = 30
@@ -67,6 +67,7 @@ class Prober:
         """The confirmed fault, until enough correct reads have shown that it is gone."""
         self._unpublished: Corruption | None = None
         """A new fault, until uncached reads have shown whether the cache is to blame."""
+        self._page_by = math.inf
         self._reads: deque[Read] = deque(maxlen=MAX_READS)
         self._ended_at = -math.inf
         """When the last fault ended. Earlier reads are no evidence for the next."""
@@ -227,9 +228,10 @@ class Prober:
                 self._out_at, self._not_before = now, now + self._interval
             self.audits.turns.forget(time() - MAX_AGE if target.audits else math.inf)
             before = self.corruption
-            if before or now - target.violation_at < VIOLATION_LASTS:
+            is_overdue = self._unpublished and now >= self._page_by
+            if before or is_overdue or now - target.violation_at < VIOLATION_LASTS:
                 self._publish(target)
-            if self.corruption and not before:
+            if self.corruption and not before and not is_overdue:
                 self._burst_unless_recent()
             await asyncio.sleep(min(_TICK, self._interval))
 
@@ -290,13 +292,17 @@ class Prober:
         """Audits and probes take turns. A few audits are made however long their prompts are."""
         self._in_burst, self._burst_tokens, began = True, 0, monotonic()
         was_known = self.corruption is not None
+        # A doubt that an audit has raised may be of a kind that no probe can confirm.
+        last_wrong = next((read for read in reversed(self._reads) if read.wrong), None)
+        audits_lead = bool(last_wrong and last_wrong.turn_tokens) and not was_known
         for number in range(BURST_ROUNDS):
             has_tokens, has_read = self._burst_tokens < BURST_TOKENS, False
             if has_tokens or number < SUSPECTS_AT_ONCE:
                 has_read = await self._audit_in_burst(
                     screens=_SCREENS * (has_tokens and not was_known)
                 )
-            if has_tokens and not self._unpublished:
+            skips_probe = audits_lead and has_read and (number + 1) % _AUDITS_PER_PROBE
+            if has_tokens and not (self._unpublished or skips_probe):
                 has_read |= await self._run_round() is not None
             is_confirmed = self.corruption and self.tally(began).wrong >= CONFIRMING_READS
             if self._unpublished or not has_read or (is_confirmed and number >= SUSPECTS_AT_ONCE):
@@ -322,15 +328,13 @@ class Prober:
 
     async def _locate(self) -> None:
         """Read probes without the cache, where a new fault lies."""
-        deadline, found = monotonic() + _PAGE_WAIT, self._unpublished
+        found, self._page_by = self._unpublished, monotonic() + _PAGE_WAIT
         for _ in range(_UNCACHED_READS):
             if not found or self.sender.ruled_out(_PROBES, self._target()):
                 break
             there = (r for r in self._reads if not found.dp_ranks or r.dp_rank in found.dp_ranks)
             if tally(r for r in there if r.at >= found.began_at).uncached >= _UNCACHED_READS:
                 break
-            if self._unpublished and monotonic() > deadline:
-                self._publish(self._target())
             if await self._run_round(uncached_on=found.dp_ranks) is None:
                 await asyncio.sleep(min(self._interval, _MOMENT))
 
@@ -441,7 +445,7 @@ class Prober:
         return judge(reads, self.corruption, setting, monotonic())
 
     def _publish(self, target: Target) -> None:
-        before, self._unpublished = self.corruption, None
+        before, self._unpublished, self._page_by = self.corruption, None, math.inf
         self.corruption = self._judge(target) if target.enabled else None
         if before and not self.corruption:
             self._ended_at = monotonic()

@@ -1,4 +1,4 @@
-"""Sends one engine's probes and audits, one request at a time, and only while that is safe."""
+"""Sends one engine's probes and audits, but only while that is safe."""
 
 import asyncio
 import math
@@ -45,7 +45,7 @@ class ScoreSender:
         """The one that requests are meant for."""
         self.suspended_until = self._ready_at = -math.inf
         self.crash_file: CrashFile | None = None
-        self._open: asyncio.Task[Scores] | None = None
+        self._open: set[asyncio.Task[Scores]] = set()
         self.begin_anew(settings)
 
     def begin_anew(self, settings: IntegritySettings) -> None:
@@ -88,14 +88,15 @@ class ScoreSender:
                 guard.note_outage(now)
             if guard.objection and not objected:
                 log.error(guard.objection, engine=self._name)
-        if self._open and (target.out or target.launch != self.launch):
-            self._open.cancel()
+        for sent in self._open if target.out or target.launch != self.launch else ():
+            sent.cancel()
 
     async def finish(self, quiet_for: float) -> None:
-        """Wait for the open request or cancel it, and send none for `quiet_for` more seconds."""
+        """Wait for the open requests or cancel them, and send none for `quiet_for` more seconds."""
         self.suspended_until = monotonic() + 2 * FINISH_WAIT + quiet_for
-        if (sent := self._open) and (await asyncio.wait([sent], timeout=FINISH_WAIT))[1]:
-            sent.cancel()
+        if self._open and (late := (await asyncio.wait(self._open, timeout=FINISH_WAIT))[1]):
+            for sent in late:
+                sent.cancel()
             await asyncio.sleep(FINISH_WAIT)
         self.suspended_until = monotonic() + quiet_for
 
@@ -124,14 +125,14 @@ class ScoreSender:
 
         guard = self._guards[kind]
         guard.note_probe_sent()
-        self._open = sent = asyncio.create_task(send())
+        self._open.add(sent := asyncio.create_task(send()))
         try:
             await asyncio.wait([sent])
         except asyncio.CancelledError:
             guard.note_probe_withdrawn()
             raise
         finally:
-            self._open = None
+            self._open.discard(sent)
             sent.cancel()
             guard.note_probe_ended(monotonic())
         if sent.cancelled():

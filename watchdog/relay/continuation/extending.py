@@ -5,7 +5,6 @@ router hides both. So the engine is asked: each question is a request for one to
 prompt, and the count of prompt tokens in the answer shows what was rendered. No I/O is done here.
 """
 
-import asyncio
 import re
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 from msgspec import Raw
 from msgspec.json import Decoder
 
+from ...common.aio import all_of
 from ...wire.as_chat import (
     RESPONSES_HEADROOM,
     from_messages,
@@ -121,8 +121,12 @@ async def _place_earlier_thoughts(request: Json, ask: Ask) -> None:
     ]
     question = {"model": request.get("model", "default"), "max_tokens": 1, "messages": history}
     as_chat: Json = from_messages(question) | {"stream": False, "stream_options": None}
-    placings = (lambda message: message, _with_thought_in_content, _without_thought)
-    own, *others = await _together(
+    placings: tuple[Callable[[Json], Json], ...] = (
+        dict,
+        _with_thought_in_content,
+        _without_thought,
+    )
+    own, *others = await all_of(
         ask(ApiFormat.MESSAGES, question),
         *(
             ask(ApiFormat.CHAT, as_chat | {"messages": list(map(p, as_chat["messages"]))})
@@ -164,7 +168,7 @@ async def _place_system_messages(request: Json, ask: Ask) -> None:
     question: Json = {"store": False, "max_output_tokens": RESPONSES_HEADROOM + 1}
     question |= {"model": request["model"]} if "model" in request else {}
     inputs = apart, with_one_system_message(apart)
-    answers = await _together(*(ask(ApiFormat.RESPONSES, question | {"input": i}) for i in inputs))
+    answers = await all_of(*(ask(ApiFormat.RESPONSES, question | {"input": i}) for i in inputs))
     if _prompt_tokens(answers[0]) == _prompt_tokens(answers[1]):
         request["messages"] = _gathered(request["messages"])
 
@@ -183,7 +187,7 @@ async def _extend_prompt(request: Json, turn: PartialTurn, ask: Ask) -> Spent:
     if not (text := turn.answer):
         return Spent()
     tail = decoded(request["prompt"])[-_PROMPT_TAIL:]
-    before, after = await _together(
+    before, after = await all_of(
         *(ask(ApiFormat.COMPLETIONS, _question(request, prompt=p)) for p in (tail, tail + text))
     )
     request["prompt"] = decoded(request["prompt"]) + text
@@ -201,11 +205,11 @@ async def _extend_chat(request: Json, turn: PartialTurn, ask: Ask) -> Spent:
     if decoded(messages[-1])["role"] == "assistant":  # The client itself began this turn.
         begun = decoded(messages[-1])
         messages[-1] = begun | {"content": begun["content"] + turn.answer}
-        before, whole = await _together(after(begun), after(messages[-1]))
+        before, whole = await all_of(after(begun), after(messages[-1]))
         return Spent(max(_prompt_tokens(whole) - _prompt_tokens(before), 0))
     message = _message(turn.reasoning, "") if turn.reasoning else _message("", turn.answer)
     unparsed = {"separate_reasoning": False, "skip_special_tokens": False}
-    bare, continued, closed = await _together(
+    bare, continued, closed = await all_of(
         ask(ApiFormat.CHAT, _question(request, messages=[_QUESTION], **unparsed)),
         after(message),
         after(message, continue_final_message=False),
@@ -213,7 +217,7 @@ async def _extend_chat(request: Json, turn: PartialTurn, ask: Ask) -> Spent:
     if _prompt_tokens(continued) == _prompt_tokens(closed):
         # A short thought can be exactly as long as the framing of a new turn. This one cannot.
         other = _message(_LONG_THOUGHT, "It is")
-        one, another = await _together(after(other), after(other, continue_final_message=False))
+        one, another = await all_of(after(other), after(other, continue_final_message=False))
         if _prompt_tokens(one) == _prompt_tokens(another):
             raise CannotContinue(Obstacle.IGNORED)
     base = _prompt_tokens(bare)
@@ -268,7 +272,7 @@ async def _prompt_ids(request: Json, message: Json, ask: Ask) -> list[int]:
         {"messages": [_QUESTION, message]} | _CONTINUE,
     )
     with_ids = (_question(request, return_prompt_token_ids=True, **each) for each in questions)
-    answers = await _together(*(ask(ApiFormat.CHAT, question) for question in with_ids))
+    answers = await all_of(*(ask(ApiFormat.CHAT, question) for question in with_ids))
     first, bare, continued = (answer["choices"][0].get("prompt_token_ids") for answer in answers)
     if not (first and bare and continued and continued[: len(bare)] == bare):
         raise CannotContinue(Obstacle.REFUSED)
@@ -305,15 +309,6 @@ def _prompt_tokens(answer: Json) -> int:
         if tokens := int_field(answer, "usage", name):
             return tokens
     raise CannotContinue(Obstacle.UNSUPPORTED)
-
-
-async def _together(*questions: Awaitable[Json]) -> list[Json]:
-    """All the answers. Each question is waited for, so that none has to be cancelled."""
-    answers = await asyncio.gather(*questions, return_exceptions=True)
-    for answer in answers:
-        if isinstance(answer, BaseException):
-            raise answer
-    return [answer for answer in answers if isinstance(answer, dict)]
 
 
 EXTENDERS = {
