@@ -185,7 +185,7 @@ def _locate(
     if elsewhere:
         sentences.append(f"On other ranks, 0 of {len(elsewhere)} reads were wrong.")
     if least_tokens:
-        sentences.append(f"All were audits of real turns, of {least_tokens:,} tokens or more.")
+        sentences.append(f"Only real turns went wrong, of {least_tokens:,} tokens or more.")
     elif counts.audits_wrong:
         sentences.append(f"Audits of real turns found {counts.audits_wrong} of them.")
     if counts.audits_wrong:

@@ -189,7 +189,8 @@ def affected(
             print_table(("client", "exposed", "look bad", "audited", "shown wrong"), counts)
             typer.echo()
             # There may be millions, which a table would have to hold at once.
-            typer.get_text_stream("stdout").writelines(_lines(found.responses(store)))
+            with suppress(BrokenPipeError):
+                typer.get_text_stream("stdout").writelines(_lines(found.responses(store)))
 
 
 def _lines(responses: Iterator[dict[str, Any]]) -> Iterator[str]:

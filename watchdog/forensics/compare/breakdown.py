@@ -24,9 +24,14 @@ class Breakdown:
     warnings: tuple[str, ...] = ()
     client: tuple[str, Rate] | None = None
     """The label and the rate of the client that was asked about."""
+    preface: str = ""
 
     @property
     def sentence(self) -> str:
+        return self.preface + self._finding
+
+    @property
+    def _finding(self) -> str:
         if not self.overall.total:
             return "Not enough data: there is no response to split."
         if not self.overall.bad:

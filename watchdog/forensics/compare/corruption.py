@@ -4,7 +4,7 @@ from ...store.reader import Store
 from ...store.records import IncidentKind
 
 _LOOKED_AT = 200
-BY_TEXT_ALONE = "These rates go by the responses' text, so they leave out the corruption's answers."
+BY_TEXT_ALONE = "By their text alone, which does not show the corruption: "
 
 
 def corruption_during(store: Store, engine: str, since: float) -> str | None:

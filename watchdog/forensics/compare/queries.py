@@ -144,7 +144,7 @@ def compare_by(
         if corrupt := corruption_during(
             store, name, max((found.before or found.after)[0].began_at, since or 0)
         ):
-            change = replace(found.change, warnings=(*found.change.warnings, BY_TEXT_ALONE))
+            change = replace(found.change, sentence=BY_TEXT_ALONE + found.change.sentence)
             return replace(found, change=change, corruption=corrupt)
         return found
     chosen: Sequence[Period]
@@ -163,7 +163,8 @@ def compare_by(
         break_down(p, periods.newest(store, window, epochs, p), dimensions, client) for p in chosen
     )
     corrupt = corruption_during(store, name, max(chosen[0][0].began_at, since or 0))
-    warnings += (BY_TEXT_ALONE,) if corrupt else ()
+    if corrupt:
+        sides = (replace(side, preface=BY_TEXT_ALONE) for side in sides)
     return Breakdowns(_table(epochs, rates, chosen), tuple(sides), warnings, corrupt)
 
 
