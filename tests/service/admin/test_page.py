@@ -72,7 +72,7 @@ def test_it_says_what_is_corrupt_and_which_remedy_is_in_force(page):
     with Simulator() as engine, Product(engine.url, config=config) as product:
         page.goto(product.admin_url)
         card = page.get_by_role("region", name="sglang", exact=True)
-        expect(card).to_contain_text("Wrong probes in 3 h")
+        expect(card).to_contain_text("Wrong reads in 3 h")
         engine.set(stale_share=0.5)
         expect(card.locator(".note.red")).to_contain_text("cached reads were wrong")
         expect(card).to_contain_text("Tried: flush cache. The flush of the cache did not help")
