@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .command import option
+from .loads import MAX_RANKS
 
 _RANK = re.compile(r"scheduler|Worker|EngineCore")
 _DP = re.compile(r"(?<!_MOE)_DP(\d+)")
@@ -89,6 +90,12 @@ def dp_size(arguments: Mapping[str, Any]) -> int | None:
     if type(replicas) is not int:
         return None
     return replicas * groups if type(groups) is int else replicas
+
+
+def dp_ranks(arguments: Mapping[str, Any]) -> Sequence[int | None]:
+    """The DP ranks that a request can be sent to. `None` stands for an engine's only one."""
+    size = dp_size(arguments) or 1
+    return range(min(size, MAX_RANKS)) if size > 1 else (None,)
 
 
 def ranks_among(titles: Collection[str]) -> list[str]:

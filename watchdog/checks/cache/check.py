@@ -8,8 +8,7 @@ from time import monotonic
 from typing import Any
 
 from ...engine.client import EngineClient, Identity
-from ...engine.layout import dp_size
-from ...engine.loads import MAX_RANKS
+from ...engine.layout import dp_ranks
 from ...wire.cache_salt import new_salt
 from .reads import TIERS, Read, ReadCounts, Source, tally
 from .request import CannotProbe, ProbeRequest, send_probe, why_not_probed
@@ -39,8 +38,7 @@ async def check(
     """
     if reason := why_not_probed(identity):
         raise CannotProbe(reason)
-    size = (dp_size(arguments) or 1) if identity.native else 1
-    ranks = range(min(size, MAX_RANKS)) if size > 1 else [None]
+    ranks = dp_ranks(arguments) if identity.native else (None,)
     layout, send = cache_layout(arguments, identity), partial(send_probe, client, identity)
     has_cache, lower = bool(layout.tiers), set(tiers) & set(layout.tiers)
     layout = layout._replace(tiers=TIERS, ageing_probes=0)

@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ...engine.client import EngineClient, Identity
-from ...engine.layout import dp_size
-from ...engine.loads import MAX_RANKS
+from ...engine.layout import dp_ranks
 from ...engine.roles import Role
 from .request import CannotProbe, NoAnswer
 from .target import cache_layout
@@ -39,10 +38,9 @@ async def find_scoring_server(
         raise NoAnswer("The server that had the prompt does not say what it is.")
     if not identity.native or identity.role is Role.DECODE:
         raise CannotProbe("Audits need the /generate of an SGLang server that does prefill.")
-    layout, size = cache_layout(settings[1], identity), dp_size(settings[1]) or 1
-    ranks = range(min(size, MAX_RANKS)) if size > 1 else (None,)
+    layout = cache_layout(settings[1], identity)
     uncached_end = layout.page_size + 1 + _REPLAYED_WINDOW * layout.sparse
-    return ScoringServer(client, identity, ranks, uncached_end)
+    return ScoringServer(client, identity, dp_ranks(settings[1]), uncached_end)
 
 
 async def _only_worker(router: EngineClient) -> str:
