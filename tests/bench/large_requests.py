@@ -34,7 +34,7 @@ print("longest stall %.0f ms of CPU time, %.0f ms by the clock" % worst)
 
 @contextlib.contextmanager
 def stalls(product):
-    arguments = [sys.executable, "-c", BYSTANDER, str(product.process.pid), str(product.admin_port)]
+    arguments = [sys.executable, "-c", BYSTANDER, str(product.pid), str(product.admin_port)]
     with subprocess.Popen(arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as bystander:
         bystander.stdout.readline()
         yield

@@ -28,7 +28,7 @@ def growth(mode):
     with RawEngine() as engine, Product(engine.url, "--mode", mode) as product:
         engine.answer, process, done = (
             answer,
-            psutil.Process(product.process.pid),
+            psutil.Process(product.pid),
             threading.Event(),
         )
         product.wait_state("healthy")

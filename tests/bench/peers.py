@@ -92,5 +92,5 @@ def peer(name, upstream):
         config |= {"relay": {"continue_streams": False}} if variant == "no-cont" else {}
         with Product(url, "--mode", mode, config=config) as product:
             product.wait_state("healthy")
-            yield Peer(product.port, product.process.pid, product)
+            yield Peer(product.port, product.pid, product)
             product.process.kill()

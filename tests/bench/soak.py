@@ -107,7 +107,7 @@ class Faults:
 
     def __init__(self, product, engine, fallback, agents):
         self.product, self.engine, self.fallback, self.agents = product, engine, fallback, agents
-        self.process = psutil.Process(product.process.pid)
+        self.process = psutil.Process(product.pid)
         self.fired, self.missed, self._earlier_events = Counter(), Counter(), Counter()
         self._wedges = itertools.cycle(["engine", "output", "queue", "output"])
         self.upgrades = [self.upgrade, self.wedge_during_upgrade]

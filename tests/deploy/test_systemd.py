@@ -187,7 +187,7 @@ def test_the_shipped_units_serve_reload_and_lose_no_request_in_a_restart(systemd
 def test_systemd_follows_an_upgrade_of_the_shipped_unit(systemd):
     unit, timer = "sglang-watchdog.service", 6
     engine, port, admin, config = start_shipped_units(systemd, f"{timer}s")
-    url, old = f"http://127.0.0.1:{port}", int(systemd.show(unit, "MainPID"))
+    url, main = f"http://127.0.0.1:{port}", int(systemd.show(unit, "MainPID"))
 
     def status():
         return http.get(f"http://127.0.0.1:{admin}/api/status").json()
@@ -195,9 +195,7 @@ def test_systemd_follows_an_upgrade_of_the_shipped_unit(systemd):
     def upgrade():
         done = cli("upgrade", "--json", "--config", config)
         assert done.returncode == 0, done.stderr
-        new = json.loads(done.stdout)["new"]["pid"]
-        wait_for(lambda: systemd.show(unit, "MainPID") == str(new), 5)
-        return new
+        return [json.loads(done.stdout)[which]["pid"] for which in ("old", "new")]
 
     wait_for(lambda: status()["engines"][0]["state"] == "healthy")
     story = " ".join(map(str, range(100)))
@@ -205,7 +203,7 @@ def test_systemd_follows_an_upgrade_of_the_shipped_unit(systemd):
     engine.script({"content": story, "piece": 1, "delay": 0.004})
     stream = Stream(url, HELLO).begun()
     with arriving(url, HELLO, 0.02) as outcomes:
-        new = upgrade()
+        old, _ = upgrade()
         assert stream.is_alive()
         engine.set(slowdown=1)
         assert stream.text() == story
@@ -215,18 +213,18 @@ def test_systemd_follows_an_upgrade_of_the_shipped_unit(systemd):
         systemd.ctl("reload", unit)
         wait_for(lambda: status()["mode"] == "repair")
     assert set(outcomes) == {200}
-    assert (systemd.show(unit, "MainPID"), systemd.show(unit, "NRestarts")) == (str(new), "0")
 
-    # systemd notices the end of a main process that it did not start.
-    os.kill(upgrade(), signal.SIGKILL)
-    wait_for(lambda: systemd.show(unit, "NRestarts") == "1")
+    os.kill(upgrade()[1], signal.SIGKILL)
     assert http.post(url + CHAT, json=HELLO, headers={"Connection": "close"}).status_code == 200
+    assert (systemd.show(unit, "MainPID"), systemd.show(unit, "NRestarts")) == (str(main), "0")
 
 
-def test_an_upgrade_is_refused_in_a_unit_that_would_end_with_the_old_process(systemd):
+def test_a_unit_that_cannot_be_notified_is_upgraded_too(systemd):
     product = Product(start_engine(systemd).url)
     systemd.add("plain.service", f"[Service]\nExecStart={shlex.join(product.command)}")
     systemd.ctl("start", "plain.service")
-    wait_for(lambda: "give the unit Type=notify" in product.cli("upgrade").stderr, 60)
+    done = wait_for(lambda: product.cli("upgrade", "--json").stdout, 60)
+    wait_for(lambda: not psutil.pid_exists(json.loads(done)["old"]["pid"]))
+    assert product.pid == json.loads(done)["new"]["pid"]
     systemd.ctl("stop", "plain.service")
     product.__exit__(None)

@@ -106,9 +106,9 @@ def test_the_time_that_a_stalled_watchdog_misses_is_not_held_against_the_engine(
         product.wait_state("healthy")
         engine.wedge()
         wait_for(lambda: any(canary["ended_at"] is None for canary in engine.canaries()))
-        product.process.send_signal(signal.SIGSTOP)
+        os.kill(serving := product.pid, signal.SIGSTOP)
         time.sleep(8)
-        product.process.send_signal(signal.SIGCONT)
+        os.kill(serving, signal.SIGCONT)
         wait_for_polls(engine, 2)
         engine.heal()
         assert product.wait_state("healthy") and product.incidents() == []

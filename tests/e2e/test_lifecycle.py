@@ -130,7 +130,7 @@ def test_a_disk_that_fails_is_reported_and_stops_neither_relay_nor_paging(engine
     with Receiver() as pager, Product(engine.url, "--webhook", pager.url, env=env) as product:
         product.wait_state("healthy")
         if fault == "full":
-            resource.prlimit(product.process.pid, resource.RLIMIT_FSIZE, (1, 1))
+            resource.prlimit(product.pid, resource.RLIMIT_FSIZE, (1, 1))
         else:
             shutil.rmtree(product.state_dir)
             product.state_dir.write_text("a file in its place")

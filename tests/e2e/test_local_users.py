@@ -62,15 +62,15 @@ def test_another_user_sees_the_state_but_no_text_and_changes_nothing(engine):
 def test_a_user_who_has_hung_up_is_not_taken_for_root(engine):
     with Product(engine.url) as product:
         product.wait_state("healthy")
-        product.process.send_signal(signal.SIGSTOP)
+        os.kill(serving := product.pid, signal.SIGSTOP)
         try:
             for path in (b"/api/upgrade", b"/api/pause"):
                 with connect("nobody", "127.0.0.1", product.admin_port) as gone:
                     gone.sendall(b"POST %b HTTP/1.1\r\nHost: localhost\r\n\r\n" % path)
         finally:
-            product.process.send_signal(signal.SIGCONT)
+            os.kill(serving, signal.SIGCONT)
         product.wait_metric("admin_refusals_total", 2)
-        assert product.get("/api/status")["pid"] == product.process.pid
+        assert product.pid == serving
 
 
 @pytest.mark.parametrize(

@@ -155,7 +155,7 @@ def test_capturing_a_large_request_takes_little_more_memory_than_judging_it(engi
         with Product(engine.url, config={"captures": captures}) as product:
             http.post(product.url + CHAT, json=request).raise_for_status()
             product.wait_metric(counter, 1)
-            status = Path(f"/proc/{product.process.pid}/status").read_text()
+            status = Path(f"/proc/{product.pid}/status").read_text()
             return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) << 10
 
     without = peak({"max_size": 0}, "responses_total")

@@ -54,7 +54,7 @@ def test_an_upgrade_from_a_wheel_loses_nothing_and_keeps_the_engine(installation
                 for stream in streams:
                     stream.text()
                     assert f'"completion_tokens":{TOKENS}' in stream.events[-2]
-                assert product.process.wait(60) == 0
+                product.wait_until_old_has_ended(60)
                 logged = len(product.log())
                 wait_for(lambda: "POST /v1/chat/completions" in product.log()[logged:], 60)
             print(f"{took:.1f}s, {len(streams)} streams, {len(outcomes)} requests, {answer}")

@@ -73,10 +73,10 @@ def test_streams_requests_connections_and_the_engine_go_on():
             leak = slow_stream(engine, product, STORY + "\n\n<｜DSML｜tool_calls>\n")
             with arriving(product.url, HELLO, 0.01) as outcomes:
                 assert product.upgrade()["open_requests"] >= 1
-                assert product.get("/api/status")["old_pids"] == [product.process.pid]
+                assert product.get("/api/status")["old_pids"] == [product.replaced[0].pid]
                 assert product.status()["ready"] and leak.is_alive()
                 assert finished(engine, leak).startswith(STORY)
-                assert product.process.wait(10) == 0
+                product.wait_until_old_has_ended()
             idle.request("GET", "/v1/models")
             assert idle.getresponse().status == 200
         assert set(outcomes) == {200}
@@ -89,8 +89,8 @@ def test_streams_requests_connections_and_the_engine_go_on():
         second.__exit__(None)
         assert f"another watchdog (pid {product.successors[0].pid})" in refused.stderr
 
-        product.successors[0].kill()
-        wait_for(lambda: is_gone(server), 10, "the engine to end with the new watchdog")
+        product.process.kill()
+        wait_for(lambda: is_gone(server), 10, "the engine to end with the process that was started")
 
 
 def test_the_engines_output_is_passed_on_once_and_whole():
@@ -103,7 +103,7 @@ def test_the_engines_output_is_passed_on_once_and_whole():
 
         product.wait_state("healthy")
         product.upgrade()
-        product.process.wait(10)
+        product.wait_until_old_has_ended()
         before = len(ticks())
         wait_for(lambda: len(ticks()) > before + 20)
         assert (found := sorted(ticks())) == list(range(1, len(found) + 1))
@@ -118,7 +118,7 @@ def test_a_wedge_is_paged_and_restarted_once_and_the_old_process_continues_its_s
         engine.wedge()
         product.wait_metric("restarts_total", 1, 60, outcome="recovered")
         assert stream.text() and engine.state()["pid"] != before
-        assert product.process.wait(10) == 0
+        product.wait_until_old_has_ended()
         wait_for(lambda: pager.requests and pager.requests[-1].json["status"] == "resolved")
         assert [each.json["status"] for each in pager.requests] == ["firing", "resolved"]
         assert product.metric("restarts_total") == 1
@@ -182,7 +182,7 @@ def test_a_remedy_carries_over(remedy, key, value):
 def test_the_old_one_goes_on_whatever_is_wrong_with_the_new_one(installed):
     package, variables = installed
     with running(*QUICK, config={"mode": "observe"}, env=variables) as (engine, product):
-        before = engine.state()["pid"]
+        before, serving = engine.state()["pid"], product.pid
         with arriving(product.url, HELLO, 0.05) as outcomes:
             product.config_file.write_text("mood: repair")
             assert "mood: unknown key; did you mean mode?" in refusal(product)
@@ -199,7 +199,7 @@ def test_the_old_one_goes_on_whatever_is_wrong_with_the_new_one(installed):
             (package / "recovery/child/subreaper.py").write_text("import a_missing_library")
             assert "No module named 'a_missing_library'" in refusal(product)
         assert set(outcomes) == {200} and engine.state()["pid"] == before
-        assert product.get("/api/status")["pid"] == product.process.pid
+        assert product.pid == serving
 
         engine.wedge()
         product.wait_metric("restarts_total", 1, 60, outcome="recovered")
@@ -231,7 +231,7 @@ def test_a_second_upgrade_is_refused_until_the_old_process_has_ended():
     with running() as (engine, product):
         stream = slow_stream(engine, product)
         product.upgrade()
-        assert f"(pid {product.process.pid}) is still finishing" in refusal(product)
+        assert f"(pid {product.replaced[0].pid}) is still finishing" in refusal(product)
         assert finished(engine, stream) == STORY
         wait_for(lambda: product.get("/api/status")["old_pids"] == [])
         product.upgrade()
@@ -244,9 +244,10 @@ def test_a_stop_waits_for_the_old_process_and_ends_the_engine():
         stream = slow_stream(engine, product)
         product.upgrade()
         assert stream.is_alive()
+        everything = [server, *product.replaced, *product.successors]
         product.successors[-1].terminate()
         assert finished(engine, stream) == STORY
-        everything = [server, *product.successors, psutil.Process(product.process.pid)]
+        assert product.process.wait(30) == 0
         wait_for(lambda: all(map(is_gone, everything)), 20, "all processes to end")
 
 
@@ -254,7 +255,7 @@ def test_the_old_process_stays_no_longer_than_its_limit():
     with running(config={"relay": {"upgrade_grace": "1s"}}) as (engine, product):
         stream = slow_stream(engine, product)
         product.upgrade()
-        assert product.process.wait(15) == 0
+        product.wait_until_old_has_ended()
         stream.join(5)
         assert any("shutting down" in event for event in stream.events[-2:])
         assert http.post(product.url + CHAT, json=HELLO).status_code == 200
@@ -265,8 +266,8 @@ def test_a_signal_to_the_old_process_leaves_the_new_one_and_the_engine_alone():
         before, _ = engine.state()["pid"], slow_stream(engine, product)
         product.upgrade()
         for number in signal.SIGHUP, signal.SIGUSR1, signal.SIGTERM:
-            os.kill(product.process.pid, number)
-        assert product.process.wait(15) == 0
+            product.replaced[0].send_signal(number)
+        product.wait_until_old_has_ended()
         assert engine.state()["pid"] == before and product.status()["ready"]
 
 
@@ -278,7 +279,7 @@ def test_of_two_upgrades_at_once_one_is_refused():
         first.result()
 
 
-def test_it_is_refused_as_the_first_process_of_a_pid_namespace():
+def test_it_works_as_the_first_process_of_a_pid_namespace():
     unshare = ["unshare", "--pid", "--kill-child", "--mount-proc"]
     if not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:
         pytest.skip("no PID namespace can be made")
@@ -287,7 +288,10 @@ def test_it_is_refused_as_the_first_process_of_a_pid_namespace():
         product.command[:0] = unshare
         with product:
             try:
-                assert "would end its container" in refusal(product)
+                product.wait_state("healthy")
+                new = json.loads(product.cli("upgrade", "--json").stdout)["new"]["pid"]
+                wait_for(lambda: product.pid == new and not product.get("/api/status")["old_pids"])
+                assert http.post(product.url + CHAT, json=HELLO).status_code == 200
             finally:
                 product.process.kill()
 

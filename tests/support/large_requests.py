@@ -51,7 +51,7 @@ def growth(product):
 
 
 def _status(product, name):
-    lines = Path(f"/proc/{product.process.pid}/status").read_text().splitlines()
+    lines = Path(f"/proc/{product.pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(name)) << 10
 
 

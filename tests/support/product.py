@@ -67,6 +67,11 @@ class Product:
         self._http.close()
         self._scratch.cleanup()
 
+    @property
+    def pid(self):
+        """That of the process which serves. `process` is its supervisor."""
+        return self.get("/api/status")["pid"]
+
     def admin_at(self, url):
         """For a watchdog whose flags give `--admin` another address."""
         self.admin_url = self._http.base_url = url

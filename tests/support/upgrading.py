@@ -26,13 +26,18 @@ def is_gone(process):
 
 
 class Upgradable(Product):
-    """It also ends the processes that upgrades have started, which are not its children."""
+    """It keeps the serving processes that upgrades have replaced, and those that they started."""
 
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
-        self.successors = []
+        self.replaced, self.successors = [], []
+
+    def wait_until_old_has_ended(self, limit=15):
+        wait_for(lambda: is_gone(self.replaced[-1]), limit, "the old process to end")
+        assert self.process.poll() is None
 
     def upgrade(self, **options):
+        self.replaced.append(psutil.Process(self.pid))
         done = self.cli("upgrade", "--json", timeout=240, **options)
         assert done.returncode == 0, done.stderr
         answer = json.loads(done.stdout)
@@ -40,9 +45,9 @@ class Upgradable(Product):
         return answer
 
     def upgrade_in_words(self):
-        done = self.cli("upgrade", timeout=240)
+        old, done = self.pid, self.cli("upgrade", timeout=240)
         assert done.returncode == 0, done.stderr
-        self._follow(int((self.state_dir / "watchdog.pid").read_text()))
+        self._follow(wait_for(lambda: self._answering_pid() != old and self._answering_pid()))
         return " ".join(done.stdout.split())
 
     def _follow(self, pid):
@@ -52,15 +57,6 @@ class Upgradable(Product):
     def _answering_pid(self):
         with contextlib.suppress(httpx.TransportError):
             return self.get("/api/status")["pid"]
-
-    def stop(self):
-        for process in reversed(self.successors):
-            with contextlib.suppress(psutil.Error, AssertionError):
-                process.terminate()
-                wait_for(lambda: is_gone(process), 45)  # noqa: B023
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        super().stop()
 
 
 class Stream(threading.Thread):

@@ -30,9 +30,14 @@ def notify(*assignments: str) -> None:
         manager.sendto("\n".join(assignments).encode(), address)
 
 
+def share_watchdog() -> None:
+    """If this process is to send `WATCHDOG=1`, let those that it starts ask for that."""
+    if os.environ.pop("WATCHDOG_PID", str(os.getpid())) != str(os.getpid()):
+        os.environ.pop("WATCHDOG_USEC", None)
+
+
 def watchdog_interval() -> float | None:
     """How often to send `WATCHDOG=1`: a third of `WatchdogSec`, so a late one does no harm."""
     microseconds = os.environ.get("WATCHDOG_USEC", "")
-    ours = os.environ.get("WATCHDOG_PID", str(os.getpid())) == str(os.getpid())
-    enabled = ours and microseconds.isdigit() and int(microseconds) > 0
+    enabled = microseconds.isdigit() and int(microseconds) > 0
     return int(microseconds) / 3e6 if enabled else None

@@ -1,6 +1,7 @@
 """Accepts clients' connections, applies their time limits, and ends them at shutdown."""
 
 import asyncio
+import contextlib
 import socket
 import time
 from collections.abc import Callable
@@ -32,7 +33,8 @@ class Listener:
 
     async def adopt(self, accepted: socket.socket) -> None:
         """Serve a connection that another process has accepted."""
-        await asyncio.get_running_loop().connect_accepted_socket(self._connection, accepted)
+        with contextlib.suppress(OSError):
+            await asyncio.get_running_loop().connect_accepted_socket(self._connection, accepted)
 
     def hand_over(self) -> None:
         """Stop accepting. The port stays open, since a newer process holds the same socket."""

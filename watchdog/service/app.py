@@ -69,6 +69,9 @@ class App:
         self.config = config
         self.handing_over = False
         """True once an upgrade has stopped this process's probes, recovery and paging."""
+        self.reloaded = False
+        self.changed = asyncio.Event()
+        """Set when something that the next process must know may have changed."""
         self.older_pids: Callable[[], tuple[int, ...]] = tuple
         self.registry = registry = CollectorRegistry()
         self.process_metrics = ProcessMetrics(registry)
@@ -102,6 +105,9 @@ class App:
             engine.prober.sender.crash_file = CrashFile(state_dir, own.name)
             self.incidents.watch_probes(own.name, engine.prober)
             self.incidents.watch_pace(own.name, engine.degradation.detector)
+        self.children = {name: each.child for name, each in self.engines.items() if each.child}
+        for child in self.children.values():
+            child.on_change = self.changed.set
         registry.register(EngineInfo(self.engines))
         self.recovery: Recovery = Recovery(
             self._handles(),
@@ -161,7 +167,8 @@ class App:
         self.incidents.reconfigure(_options(config))
         self.recovery.reconfigure(config.recovery, self._handles())
         self._guard.token = config.admin_token
-        self.config = config
+        self.config, self.reloaded = config, True
+        self.changed.set()
 
     async def _examine(self, timeout: float) -> Findings:
         restarters = {name: engine.restarter for name, engine in self.recovery.engines.items()}
@@ -183,6 +190,7 @@ class App:
         log.info(event.kind.replace("_", " "), engine=event.engine, summary=event.summary)
         self.incidents.on_recovery(event)
         self.engines[event.engine].director.give_orders()
+        self.changed.set()
 
     async def _sync_relays(self) -> None:
         """Whether a restart is coming can change with no event, as when a pause runs out."""

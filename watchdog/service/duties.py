@@ -1,20 +1,26 @@
 """Probes, recovery, paging and the store: the work that only one process may do at a time."""
 
 import asyncio
+from collections.abc import Callable
 
+from ..common.aio import sleep_or_wake
 from .app import App
+
+_CHECKPOINT_INTERVAL = 0.5
 
 
 class Duties:
-    def __init__(self, app: App) -> None:
+    def __init__(self, app: App, save_checkpoint: Callable[[], None]) -> None:
         self.failed: asyncio.Future[asyncio.Task[None]] = asyncio.get_running_loop().create_future()
         """Gets the first task that ends by itself."""
-        self._app = app
+        self._app, self._save_checkpoint = app, save_checkpoint
         self._watching: list[asyncio.Task[None]] = []
         self._recording: list[asyncio.Task[None]] = []
 
     def start(self) -> None:
-        self._watching = [asyncio.create_task(work) for work in self._app.watching()]
+        self._save_checkpoint()
+        self._saving = asyncio.create_task(self._keep_checkpoint())
+        self._watching = [self._saving, *map(asyncio.create_task, self._app.watching())]
         self._recording = [asyncio.create_task(self._app.incidents.run())]
         for task in (*self._watching, *self._recording):
             task.add_done_callback(self._on_end)
@@ -31,6 +37,14 @@ class Duties:
         for task in tasks:
             task.cancel()
         return tasks
+
+    def stop_saving(self) -> None:
+        self._saving.cancel()
+
+    async def _keep_checkpoint(self) -> None:
+        while True:
+            await sleep_or_wake(self._app.changed, _CHECKPOINT_INTERVAL)
+            self._save_checkpoint()
 
     def _on_end(self, task: asyncio.Task[None]) -> None:
         if not (task.cancelled() or self.failed.done()):

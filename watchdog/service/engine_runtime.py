@@ -99,8 +99,8 @@ class EngineRuntime:
         backend = Backend(own.name, own.upstream, config.relay, metrics)
         backend.finish_probes = self._finish_probes
         inspection = InspectionQueue(own.name, self._judge, config.relay, metrics, self.on_response)
-        self.drop_verdict: Callable[[], None] | None = None
-        """Called in place of storing a verdict, once an upgrade has taken the store away."""
+        self.uninspected: int | None = None
+        """Once an upgrade has taken the store away, responses are only counted here."""
         self.relay = RelayContext(config.relay, metrics, inspection, backend)
         self.relay.inspects = services.topology.reads_responses(own.name)
         self.relay.suspects.on_culprit = self._on_culprit
@@ -159,10 +159,11 @@ class EngineRuntime:
         parts = self.monitor, self._health_file, self.prober, self.degradation, self._fallback_watch
         return [part.run() for part in parts if part]
 
-    def take_over(self, pid: int | None, *, ready: bool, has_served: bool) -> None:
+    def take_over(self, *, ready: bool, has_served: bool) -> None:
         """Go on from another watchdog's last assessment, so that the gate stays as it was."""
         has_ever_served = self._services.recovery().engines[self.name].has_served
         self.director.failed_before = has_ever_served and not ready
+        pid = self.child.pid if self.child else None
         self.monitor.take_over(pid, ready=ready, has_served=has_served)
 
     def trust_fallback(self) -> None:
@@ -358,8 +359,8 @@ class EngineRuntime:
         return JudgedResponse(meta.sent_at, bad, has_tools, cached, dropped)
 
     def on_response(self, judgement: Judgement, request: bytes, meta: RequestMeta) -> None:
-        if self.drop_verdict:
-            self.drop_verdict()
+        if self.uninspected is not None:
+            self.uninspected += 1
             return
         incidents = self._services.incidents
         response = None

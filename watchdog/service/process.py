@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import gc
+import logging
+import os
 import resource
 import signal
-import socket
 import sys
 import time
 from pathlib import Path
@@ -16,11 +17,10 @@ import structlog
 import uvloop
 
 from ..common import systemd
-from ..common.address import Address, listen_on
 from ..common.allocator import map_large_blocks
 from ..common.errors import UserError
 from ..common.logs import configure_logging, describe_fault, set_log_level
-from ..common.state_dir import default_state_dir, lock_state_dir
+from ..common.state_dir import default_state_dir, record_owner
 from ..recovery.child.process import describe_exit
 from ..recovery.service import EngineExited
 from .admin.server import AdminServer
@@ -28,117 +28,124 @@ from .app import App
 from .config.model import Config
 from .config.sources import Sources
 from .duties import Duties
-from .upgrade.incoming import Predecessor
-from .upgrade.outgoing import Holdings, Upgrader
-from .upgrade.retirement import retire
+from .handover import carried
+from .handover.incoming import Predecessor
+from .handover.messages import CHANNEL_VARIABLE
+from .handover.outgoing import Upgrader
+from .handover.retirement import retire
+from .handover.supervisor import Supervisor
+from .holdings import Holdings, acquire, inherit
 
 log = structlog.get_logger()
 
 _FORWARDED_TO_ENGINE = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGQUIT)
+_SAME_SIGNAL = 0.25
+"""A signal to a whole process group, such as Ctrl-C, comes again through each supervisor."""
 
 
 def run(sources: Sources) -> int:
     """Run until a signal says to stop or a new version has taken over, and give the exit status."""
-    predecessor = Predecessor.find()
+    channel = os.environ.pop(CHANNEL_VARIABLE, None)
+    predecessor = Predecessor(int(channel)) if channel else None
     with predecessor.preparing() if predecessor else contextlib.nullcontext():
         config = sources.load()
         first = config.engines[0].listen or config.admin
         state_dir = (config.state_dir or default_state_dir(first.port)).expanduser().absolute()
-        holdings = (
-            _inherit(predecessor, config, state_dir) if predecessor else _acquire(config, state_dir)
-        )
+        if predecessor:
+            predecessor.check(config, state_dir)
+        offer = predecessor.offer if predecessor else None
+        holdings = inherit(offer, state_dir) if offer else acquire(config, state_dir)
+    _freeze_heap()  # Then the two processes share most of their memory.
+    supervisor = Supervisor(offer.supervisor if offer else None)
+    supervisor.fork(predecessor.files if predecessor else ())
     configure_logging(config.log_level)
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     # After each read the event loop waits this long for a thread that holds the GIL.
     sys.setswitchinterval(0.0005)
-    return uvloop.run(_serve(sources, config, holdings, predecessor))
-
-
-def _acquire(config: Config, state_dir: Path) -> Holdings:
-    passed = systemd.passed_sockets()
-
-    def bind(address: Address, purpose: str) -> socket.socket:
-        return passed.get(address.port) or listen_on(address, purpose)
-
-    relays = {e.name: bind(e.listen, "the relay") for e in config.engines if e.listen}
-    admin = bind(config.admin, "the admin listener")
-    return Holdings(state_dir, lock_state_dir(state_dir), admin, relays)
-
-
-def _inherit(predecessor: Predecessor, config: Config, state_dir: Path) -> Holdings:
-    predecessor.check(config, state_dir)
-    offer = predecessor.offer
-    relays = {name: socket.socket(fileno=file) for name, file in offer.relays.items()}
-    return Holdings(state_dir, offer.lock, socket.socket(fileno=offer.admin), relays)
+    older = None if supervisor.crashes else predecessor
+    return uvloop.run(_serve(sources, config, holdings, supervisor, older))
 
 
 async def _serve(
-    sources: Sources, config: Config, holdings: Holdings, predecessor: Predecessor | None
+    sources: Sources,
+    config: Config,
+    holdings: Holdings,
+    supervisor: Supervisor,
+    predecessor: Predecessor | None,
 ) -> int:
+    checkpoint = supervisor.checkpoint
     with predecessor.preparing() if predecessor else contextlib.nullcontext():
         app = App(config, holdings.state_dir, sources.command)
-        duties = Duties(app)
-        upgrader = Upgrader(app, duties, holdings, predecessor)
-        app.older_pids = upgrader.older_pids
-        signals = _Signals(app, sources)
+        duties = Duties(app, lambda: checkpoint.save(carried.state_of(app, with_requests=False)))
+        upgrader = Upgrader(app, duties, holdings, supervisor)
+        signals = _Signals(app, sources, supervisor)
         server = AdminServer(app.admin(upgrader.upgrade))
-        if predecessor:
-            _freeze_heap()  # Now, while this pause delays no request.
-            await predecessor.take_over(app, holdings.state_dir, holdings.relays)
-    parts: list[asyncio.Task[None]] = []
-    admin_task: asyncio.Task[None] | None = None
-    try:
-        if not predecessor:
-            await app.incidents.start()
-            await app.recovery.launch()
-            for name, bound in holdings.relays.items():
-                await app.engines[name].listener.listen(bound)
-        duties.start()
-        parts = [asyncio.create_task(work) for work in app.relaying()]
-        admin_task = asyncio.create_task(server.run_on(holdings.admin))
-        heartbeat = asyncio.create_task(_systemd_heartbeat())
-        _log_ready(config, holdings.state_dir)
-        if not predecessor:
-            systemd.notify("READY=1")
-            _freeze_heap()
-        stop, tasks = asyncio.create_task(signals.stop.wait()), [admin_task, heartbeat, *parts]
-        events: list[asyncio.Future[Any]] = [stop, duties.failed, upgrader.successor, *tasks]
-        await asyncio.wait(events, return_when=asyncio.FIRST_COMPLETED)
-        await upgrader.settle()
-        if upgrader.successor.done():
-            heartbeat.cancel()
-            server.stop()
-            successor = upgrader.successor.result()
-            if signals.stop.is_set():  # The signal was meant for the watchdog as a whole.
-                with contextlib.suppress(psutil.Error):
-                    successor.process.send_signal(signals.number)
-            await retire(app, successor, signals.stop, signals.hurry)
-            return 0
-        ended = [task for task in tasks if task.done()]
-        ended += [duties.failed.result()] if duties.failed.done() else []
-        status = max(map(_status_after, ended), default=0)
-        await _shut_down(app, predecessor, signals.hurry)
-        return status
-    finally:
+        _freeze_heap()  # Now, while this pause delays no request.
+        await _begin(app, supervisor, predecessor, signals)
+    duties.start()
+    record_owner(holdings.state_dir)
+    for name, bound in holdings.relays.items():
+        await app.engines[name].listener.listen(bound)
+    parts = [asyncio.create_task(work) for work in (*app.relaying(), _heartbeat(supervisor))]
+    serving = asyncio.create_task(server.run_on(holdings.admin))
+    _log_ready(config, holdings.state_dir)
+    supervisor.notify("READY=1")
+    stop, tasks = asyncio.create_task(signals.stop.wait()), [serving, *parts]
+    events: list[asyncio.Future[Any]] = [stop, duties.failed, upgrader.successor, *tasks]
+    await asyncio.wait(events, return_when=asyncio.FIRST_COMPLETED)
+    await upgrader.settle()
+    ended = [task for task in tasks if task.done()]
+    ended += [duties.failed.result()] if duties.failed.done() else []
+    status = max(map(_status_after, ended), default=0)
+    if upgrader.successor.done():
         server.stop()
-        # The monitors are cancelled first, or stopping the engine would open an incident.
-        for task in parts:
-            task.cancel()
-        parts += duties.cancel()
-        await app.recovery.stop(signals.number)
-        await asyncio.gather(*parts, return_exceptions=True)
-        if admin_task:
-            await asyncio.wait([admin_task])
-        for runtime in app.engines.values():
-            await runtime.monitor.client.close()
-        if not upgrader.successor.done():
-            await app.incidents.close()
+        successor = upgrader.successor.result()
+        if signals.stop.is_set():  # The signal was meant for the watchdog as a whole.
+            with contextlib.suppress(psutil.Error):
+                successor.process.send_signal(signals.number)
+        await retire(app, successor, signals.stop, signals.hurry)
+    else:
+        duties.stop_saving()
+        checkpoint.clear()
+        supervisor.notify("STOPPING=1")
+        await _shut_down(app, predecessor, signals.hurry)
+    server.stop()
+    # The monitors are cancelled first, or stopping the engine would open an incident.
+    for task in parts:
+        task.cancel()
+    parts += duties.cancel()
+    await app.recovery.stop(signals.number)
+    await asyncio.gather(*parts, serving, return_exceptions=True)
+    for runtime in app.engines.values():
+        await runtime.monitor.client.close()
+    if not upgrader.successor.done():
+        await app.incidents.close()
+    return status
+
+
+async def _begin(
+    app: App, supervisor: Supervisor, predecessor: Predecessor | None, signals: "_Signals"
+) -> None:
+    """Go on from the process before this one, whether it lives or has crashed, or start afresh."""
+    if predecessor:
+        carried.restore(app, await predecessor.take_over(app))
+        app.older_pids = lambda: predecessor.pids
+        return
+    await app.incidents.start()
+    if not supervisor.crashes:
+        await app.recovery.launch()
+        return
+    log.error(f"the serving process {describe_exit(supervisor.last_status)}, and was replaced")
+    app.process_metrics.crashes.inc(supervisor.crashes)
+    carried.restore(app, state := supervisor.checkpoint.load())
+    if state.reloaded:
+        app.reloaded = True
+        signals.reload()
 
 
 async def _shut_down(app: App, predecessor: Predecessor | None, hurry: asyncio.Event) -> None:
-    systemd.notify("STOPPING=1")
     app.recovery.begin_shutdown()
     ending = [engine.listener.shut_down(hurry) for engine in app.engines.values()]
     if predecessor:
@@ -170,6 +177,7 @@ def _freeze_heap() -> None:
 
 
 def _status_after(task: asyncio.Task[object]) -> int:
+    """Any other end of a part is a crash: the engine is left to the process that comes next."""
     error = task.exception()
     if isinstance(error, EngineExited):
         log.error(
@@ -177,45 +185,47 @@ def _status_after(task: asyncio.Task[object]) -> int:
         )
         return error.status if error.status >= 0 else 128 - error.status
     log.error("a part of the watchdog failed", fault=describe_fault(error) if error else "it ended")
-    return 1
+    logging.shutdown()
+    os._exit(1)
 
 
-async def _systemd_heartbeat() -> None:
+async def _heartbeat(supervisor: Supervisor) -> None:
     while interval := systemd.watchdog_interval():
-        systemd.notify("WATCHDOG=1")
+        supervisor.notify("WATCHDOG=1")
         await asyncio.sleep(interval)
     await asyncio.Event().wait()
 
 
 class _Signals:
-    def __init__(self, app: App, sources: Sources) -> None:
+    def __init__(self, app: App, sources: Sources, supervisor: Supervisor) -> None:
         self.stop = asyncio.Event()
         self.hurry = asyncio.Event()
         self.number: int = signal.SIGTERM
-        self._app = app
-        self._sources = sources
+        self._app, self._sources, self._supervisor = app, sources, supervisor
+        self._stopped_at = 0.0
         loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGHUP, self._reload)
+        loop.add_signal_handler(signal.SIGHUP, self.reload)
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._stop, number)
-        for engine in app.engines.values():
-            if child := engine.child:
-                for number in _FORWARDED_TO_ENGINE:
-                    loop.add_signal_handler(number, child.send_signal, number)
+        for child in app.children.values():
+            for number in _FORWARDED_TO_ENGINE:
+                loop.add_signal_handler(number, child.send_signal, number)
 
     def _stop(self, number: int) -> None:
         if self.stop.is_set():
-            self.hurry.set()
+            if time.monotonic() - self._stopped_at > _SAME_SIGNAL:
+                self.hurry.set()
         else:
+            self._stopped_at = time.monotonic()
             log.info("stopping once open requests have finished; a second signal stops at once")
         self.number = number
         self.stop.set()
 
-    def _reload(self) -> None:
+    def reload(self) -> None:
         if self._app.handing_over:
             log.warning("the settings were not reloaded; send the signal to the new process")
             return
-        systemd.notify("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
+        self._supervisor.notify("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
         try:
             config = self._sources.load()
             self._app.reconfigure(config)
@@ -226,4 +236,4 @@ class _Signals:
             set_log_level(config.log_level)
             log.info("reloaded the settings")
             self._app.process_metrics.reload_success.set(1)
-        systemd.notify("READY=1")
+        self._supervisor.notify("READY=1")

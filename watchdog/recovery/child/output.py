@@ -38,26 +38,16 @@ class Copier:
         self.pipe = pipe
         self._target, self._lines = target, lines
         self._loop = asyncio.get_running_loop()
-        self._reading = threading.Event()
-        self._reading.set()
         self._closed = False
         self._one_read = threading.Lock()
         self._thread = threading.Thread(target=self._copy, name="engine-output", daemon=True)
         self._thread.start()
 
-    def pause(self) -> None:
-        """Leave further output in the pipe. No read begins after this returns."""
-        with self._one_read:
-            self._reading.clear()
-
-    def resume(self) -> None:
-        self._reading.set()
-
     def close(self) -> None:
+        """Leave further output in the pipe. No read begins after this returns."""
         with self._one_read:
             self._closed = True
             os.close(self.pipe)
-        self._reading.set()
 
     async def finish(self) -> None:
         """Wait for the end of the output."""
@@ -67,11 +57,10 @@ class Copier:
         readable = select.poll()
         readable.register(self.pipe, select.POLLIN)
         while not self._closed:
-            self._reading.wait()
             readable.poll()
             with self._one_read:
                 # Another watchdog may have emptied the pipe, so the read must not be left to block.
-                if not self._closed and self._reading.is_set() and readable.poll(0):
+                if not self._closed and readable.poll(0):
                     return os.read(self.pipe, _CHUNK)
         return b""
 

@@ -61,6 +61,14 @@ class ChildState(Struct, frozen=True):
     def files(self) -> list[int]:
         return [fd for each in self.subreapers for fd in (each.control, each.stdout, each.stderr)]
 
+    def on(self, files: Sequence[int]) -> "ChildState":
+        """The same, where `files` have taken the place of its own."""
+        moved = (
+            SubreaperFiles(each.pid, *files[3 * index : 3 * index + 3])
+            for index, each in enumerate(self.subreapers)
+        )
+        return ChildState(self.pid, self.status, self.latest, tuple(moved))
+
 
 @dataclass(eq=False, slots=True)
 class _Subreaper:
@@ -96,6 +104,8 @@ class Child:
         self.pid: int | None = None
         self.status: int | None = None
         """The main process's exit status, which is negative for a signal. None while it runs."""
+        self.on_change: Callable[[], object] = tuple
+        """Called when `state` may have changed."""
         self._lines = Lines(on_output)
         self._latest: _Subreaper | None = None
         self._subreapers: dict[_Subreaper, asyncio.Task[None]] = {}
@@ -143,7 +153,7 @@ class Child:
         tasks = list(self._subreapers.values())
         return not (tasks and (await asyncio.wait(tasks, timeout=limit))[1])
 
-    # An upgrade. The engine lives for as long as any process holds its subreaper's socket.
+    # A handover. The engine lives for as long as any process holds its subreaper's socket.
 
     def state(self) -> ChildState:
         files = tuple(
@@ -153,19 +163,6 @@ class Child:
         latest = self._latest
         running = latest.pid if latest and not latest.engine_gone.is_set() else None
         return ChildState(self.pid, self.status, running, files)
-
-    def pause(self) -> None:
-        """Leave the subreapers' messages and the engine's output unread."""
-        for subreaper in self._attached():
-            asyncio.get_running_loop().remove_reader(subreaper.control.fileno())
-            for copier in subreaper.copiers:
-                copier.pause()
-
-    def resume(self) -> None:
-        for subreaper in self._attached():
-            asyncio.get_running_loop().add_reader(subreaper.control.fileno(), self._read, subreaper)
-            for copier in subreaper.copiers:
-                copier.resume()
 
     def release(self) -> None:
         """Forget the engine and leave it running, since another watchdog has adopted it."""
@@ -248,6 +245,7 @@ class Child:
             data = b""
         if not data:
             subreaper.ended.set()
+        self.on_change()
         *lines, subreaper.unfinished = (subreaper.unfinished + data).split(b"\n")
         for line in lines:
             match json.loads(line):

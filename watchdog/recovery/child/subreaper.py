@@ -42,6 +42,11 @@ def _prctl(option: int, value: int) -> None:
     ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
+def become_subreaper() -> None:
+    """From now on this process adopts the orphans below it."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
 def _send(control: socket.socket, **message: object) -> None:
     with contextlib.suppress(OSError):
         control.sendall(json.dumps(message).encode() + b"\n")
@@ -176,7 +181,7 @@ def main() -> None:
     with socket.socket(fileno=int(sys.argv[1])) as passed:
         control = passed.dup()
     wake = _wake_on_signals()
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    become_subreaper()
     if not (line := control.makefile("rb", buffering=0).readline()):
         return
     try:

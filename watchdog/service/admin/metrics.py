@@ -27,6 +27,9 @@ class ProcessMetrics:
         self.refusals = make.counter(
             "admin_refusals", "Requests for a control or for captured text that were not admitted."
         )
+        self.crashes = make.counter(
+            "crashes", "Times that the serving process crashed or was killed, and was replaced."
+        )
         self._tasks = make.gauge("tasks", "Tasks on the event loop.")
         self._lag = make.histogram(
             "event_loop_lag_seconds",

@@ -1,4 +1,4 @@
-"""Where an upgrade is refused, and what its messages must keep across releases."""
+"""What the messages of an upgrade must keep across releases."""
 
 import asyncio
 import socket
@@ -7,44 +7,9 @@ from random import Random
 import msgspec
 import pytest
 
-from sglang_watchdog.service.upgrade import messages
-from sglang_watchdog.service.upgrade.channel import Channel, framed
-from sglang_watchdog.service.upgrade.supervisors import Ancestor, why_not_exit
+from sglang_watchdog.service.handover import messages
+from sglang_watchdog.service.handover.channel import Channel, framed
 from support.fuzzing import damaged, misshapen
-
-OWN = Ancestor(50, "sglang-watchdog")
-ADOPTED = OWN._replace(started_first=False)
-SYSTEMD, TINI = Ancestor(1, "systemd"), Ancestor(1, "tini")
-PROMPT = Ancestor(40, "bash", has_operands=False)
-UNIT = {"INVOCATION_ID": "x", "SYSTEMD_EXEC_PID": "50"}
-
-
-@pytest.mark.parametrize(
-    ("line", "environment", "reason"),
-    [
-        ([OWN._replace(pid=1)], {}, "container"),
-        ([OWN], {}, "container"),  # A pod that shares its process namespace.
-        ([OWN, TINI], {}, "container"),
-        ([OWN, Ancestor(7, "sh"), TINI], {}, "container"),
-        ([OWN, Ancestor(1, "bash")], {}, "container"),
-        ([OWN, Ancestor(1, "python3")], {}, "container"),
-        ([OWN, Ancestor(9, "containerd-shim-runc-v2"), SYSTEMD], {}, "container"),
-        ([OWN, Ancestor(9, "supervisord"), SYSTEMD], {}, "supervisord would"),
-        ([OWN, SYSTEMD], UNIT, "Type=notify"),
-        ([OWN, SYSTEMD], {"INVOCATION_ID": "x"}, "Type=notify"),
-        ([OWN, Ancestor(7, "sh"), SYSTEMD], UNIT | {"SYSTEMD_EXEC_PID": "7"}, "Type=notify"),
-        ([OWN, SYSTEMD], UNIT | {"NOTIFY_SOCKET": "/run/notify"}, None),
-        ([ADOPTED, SYSTEMD], UNIT | {"SYSTEMD_EXEC_PID": "7"}, None),
-        ([ADOPTED, TINI], {}, None),
-        ([OWN, PROMPT], {}, None),
-        ([OWN, PROMPT._replace(pid=1)], {}, None),
-        ([OWN, PROMPT, Ancestor(30, "sshd"), SYSTEMD], {}, None),
-    ],
-)
-def test_the_old_process_exits_only_where_the_new_one_outlives_it(line, environment, reason):
-    found = why_not_exit(line, environment)
-    assert found is None if reason is None else reason in found
-
 
 CHILD = {
     "pid": 12,
@@ -56,7 +21,6 @@ REQUEST = {"sent_at": 1.0, "last_output": None, "streamed": True, "has_tools": F
 RELAY = {"requests": [REQUEST | {"dp_rank": None, "size": 9, "client_blocked": False}], "held": 1}
 ENGINE = {"ready": True, "has_served": True, "launch_has_served": True, "drained": False}
 FILES = {"lock": 3, "stderr": 4, "connections": 5, "admin": 6, "relays": {"a": 7}}
-META = {"api": "chat", "concurrency": 1, "dp_rank": None, "replayed": False, "client_key": b""}
 FIRST_VERSION = {
     "Offer": {"version": 1, "fixed": {}, "children": {"a": CHILD}, **FILES},
     "Hello": {"pid": 1},
@@ -69,9 +33,7 @@ FIRST_VERSION = {
     },
     "Serving": {},
     "Orders": {"engines": {"a": {"held": True, "cap": 2}}},
-    "Stop": {},
     "Report": {"engines": {"a": RELAY}, "pids": [1]},
-    "Verdict": {"engine": "a", "judgement": {"verdict": "clean"}, "request": b"{}", "meta": META},
 }
 
 

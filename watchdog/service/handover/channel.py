@@ -5,11 +5,8 @@ import contextlib
 import socket
 
 import msgspec
-import structlog
 
 from .messages import AnyMessage, Message
-
-log = structlog.get_logger()
 
 TICK = 0.05
 """How often each process tells the other what has changed in its relays."""
@@ -32,21 +29,24 @@ class Channel:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
         self._decoder: msgspec.msgpack.Decoder[AnyMessage] = msgspec.msgpack.Decoder(AnyMessage)
-        self._warned = False
+        self._sent: Message | None = None
 
     @classmethod
     async def over(cls, connection: socket.socket) -> "Channel":
         return cls(*await asyncio.open_unix_connection(sock=connection))
 
-    @property
-    def congested(self) -> bool:
-        transport = self._writer.transport
-        return transport.is_closing() or transport.get_write_buffer_size() > _MAX_UNSENT
-
     def send(self, message: Message) -> None:
         """It never waits. A message for a process that has gone is dropped."""
         if not self._writer.is_closing():
             self._writer.write(framed(message))
+
+    def update(self, message: Message) -> bool:
+        """Send it unless it is the same as the last, or the other process does not read."""
+        if message == self._sent or self._writer.transport.get_write_buffer_size() > _MAX_UNSENT:
+            return False
+        self._sent = message
+        self.send(message)
+        return True
 
     async def receive(self) -> AnyMessage | None:
         """None once the other process has gone."""
@@ -57,9 +57,7 @@ class Channel:
             except (asyncio.IncompleteReadError, OSError):
                 return None
             except msgspec.MsgspecError:
-                if not self._warned:
-                    log.warning("ignoring a message of unknown form from the other process")
-                self._warned = True
+                continue  # It is of a kind that only another release knows.
 
     async def close(self, time_limit: float) -> None:
         """Send what is left, unless that takes too long."""

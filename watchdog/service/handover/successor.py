@@ -11,8 +11,8 @@ from typing import TypeVar
 
 import psutil
 
+from ...common.durations import format_duration
 from ...common.errors import UserError
-from ...recovery.child.process import describe_exit
 from . import messages
 from .channel import Channel, framed
 
@@ -29,58 +29,54 @@ class Successor:
 
         `make_offer` gets the descriptors for the standard error and for idle connections.
         """
-        with contextlib.ExitStack() as theirs:
+        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             self._socket, channel = socket.socketpair()
             self._connections, connections = socket.socketpair(type=socket.SOCK_SEQPACKET)
-            theirs.enter_context(channel)
-            theirs.enter_context(connections)
+            for own, other in (self._socket, channel), (self._connections, connections):
+                ours.enter_context(own)
+                theirs.enter_context(other)
             theirs.callback(os.close, stderr := os.dup(2))
+            # Until it has read the offer, what it writes can only say why it does not start.
+            self._output = os.memfd_create("upgrade")
+            ours.callback(os.close, self._output)
             self._connections.setblocking(False)
             self.offer = offer = make_offer(stderr, connections.fileno())
             self._socket.sendall(framed(offer))
-            # Until it has read the offer, what it writes can only say why it does not start.
-            self._output = os.memfd_create("upgrade")
-            files = [channel.fileno(), offer.connections, stderr, offer.lock, offer.admin]
-            files += offer.relays.values()
-            files += (file for child in offer.children.values() for file in child.files)
-            # Without WATCHDOG_PID, systemd's timer is the job of whichever process reads the rest.
-            environment = {k: v for k, v in os.environ.items() if k != "WATCHDOG_PID"}
             try:
                 self._first = subprocess.Popen(
                     [sys.executable, *sys.orig_argv[1:]],
                     stdin=subprocess.DEVNULL,
                     stderr=self._output,
-                    pass_fds=files,
-                    env=environment | {messages.CHANNEL_VARIABLE: str(channel.fileno())},
+                    pass_fds=[channel.fileno(), stderr, *offer.passing, *offer.lasting],
+                    env=os.environ | {messages.CHANNEL_VARIABLE: str(channel.fileno())},
                 )
-            except OSError:
-                os.close(self._output)
-                self._socket.close()
-                self._connections.close()
-                raise
+            except OSError as error:
+                raise UserError(f"the new version cannot start: {error.strerror}") from None
+            ours.pop_all()
         self.process = psutil.Process(self._first.pid)
+        """Its supervisor."""
 
-    async def prepare(self) -> messages.Ready:
+    async def prepare(self, limit: float) -> messages.Ready:
         """Wait until it is ready to take over."""
         self.channel = await Channel.over(self._socket)
-        hello = await self.expect(messages.Hello)
+        hello = await self.expect(messages.Hello, limit / 2)
         with contextlib.suppress(psutil.Error):
             self.process = psutil.Process(hello.pid)
         await asyncio.to_thread(self._first.wait)
-        return await self.expect(messages.Ready)
+        return await self.expect(messages.Ready, limit / 2)
 
-    async def expect(self, kind: type[_Expected]) -> _Expected:
-        message = await self.channel.receive()
+    async def expect(self, kind: type[_Expected], limit: float) -> _Expected:
+        try:
+            message = await asyncio.wait_for(self.channel.receive(), limit)
+        except TimeoutError:
+            raise UserError(f"the new version was silent for {format_duration(limit)}") from None
         if isinstance(message, kind):
             return message
-        if isinstance(message, messages.Refusal):
-            raise UserError(f"the new version cannot start: {message.reason}")
-        status = await asyncio.to_thread(self._first.wait)
         begin = max(os.fstat(self._output).st_size - _LAST_OUTPUT, 0)
         lines = os.pread(self._output, _LAST_OUTPUT, begin).decode(errors="replace").splitlines()
         last = next(filter(None, (line.strip(" │╭╮╰╯─") for line in reversed(lines))), "")
-        ended = f"it {describe_exit(status)}" if status else "it ended without a word"
-        reason = last.removeprefix("sglang-watchdog: ") or ended
+        reason = message.reason if isinstance(message, messages.Refusal) else last
+        reason = reason.removeprefix("sglang-watchdog: ") or "it ended without a word"
         raise UserError(f"the new version cannot start: {reason}")
 
     def give(self, engine: str, connection: int) -> bool:
@@ -92,15 +88,11 @@ class Successor:
         return True
 
     async def kill(self) -> None:
+        """One that it has not yet named ends by itself, when it finds the channel closed."""
         with contextlib.suppress(psutil.Error):
-            self.process.kill()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_KILL_TIMEOUT):
-                while message := await self.channel.receive():  # Its end closes the channel.
-                    if isinstance(message, messages.Hello):
-                        with contextlib.suppress(psutil.Error):
-                            psutil.Process(message.pid).kill()
-                await asyncio.to_thread(self._first.wait)
+            for process in (self.process, *self.process.children()):
+                process.kill()
+        await asyncio.to_thread(self._first.wait)
         await self.close()
 
     async def close(self) -> None:

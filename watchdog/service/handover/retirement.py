@@ -1,7 +1,6 @@
 """The old process after an upgrade: it only finishes its requests, as the new one directs."""
 
 import asyncio
-import os
 from functools import partial
 from time import monotonic
 
@@ -38,6 +37,7 @@ async def retire(app: App, successor: Successor, stop: asyncio.Event, hurry: asy
             hurry.set()
             break
     await asyncio.gather(*(runtime.listener.shut_down(hurry) for runtime in app.engines.values()))
+    await asyncio.sleep(2 * TICK)  # For the last report.
     for task in talking:
         task.cancel()
     await successor.close()
@@ -48,18 +48,17 @@ async def _obey(app: App, successor: Successor, stop: asyncio.Event) -> None:
         if isinstance(message, messages.Orders):
             for name, orders in message.engines.items():
                 app.engines[name].overlap.obey(orders)
-        elif isinstance(message, messages.Stop):
-            stop.set()
     if not stop.is_set():
-        log.error("the new process has ended, so this one stops too", new_pid=successor.process.pid)
+        log.error("the new process has ended, so this one stops too")
     stop.set()
 
 
 async def _report(app: App, successor: Successor) -> None:
-    sent = None
     while True:
-        relays = {name: runtime.overlap.report() for name, runtime in app.engines.items()}
-        report = messages.Remaining(relays, (os.getpid(),))
-        if report != sent and not successor.channel.congested:
-            successor.channel.send(sent := report)
+        engines = app.engines.items()
+        ended = {name: runtime.uninspected or 0 for name, runtime in engines}
+        report = messages.Remaining({name: e.overlap.report() for name, e in engines}, ended)
+        if successor.channel.update(report):
+            for runtime in app.engines.values():
+                runtime.uninspected = 0
         await asyncio.sleep(TICK)

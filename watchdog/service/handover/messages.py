@@ -1,9 +1,9 @@
 """What the old and the new process say to each other. The two are of different releases.
 
-    The old process           The new process
-    Offer                     Hello, then Ready or Refusal    The old one still owns all.
-    Handover                  Serving or Refusal              Neither acts, and the old relays.
-    Remaining, Uninspected    Orders, Stop                    The new one owns all.
+    The old process     The new process
+    Offer               Hello, then Ready or Refusal    The old one still owns all.
+    Handover            Serving or Refusal              Neither acts, and the old one relays.
+    Remaining           Orders                          The new one owns all.
 
 A reader ignores fields and messages that it does not know, so a release may add either, with a
 default for each field. Any other change needs a new `VERSION`, and must still accept the old ones.
@@ -23,12 +23,6 @@ class Message(Struct, frozen=True, tag=True):
     """It is known on the wire by its `tag`, or else by its class's name."""
 
 
-class Versioned(Struct):
-    """The part of an `Offer` that no release may change."""
-
-    version: int
-
-
 class Offer(Message, frozen=True):
     version: int
     fixed: dict[str, str]
@@ -40,10 +34,23 @@ class Offer(Message, frozen=True):
     admin: int
     relays: dict[str, int]
     children: dict[str, ChildState] = {}
+    supervisor: int | None = None
+    """The socket to the first supervisor."""
+
+    @property
+    def lasting(self) -> list[int]:
+        """The files that a supervisor keeps, for each serving process."""
+        files = (self.lock, self.admin, self.supervisor, *self.relays.values())
+        return [file for file in files if file is not None]
+
+    @property
+    def passing(self) -> list[int]:
+        return [self.connections, *(f for child in self.children.values() for f in child.files)]
 
 
 class Hello(Message, frozen=True):
     pid: int
+    """That of the new supervisor."""
 
 
 class Ready(Message, frozen=True):
@@ -51,6 +58,7 @@ class Ready(Message, frozen=True):
     code: str = ""
     """A digest of the package's files."""
     settings: dict[str, str] = {}
+    pid: int = 0
 
 
 class Refusal(Message, frozen=True):
@@ -67,11 +75,11 @@ class RemedyInForce(Struct, frozen=True):
 class EngineState(Struct, frozen=True):
     """What the state directory does not hold."""
 
-    ready: bool
-    has_served: bool
-    launch_has_served: bool
-    drained: bool
-    relay: RelayReport
+    ready: bool = False
+    has_served: bool = False
+    launch_has_served: bool = False
+    drained: bool = False
+    relay: RelayReport = RelayReport()
     remedies: tuple[RemedyInForce, ...] = ()
     child: ChildState | None = None
     fallback_usable: bool = False
@@ -82,6 +90,12 @@ class Handover(Message, frozen=True, tag="State"):
     store_healthy: bool
     pids: tuple[int, ...]
     """It holds the old process's id."""
+    reloaded: bool = False
+    """Its settings are no longer those that its supervisor has."""
+
+    @property
+    def files(self) -> list[int]:
+        return [file for each in self.engines.values() if each.child for file in each.child.files]
 
 
 class Serving(Message, frozen=True):
@@ -92,22 +106,12 @@ class Orders(Message, frozen=True):
     engines: dict[str, ForwardedOrders]
 
 
-class Stop(Message, frozen=True):
-    """The new process is shutting down, and so must the old one."""
-
-
 class Remaining(Message, frozen=True, tag="Report"):
-    """The requests that the old process has yet to finish."""
+    """The requests that the old process has yet to finish. With the first, it has let go."""
 
     engines: dict[str, RelayReport]
-    pids: tuple[int, ...]
+    uninspected: dict[str, int] = {}
+    """How many responses have ended since its last message. Their verdicts do not leave it."""
 
 
-class Uninspected(Message, frozen=True, tag="Verdict"):
-    """The old process has finished responses. Their verdicts do not leave it."""
-
-    engine: str
-    responses: int = 1
-
-
-AnyMessage = Hello | Ready | Refusal | Handover | Serving | Orders | Stop | Remaining | Uninspected
+AnyMessage = Hello | Ready | Refusal | Handover | Serving | Orders | Remaining
