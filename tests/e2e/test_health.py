@@ -3,6 +3,7 @@
 import fcntl
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -200,11 +201,16 @@ def test_a_workers_ranks_are_merged_into_the_proof(tmp_path, no_other_ranks):
     try:
         with Simulator("--server-info", '{"tp_size": 2, "nnodes": 2}') as engine:
             with Product(engine.url) as alone:
-                assert "2 of 2" in wait_for(lambda: alone.status()["notes"])[0]
+                assert wait_for(lambda: "2 of 2" in " ".join(alone.status()["notes"]))
             token = {"Authorization": "Bearer worker-token"}
             for route in ("stacks", "gpus"):
                 assert http.get(f"{url}/api/{route}").status_code == 401
             assert http.get(f"{url}/api/gpus?faults=1", headers=token).json()["faults"] is not None
+            order = {"launch": "", "rendezvous": ""}
+            assert (
+                len(http.post(f"{url}/api/node", json=order, headers=token).json()["processes"])
+                == 2
+            )
             stacks = http.get(f"{url}/api/stacks", headers=token).json()["stacks"]
             if any(stack["forbidden"] for stack in stacks):
                 pytest.skip("this user may not sample stacks")
@@ -214,7 +220,10 @@ def test_a_workers_ranks_are_merged_into_the_proof(tmp_path, no_other_ranks):
                 wait_for(lambda: product.status()["evidence"]["processes"])
                 engine.wedge()
                 status = product.wait_state("wedged")
-        assert status["proven"] and "DP0_TP1 waits in all_reduce (run_batch)" in status["reason"]
+        assert (
+            status["proven"]
+            and f"DP0_TP1 on {socket.gethostname()} waits in all_reduce" in status["reason"]
+        )
     finally:
         for process in (*ranks, worker):
             process.kill()

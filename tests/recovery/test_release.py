@@ -9,7 +9,7 @@ import pytest
 
 from sglang_watchdog.checks.health.assessment import State
 from sglang_watchdog.engine.processes import EngineProcess
-from sglang_watchdog.recovery import replacement
+from sglang_watchdog.recovery import release, replacement
 from sglang_watchdog.recovery.policy import Decision, DecisionReason
 from sglang_watchdog.recovery.settings import RestartSettings
 from support.waiting import eventually
@@ -88,7 +88,7 @@ async def test_a_tenant_that_is_seen_to_run_is_not_waited_for(gpu):
 
 @pytest.mark.parametrize(("pid", "gives_up"), [(HOST_PID, True), (OLD_RANK, False)])
 async def test_only_memory_of_an_unknown_owner_is_given_up_on(gpu, monkeypatch, pid, gives_up):
-    monkeypatch.setattr(replacement, "UNKNOWN_OWNER_WAIT", 0.1)
+    monkeypatch.setattr(release, "UNKNOWN_OWNER_WAIT", 0.1)
     gpu.show(70000, {pid: 69500})
     waiting = start_waiting()
     assert await gpu.keeps_waiting(waiting, 4) != gives_up

@@ -76,7 +76,7 @@ class Product:
         """For a watchdog whose flags give `--admin` another address."""
         self.admin_url = self._http.base_url = url
 
-    def start(self):
+    def launch(self):
         with self._log.open("ab") as log:
             self.process = subprocess.Popen(
                 self.command,
@@ -85,6 +85,9 @@ class Product:
                 stderr=log,
                 env=os.environ | self._env,
             )
+
+    def start(self):
+        self.launch()
         try:
             wait_for(self._is_listening, 90, "the watchdog to listen")
         except BaseException:
@@ -161,3 +164,16 @@ class Product:
     def wait_metric(self, name, at_least, timeout=30, **labels):
         wait_for(lambda: self.metric(name, **labels) >= at_least, timeout, f"{name} {labels}")
         return self.metric(name, **labels)
+
+
+class Prefixed(Product):
+    """`run --take-port -- COMMAND`, whose `--port` is `port`. `bare` gives it no other flag."""
+
+    def __init__(self, command, port, *flags, bare=False, **options):
+        super().__init__(None, "--take-port", *flags, command=command, **options)
+        self.port, self.url = port, f"http://127.0.0.1:{port}"
+        at = self.command.index("--listen")
+        del self.command[at : at + 2]
+        if bare:
+            self.command = [*COMMAND, "run", "--take-port", "--", *command]
+            self.admin_at("http://127.0.0.1:30081")

@@ -16,7 +16,7 @@ from prometheus_client import CollectorRegistry
 from sglang_watchdog.checks.health.metrics import HealthMetrics
 from sglang_watchdog.checks.health.monitor import Hooks, Monitor
 from sglang_watchdog.checks.health.probes import gpu_watch
-from sglang_watchdog.checks.health.probes.workers import HostGpus
+from sglang_watchdog.checks.health.probes.worker_messages import HostGpus
 from sglang_watchdog.checks.health.settings import EngineHealthSettings, HealthSettings
 from sglang_watchdog.common.http import ConnectionFailure
 from sglang_watchdog.common.traffic import OpenRequest, Traffic

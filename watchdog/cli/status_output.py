@@ -28,6 +28,8 @@ class Urgency(IntEnum):
 
 
 def serves(status: dict[str, Any]) -> bool:
+    if worker := status.get("worker"):
+        return bool(worker["ready"])
     return all(engine["ready"] or engine["covered"] for engine in status["engines"])
 
 
@@ -78,6 +80,8 @@ def show_fleet(fleet: Sequence[StatusReply]) -> None:
 
 def show_status(status: dict[str, Any], lister: str = "`sglang-watchdog incidents`") -> None:
     """`lister` is where the incidents can be seen. The command reads only this host's."""
+    if worker := status.get("worker"):
+        say(f"Worker: {worker['summary']}")
     for engine in sorted(status["engines"], key=lambda engine: not _corruption(engine)):
         _show_engine(engine)
     for receiver in status["receivers"]:

@@ -53,19 +53,36 @@ def is_loopback(host: str) -> bool:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-def listen_on(address: Address, purpose: str) -> socket.socket:
+def listen_on(address: Address, purpose: str, *, later: bool = False) -> socket.socket:
+    """With `later`, the port is only reserved, and refuses connections until `open_port`."""
     try:
         found = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)
         # `localhost` has both families, and clients that try only one try IPv4.
         family, _, _, _, where = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        both = address.host == "::" and socket.has_dualstack_ipv6()
-        server = socket.create_server(where, family=family, backlog=BACKLOG, dualstack_ipv6=both)
-        # Accepted sockets inherit this. uvloop sets it on them anyway, but asyncio does not.
-        server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        return server
+        with socket.socket(family) as server:
+            server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if family == socket.AF_INET6:
+                server.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, address.host != "::")
+            # Accepted sockets inherit this. uvloop sets it on them anyway, but asyncio does not.
+            server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            server.bind(where)
+            if later:  # Otherwise another program could still bind it.
+                server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+            else:
+                open_port(server)
+            return server.dup()
     except (socket.gaierror, UnicodeError):
         cause = "the host name is unknown"
     except OSError as error:
         in_use = error.errno == errno.EADDRINUSE
         cause = "the port is already in use" if in_use else os.strerror(error.errno or 0).lower()
     raise UserError(f"cannot listen on {address} for {purpose}: {cause}")
+
+
+def open_port(bound: socket.socket) -> None:
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    bound.listen(BACKLOG)
+
+
+def is_open(bound: socket.socket) -> bool:
+    return bool(bound.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))

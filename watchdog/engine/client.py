@@ -11,6 +11,7 @@ from .roles import Role
 
 _FAKE_TRANSFER = "2.2.2.2"
 """The host that makes a prefill or decode server skip the KV transfer. Nothing connects to it."""
+_STUB_ROUTES = {"/health", "/health_generate", "/ping", "/metrics"}
 _PARSERS = ("tool_call_parser", "reasoning_parser")
 _MODEL_FACTS = ("model_path", "architectures", *_PARSERS)
 _NOT_SETTINGS = ("internal_states", "launch_command", "api_key", "admin_api_key", "status")
@@ -140,6 +141,11 @@ class EngineClient:
             context_length if isinstance(context_length, int) else None,
             {"model_path": model} | {name: facts[name] for name in _MODEL_FACTS if name in facts},
         )
+
+    async def only_answers_probes(self) -> bool:
+        """Whether it is the stub that SGLang serves on an engine's further hosts."""
+        routes = (await self.call("/openapi.json")).document.get("paths")
+        return isinstance(routes, dict) and {"/health_generate"} <= routes.keys() <= _STUB_ROUTES
 
     async def settings(self) -> tuple[str | None, dict[str, Any]] | None:
         """The engine's version and arguments, without API keys. A hung SGLang does not answer."""

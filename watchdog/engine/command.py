@@ -13,7 +13,7 @@ def option(command: Sequence[str], name: str) -> str | None:
     words: list[str] = []
     for word in command:
         try:
-            words += shlex.split(word) if f" {name}" in word else [word]
+            words += shlex.split(word.replace("\\\n", " ")) if f" {name}" in word else [word]
         except ValueError:
             words.append(word)
     found = None

@@ -3,11 +3,12 @@
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .command import option
 from .loads import MAX_RANKS
+from .node import Node
 
 _RANK = re.compile(r"scheduler|Worker|EngineCore")
 _DP = re.compile(r"(?<!_MOE)_DP(\d+)")
@@ -18,6 +19,7 @@ _SIZE_OPTIONS = {
     "dp_size": ("--dp-size", "--dp", "--data-parallel-size", "-dp"),
     "attn_dp_size": ("--attn-dp-size",),
     "nnodes": ("--nnodes",),
+    "node_rank": ("--node-rank",),
 }
 
 
@@ -25,7 +27,7 @@ _SIZE_OPTIONS = {
 class Layout:
     ranks: int = 0
     """How many rank processes it has on all hosts, or 0 if that is not known."""
-    spans_hosts: bool = False
+    node: Node = field(default_factory=Node)
     dp_attention: bool = False
     on_cpu: bool = False
     releases_memory: bool = False
@@ -43,10 +45,11 @@ class Layout:
 
         dp_attention = bool(arguments.get("enable_dp_attention")) or size("attn_dp_size") > 1
         replicas = 1 if dp_attention else size("dp_size")
-        limit = arguments.get("watchdog_timeout")
+        limit, rank = arguments.get("watchdog_timeout"), arguments.get("node_rank")
+        rendezvous = arguments.get("dist_init_addr")
         return cls(
             size("tp_size") * size("pp_size") * replicas if "tp_size" in arguments else 0,
-            size("nnodes") > 1,
+            Node(size("nnodes"), rank if type(rank) is int else 0, str(rendezvous or "")),
             dp_attention,
             arguments.get("device") == "cpu",
             bool(arguments.get("enable_memory_saver")),
@@ -65,6 +68,7 @@ class Layout:
             r"[0-9]{1,9}(\.[0-9]*)?", limit := option(command, "--watchdog-timeout") or ""
         ):
             arguments["watchdog_timeout"] = float(limit)
+        arguments["dist_init_addr"] = option(command, "--dist-init-addr")
         arguments["enable_dp_attention"] = "--enable-dp-attention" in " ".join(command)
         arguments["enable_memory_saver"] = bool(_RELEASES_MEMORY.search(" ".join(command)))
         # A config file may hold any size, so until the engine answers, ranks may be missing.

@@ -19,7 +19,7 @@ from .metrics import RecoveryMetrics
 from .outage import Phase, describe
 from .outage_timer import OutageTimer
 from .policy import Decision, DecisionReason, SupervisorStatus
-from .replacement import POLL
+from .release import POLL
 from .restarters.base import Restarter, Supervision
 from .restarters.child import ChildRestarter
 from .restarters.selection import build_restarter
@@ -135,7 +135,13 @@ class EngineRecovery:
         if not self.assessment.ready:
             return None
         server = self.engine.monitor.processes[:1]
-        return self.load.served(now - server[0].age() if server else None, known, now)
+        took = self.load.served(now - server[0].age() if server else None, known, now)
+        return took and self.unblocked_part(took, now)
+
+    def unblocked_part(self, took: float, now: float) -> float | None:
+        """A wait for another host is no part of a load. None if it lasted to the end."""
+        since = now - self.engine.monitor.blocked_at
+        return min(took, since) if since > _ASSESSMENT_LAG else None
 
     def observe(self, now: float) -> bool:
         """Note when a failure began, and poll the supervisor if that is due.

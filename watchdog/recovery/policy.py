@@ -13,6 +13,8 @@ from .settings import RecoverySettings, Remedy
 _RESTART_AFTER = 120.0
 _STILL_SHARE = 0.25
 """The part of `restart_after` that is waited when every rank is seen to do no work."""
+_HOST_WAIT = 300.0
+"""After this long without one of the engine's hosts, requests no longer wait for a restart."""
 _LEAD, _LEAD_SHARE = 1.0, 0.01
 """A restart begins this much early, to save its evidence and still act within the limit."""
 
@@ -34,6 +36,7 @@ class DecisionReason(StrEnum):
     STOPPED_ON_PURPOSE = "stopped_on_purpose"
     FAULT_ELSEWHERE = "fault_elsewhere"
     PARTNER_STARTING = "partner_starting"
+    HOST_AWAY = "host_away"
     TOO_EARLY = "too_early"
     BACKING_OFF = "backing_off"
     GAVE_UP = "gave_up"
@@ -74,6 +77,9 @@ class Situation:
     partner_paused: bool = False
     trouble: Trouble | None = None
     history_saved: bool = True
+    hosts_away: str = ""
+    """Those whose workers would have to start their ranks again, and do not answer."""
+    hosts_away_for: float = 0.0
     culprits_found: int = 0
     step_limit: float | None = None
     """The engine's own time limit for a step, if its ranks may be in the middle of one."""
@@ -187,6 +193,10 @@ def _restart_vetoes(situation: Situation, history: RestartHistory) -> _Vetoes:
     if not situation.restartable and situation.supervisor is not SupervisorStatus.DEAD:
         summary = "No restart: nothing shows that this engine itself has stopped."
         yield _Effect.DISABLES, DecisionReason.FAULT_ELSEWHERE, summary
+    if situation.hosts_away:
+        effect = _Effect.DELAYS if situation.hosts_away_for < _HOST_WAIT else _Effect.DISABLES
+        summary = f"It is restarted once the worker on {situation.hosts_away} answers again."
+        yield effect, DecisionReason.HOST_AWAY, summary
     if situation.partner_starting:
         summary = "No restart while one of its group is starting."
         yield _Effect.DELAYS, DecisionReason.PARTNER_STARTING, summary

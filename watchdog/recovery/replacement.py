@@ -2,71 +2,24 @@
 
 import asyncio
 import contextlib
-import math
 import signal
-import socket
 import time
-from collections.abc import Sequence
-
-import psutil
 
 from ..checks.health.assessment import FAILED_STATES, HealthReason, State
 from ..common.durations import format_duration
-from ..engine.command import address_of
-from ..engine.gpu import Gpu, read_gpus
-from ..engine.processes import EngineProcess, ProcessStatus
-from ..engine.weight_cache import daemon_pids
+from ..engine.processes import EngineProcess
 from .errors import RestartError
 from .interfaces import EngineHandles
 from .policy import Decision
+from .release import POLL, alive, port_is_closed, wait_until_released
 
-POLL = 0.05
-UNKNOWN_OWNER_WAIT = 10.0
-"""How many seconds to wait for GPU memory that may be the old engine's, or another tenant's."""
-_SETTLE_TIME = 1.0
-"""Beside a weight cache daemon, the wait ends once such memory has not fallen for this long."""
-_IDLE_GPU_MIB = 1024
-"""A GPU that no process uses shows less memory in use than this."""
 _CHECK_INTERVAL = 0.1
 _NEVER_SERVED = (
     HealthReason.NOT_SERVED_YET,
+    HealthReason.START_BLOCKED,
     HealthReason.STARTUP_TIMEOUT,
     HealthReason.STARTUP_STALLED,
 )
-
-
-async def _port_is_closed(url: str) -> bool:
-    """Only a refusal counts, as a frozen server's full backlog or a lost route just times out."""
-
-    def refused() -> bool:
-        try:
-            socket.create_connection(address_of(url), timeout=1.0).close()
-        except OSError as error:
-            return isinstance(error, ConnectionRefusedError)
-        return False
-
-    return await asyncio.to_thread(refused)
-
-
-async def _alive(processes: Sequence[EngineProcess]) -> list[EngineProcess]:
-    """The processes that are not known to be dead."""
-
-    def may_run(process: EngineProcess) -> bool:
-        with contextlib.suppress(OSError):  # No file descriptor is free, for example.
-            return process.status() is not ProcessStatus.DEAD
-        return True
-
-    return await asyncio.to_thread(lambda: list(filter(may_run, processes)))
-
-
-def _mib_of_unknown_owner(gpu: Gpu) -> float:
-    """The memory in use that the processes which are seen to run do not account for.
-
-    In a container the driver lists the host's pids, or none, so the old engine's looks like this.
-    """
-    running = sum(mib for pid, mib in gpu.pids.items() if psutil.pid_exists(pid))
-    unknown = (gpu.memory_used_mib or sum(gpu.pids.values())) - running
-    return unknown if unknown > _IDLE_GPU_MIB else 0.0
 
 
 class Replacement:
@@ -103,6 +56,8 @@ class Replacement:
 
     def launched(self, pid: int | None = None) -> None:
         self.gone_at = self.gone_at or time.monotonic()
+        if not self.launch_reported:
+            self.engine.monitor.workers.order_new_launch()
         self.launch_reported = True
         self.engine.monitor.launched(pid)
 
@@ -111,9 +66,9 @@ class Replacement:
         if self.old_engine_gone:
             return
         if self.old_processes:
-            gone = not await _alive(self.old_processes[:1])
+            gone = not await alive(self.old_processes[:1])
         else:
-            gone = await _port_is_closed(self.engine.upstream)
+            gone = await port_is_closed(self.engine.upstream)
         if self.launch_reported:
             return
         if self._before.reason in _NEVER_SERVED:
@@ -165,45 +120,19 @@ class Replacement:
         if not self.old_processes:
             return self.launch_reported
         new = [each for each in self.engine.monitor.processes if each not in self.old_processes]
-        return self.old_engine_gone and bool(await _alive(new))
+        return self.old_engine_gone and bool(await alive(new))
 
     async def kill_old(self) -> None:
         """Kill the old engine's confirmed processes, and wait for them to free the GPUs."""
-        for process in await _alive(self.old_processes):
+        for process in await alive(self.old_processes):
             await self._kill(process)
         # Do not wait for the port, because a supervisor may have a new engine on it already.
         await self.wait_until_released(port=False)
 
     async def wait_until_released(self, *, port: bool) -> None:
         """Wait until the old processes are dead and their GPUs free, and if asked, the port too."""
-        url = self.engine.upstream
-        while left := await _alive(self.old_processes):
-            if time.monotonic() >= self.deadline:
-                names = ", ".join(f"{process.name} (pid {process.pid})" for process in left[:4])
-                raise RestartError(f"the old engine did not die: {names} outlived SIGKILL")
-            await asyncio.sleep(POLL)
-        while port and not await _port_is_closed(url):
-            if time.monotonic() >= self.deadline:
-                raise RestartError(f"the engine's port {address_of(url)[1]} is in use")
-            await asyncio.sleep(POLL)
-        await self._wait_for_gpus()
-
-    async def _wait_for_gpus(self) -> None:
-        """Past the deadline the new engine is started anyway, as nothing else could free them."""
-        pids = {process.pid for process in self.old_processes}
-        doubt_ends = time.monotonic() + UNKNOWN_OWNER_WAIT
-        lowest, fell_at = math.inf, time.monotonic()
-        while time.monotonic() < self.deadline:
-            gpus = await asyncio.to_thread(read_gpus)
-            unknown, now = sum(map(_mib_of_unknown_owner, gpus)), time.monotonic()
-            if unknown < lowest:
-                lowest, fell_at = unknown, now
-            in_doubt = unknown > 0 and now < doubt_ends
-            if in_doubt and now - fell_at >= _SETTLE_TIME:
-                in_doubt = not await asyncio.to_thread(daemon_pids)  # A daemon keeps its memory.
-            if not in_doubt and not any(pids.intersection(gpu.pids) for gpu in gpus):
-                return
-            await asyncio.sleep(0.25)
+        url = self.engine.upstream if port else None
+        await wait_until_released(self.old_processes, url, self.deadline)
 
     async def _kill(self, process: EngineProcess) -> None:
         while True:

@@ -159,7 +159,8 @@ class Restart:
         target.outage.old_engine_ended(replacement.ended_at or acted_at)
         if replacement.ended_at:  # Otherwise the old engine may only have come back.
             first_end = min(each.ended_at or now for each in self._replacements)
-            self._load_times[target.name] = now - first_end
+            if seconds := target.unblocked_part(now - first_end, now):
+                self._load_times[target.name] = seconds
         # Later connections may lead to the new engine, so they are left alone.
         target.engine.relay.abandon(replacement.gone_at or acted_at)
         self._metrics.restarts.labels(target.name, RestartOutcome.RECOVERED).inc()

@@ -31,7 +31,6 @@ from .restarters.k8s_liveness import LivenessRestarter
 from .settings import RecoverySettings, Remedy
 
 MAX_PAUSE = 7 * 86400.0
-_KILL_TIMEOUT = 10.0
 _NOT_REPORTED = (DecisionReason.NOTHING_WRONG, DecisionReason.STARTING, DecisionReason.UNDER_WAY)
 
 
@@ -74,6 +73,7 @@ class Recovery:
                     target.engine.monitor.launched(await child.start())
                 except RestartError as error:
                     raise UserError(str(error)) from None
+                target.engine.monitor.workers.order_new_launch()
                 target.load.launched(time.monotonic())
 
     async def run(self) -> None:
@@ -111,10 +111,8 @@ class Recovery:
             if target.action:
                 target.action.cancel()
             if child := target.engine.child:
-                if target.assessment.state is not State.WEDGED:
-                    child.send_signal(signal_number)
-                    await child.wait_until_gone(target.engine.restart.stop_timeout)
-                await child.kill(_KILL_TIMEOUT)
+                number = None if target.assessment.state is State.WEDGED else signal_number
+                await child.stop(number, target.engine.restart.stop_timeout)
 
     def restart_coming(self, name: str) -> bool:
         """Whether a failure of this engine ends in a new one, so that requests should wait."""
@@ -264,6 +262,8 @@ class Recovery:
             trouble=self.remedies[target.name].trouble,
             history_saved=self.history.problem is None,
             step_limit=assessment.step_limit,
+            hosts_away=assessment.hosts_away,
+            hosts_away_for=assessment.hosts_away_for,
             culprits_found=target.engine.culprits_found(),
         )
 

@@ -27,6 +27,8 @@ class Listener:
         context.metrics.held.set_function(lambda: len(context.backend.gate.held))
 
     async def listen(self, bound: socket.socket) -> None:
+        if self._context.closing or self._context.handed_over:
+            return
         self._server = await asyncio.get_running_loop().create_server(
             self._connection, sock=bound, backlog=BACKLOG
         )

@@ -15,8 +15,12 @@ from ..checks.cache.crash_file import CrashFile
 from ..checks.cache.metrics import IntegrityMetrics
 from ..checks.health.metrics import HealthMetrics
 from ..common.errors import UserError
+from ..engine.node import Node
 from ..forensics.doctor.flag_checks import Findings
 from ..incidents.service import IncidentOptions, IncidentService
+from ..paging.settings import PagingSettings
+from ..recovery.child.process import Child
+from ..recovery.errors import RestartError
 from ..recovery.interfaces import EngineHandles, RecoveryEvent
 from ..recovery.metrics import RecoveryMetrics
 from ..recovery.service import Recovery
@@ -30,10 +34,13 @@ from .admin.metrics import ProcessMetrics
 from .config.model import Config
 from .config.proofs import users_key
 from .degradation_watch import DegradationMetrics
-from .doctor import RunningFacts, examine_setup
+from .doctor import RunningFacts, check_membership, examine_setup
 from .engine_info import EngineInfo
 from .engine_runtime import EngineRuntime, Services
 from .placements import presumed_topology
+from .worker.agent import Worker
+from .worker.joining import Membership
+from .worker.routes import head_app, worker_app
 
 log = structlog.get_logger()
 
@@ -43,11 +50,11 @@ _RELOADABLE = {"api_key", "restart"}
 _SYNC_INTERVAL = 0.5
 
 
-def _options(config: Config) -> IncidentOptions:
+def _options(config: Config, *, pages: bool) -> IncidentOptions:
+    """A worker sends no pages, and no heartbeat that would hide the head's end."""
+    paging = config.all_paging if pages else PagingSettings()
     repairs = config.mode is Mode.REPAIR
-    return IncidentOptions(
-        config.spikes, config.all_paging, config.captures, tuple(config.secrets), repairs
-    )
+    return IncidentOptions(config.spikes, paging, config.captures, tuple(config.secrets), repairs)
 
 
 def _fixed(config: Config) -> dict[str, object]:
@@ -64,7 +71,10 @@ def _fixed(config: Config) -> dict[str, object]:
 class App:
     """Every part of a running watchdog. It must be constructed on the event loop."""
 
-    def __init__(self, config: Config, state_dir: Path, command: tuple[str, ...]) -> None:
+    def __init__(
+        self, config: Config, state_dir: Path, command: tuple[str, ...], node: Node | None = None
+    ) -> None:
+        """`node` is given if the engine's port is taken. A worker has no `engines` to watch."""
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.config = config
         self.handing_over = False
@@ -76,13 +86,24 @@ class App:
         self.registry = registry = CollectorRegistry()
         self.process_metrics = ProcessMetrics(registry)
         self.engines: dict[str, EngineRuntime] = {}
-        upstreams = {engine.name: engine.upstream or "" for engine in config.engines}
+        self.worker: Worker | None = None
+        self.membership: Membership | None = None
+        self.children: dict[str, Child] = {}
+        self._node, first = node, config.engines[0]
+        self._token = first.worker_token.get_secret_value() if first.worker_token else ""
+        if node and node.rank:
+            self.children[first.name] = child = Child(command, lambda _: None)
+            self.worker = Worker(first.restart, child, first.upstream)
+            self.worker.on_change = self.changed.set
+            self.membership = Membership(self.worker, node, self._token)
+        watched = () if self.worker else config.engines
+        upstreams = {engine.name: engine.upstream or "" for engine in watched}
         comparer = Comparer(state_dir)
         self.topology = presumed_topology(config, state_dir)
         self.incidents = IncidentService(
             state_dir,
             upstreams,
-            _options(config),
+            _options(config, pages=not self.worker),
             registry,
             self.topology,
             lambda engine, since: comparer.ask(engine, "all", since),
@@ -100,12 +121,14 @@ class App:
             lambda: self.recovery,
             users_key(),
         )
-        for own in config.engines:
+        for own in watched:
             self.engines[own.name] = engine = EngineRuntime(own, config, command, services)
+            engine.director.answers_probes = node is not None
+            engine.monitor.workers.joining = node.nodes - 1 if node else 0
             engine.prober.sender.crash_file = CrashFile(state_dir, own.name)
             self.incidents.watch_probes(own.name, engine.prober)
             self.incidents.watch_pace(own.name, engine.degradation.detector)
-        self.children = {name: each.child for name, each in self.engines.items() if each.child}
+        self.children |= {name: each.child for name, each in self.engines.items() if each.child}
         for child in self.children.values():
             child.on_change = self.changed.set
         registry.register(EngineInfo(self.engines))
@@ -123,7 +146,7 @@ class App:
 
     def admin(self, start_upgrade: upgrade.Upgrade) -> FastAPI:
         engines = self.engines.items()
-        app = build_app(self.registry, lambda: {name: e.ready for name, e in engines}, self.status)
+        app = build_app(self.registry, self._readiness, self.status)
         settled = upgrade.unless_handing_over(lambda: self.handing_over)
         app.include_router(controls.router(self.recovery, self._guard), dependencies=[settled])
         app.include_router(upgrade.router(start_upgrade, self._guard))
@@ -137,12 +160,37 @@ class App:
         app.include_router(status_page.router())
         return app
 
+    def for_other_hosts(self) -> FastAPI:
+        assert self._node
+        if self.worker:
+            return worker_app(self.worker, self._token, self._node.rendezvous)
+        (engine,) = self.engines.values()
+        return head_app(engine.monitor.workers, self._token)
+
+    async def launch(self) -> None:
+        await self.recovery.launch()
+        if self.worker and self.worker.child:
+            try:
+                await self.worker.child.start()
+            except RestartError as error:
+                raise UserError(str(error)) from None
+
+    async def stop_engines(self, signal_number: int) -> None:
+        await (self.worker or self.recovery).stop(signal_number)
+
+    def _readiness(self) -> dict[str, bool]:
+        if self.membership:
+            return dict.fromkeys(self.children, bool(self.membership.status()["ready"]))
+        return {name: engine.ready for name, engine in self.engines.items()}
+
     def relaying(self) -> list[Coroutine[None, None, None]]:
         """What runs for as long as the process does."""
         return [*(e.listener.run() for e in self.engines.values()), self.process_metrics.run()]
 
     def watching(self) -> list[Coroutine[None, None, None]]:
         """What watches the engines and acts on them. It ends when an upgrade hands over."""
+        if self.worker and self.membership:
+            return [self.worker.run(), self.membership.run()]
         work = [self._sync_relays()]
         for engine in self.engines.values():
             work += engine.work()
@@ -151,6 +199,7 @@ class App:
     def status(self) -> dict[str, Any]:
         return {
             "engines": [engine.status() for engine in self.engines.values()],
+            "worker": self.membership.status() if self.membership else None,
             "version": RELEASE,
             "pid": os.getpid(),
             "old_pids": self.older_pids(),
@@ -162,15 +211,17 @@ class App:
         before, after = _fixed(self.config), _fixed(config)
         if changed := [name for name in before if before[name] != after.get(name)]:
             raise UserError(f"{changed[0]} can change only with a new start")
-        for own in config.engines:
+        for own in () if self.worker else config.engines:
             self.engines[own.name].reconfigure(own, config)
-        self.incidents.reconfigure(_options(config))
+        self.incidents.reconfigure(_options(config, pages=not self.worker))
         self.recovery.reconfigure(config.recovery, self._handles())
         self._guard.token = config.admin_token
         self.config, self.reloaded = config, True
         self.changed.set()
 
     async def _examine(self, timeout: float) -> Findings:
+        if self.membership:
+            return [(None, check_membership(self.membership.status()))]
         restarters = {name: engine.restarter for name, engine in self.recovery.engines.items()}
         probers = {name: engine.prober for name, engine in self.engines.items()}
         running = RunningFacts(
@@ -180,6 +231,7 @@ class App:
             {name: each.unavailable or each.warning for name, each in probers.items()},
             {name: each.not_audited for name, each in probers.items()},
             self.incidents.ledger.unresolved(),
+            {name: engine.monitor.workers for name, engine in self.engines.items()},
         )
         return await examine_setup(self.config, timeout, running)
 

@@ -3,8 +3,11 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from time import monotonic
 from typing import NamedTuple
 
+from ..checks.health.facts import RemoteHost
+from ..checks.health.probes.workers import Workers
 from ..common.errors import UserError
 from ..common.state_dir import default_state_dir
 from ..engine.topology import Topology
@@ -23,6 +26,10 @@ from .config.proofs import stored_proofs
 from .placements import presumed_topology
 
 _NO_RESTART_FIX = "Give --restart-command, or fill in the `restart` section."
+_NO_WORKER_FIX = (
+    "A restart cannot cover a host without a worker. Use `run --take-port` with one token on every "
+    "host, or under `serve` list each `sglang-watchdog worker` in `workers`."
+)
 
 
 class RunningFacts(NamedTuple):
@@ -34,6 +41,7 @@ class RunningFacts(NamedTuple):
     why_not_probed: Mapping[str, str | None]
     why_not_audited: Mapping[str, str | None]
     open_incidents: Sequence[Incident]
+    workers: Mapping[str, Workers]
 
 
 async def examine_setup(
@@ -57,6 +65,10 @@ async def examine_setup(
     found = corruptions(running.open_incidents if running else _stored(config, state.expanduser()))
     for engine in config.engines:
         name, checks = engine.name, examined[engine.name].checks
+        workers = running.workers[name] if running else Workers(engine, float, monotonic)
+        if not running:
+            await workers.look(examined[name].layout)
+        checks += _check_hosts(workers.hosts(monotonic()))
         if running and config.probes_enabled:
             checks.append(check_probes(name, running.why_not_probed, topology))
         if running and config.audits_enabled and topology.reads_responses(name):
@@ -67,6 +79,20 @@ async def examine_setup(
             checks.append(await check_restart(engine.restart))
         found += [(name, check) for check in checks]
     return found + [(None, check) for check in _check_settings(config)]
+
+
+def _check_hosts(hosts: Sequence[RemoteHost]) -> list[Check]:
+    problems = dict.fromkeys(filter(None, (host.missing or host.blocks for host in hosts)))
+    if hosts and not problems:
+        names = ", ".join(host.name for host in hosts)
+        return [Check("workers", Level.OK, f"Each other host has a worker that answers: {names}.")]
+    return [Check("workers", Level.ERROR, problem, _NO_WORKER_FIX) for problem in problems]
+
+
+def check_membership(status: Mapping[str, object]) -> Check:
+    if status["ready"]:
+        return Check("worker", Level.OK, f"{status['summary']} `doctor` there checks the engine.")
+    return Check("worker", Level.ERROR, str(status["summary"]), _NO_WORKER_FIX)
 
 
 def _stored(config: Config, state_dir: Path) -> list[Incident]:

@@ -1,12 +1,14 @@
 """What only one watchdog can have: its state directory and its sockets."""
 
+import contextlib
 import socket
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..common import systemd
 from ..common.address import Address, listen_on
-from ..common.state_dir import lock_state_dir
+from ..common.state_dir import default_state_dir, lock_state_dir
+from ..engine.node import Node
 from .config.model import Config
 from .handover.messages import Offer
 
@@ -17,19 +19,40 @@ class Holdings:
     lock: int
     admin: socket.socket
     relays: dict[str, socket.socket]
+    hosts: socket.socket | None
+    """For the watchdogs of the engine's other hosts."""
 
 
-def acquire(config: Config, state_dir: Path) -> Holdings:
+def state_dir_of(config: Config, node: Node | None) -> Path:
+    """A worker has its own below the head's, since the hosts may share a file system."""
+    first = config.engines[0].listen or config.admin
+    shared = (config.state_dir or default_state_dir(first.port)).expanduser().absolute()
+    if not (node and node.rank):
+        return shared
+    with contextlib.suppress(OSError):  # Locking the directory reports what is wrong.
+        shared.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return shared / f"node-{node.rank}"
+
+
+def acquire(config: Config, state_dir: Path, node: Node | None) -> Holdings:
     passed = systemd.passed_sockets()
 
-    def bind(address: Address, purpose: str) -> socket.socket:
-        return passed.get(address.port) or listen_on(address, purpose)
+    def bind(address: Address, purpose: str, *, later: bool = False) -> socket.socket:
+        return passed.get(address.port) or listen_on(address, purpose, later=later)
 
-    relays = {e.name: bind(e.listen, "the relay") for e in config.engines if e.listen}
-    admin = bind(config.admin, "the admin listener")
-    return Holdings(state_dir, lock_state_dir(state_dir), admin, relays)
+    # A taken port opens when the engine's does, since platforms take that for readiness.
+    later = node is not None
+    relays = {e.name: bind(e.listen, "the relay", later=later) for e in config.engines if e.listen}
+    admin, hosts = bind(config.admin, "the admin listener"), None
+    if node and node.nodes > 1:
+        # The head's name may not resolve yet, so its address is not known.
+        everywhere = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+        host = "127.0.0.1" if node.head.host in ("127.0.0.1", "localhost") else everywhere
+        hosts = bind(Address(host, node.own_port), "the engine's other hosts")
+    return Holdings(state_dir, lock_state_dir(state_dir), admin, relays, hosts)
 
 
 def inherit(offer: Offer, state_dir: Path) -> Holdings:
     relays = {name: socket.socket(fileno=file) for name, file in offer.relays.items()}
-    return Holdings(state_dir, offer.lock, socket.socket(fileno=offer.admin), relays)
+    hosts = None if offer.hosts is None else socket.socket(fileno=offer.hosts)
+    return Holdings(state_dir, offer.lock, socket.socket(fileno=offer.admin), relays, hosts)

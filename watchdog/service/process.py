@@ -20,10 +20,10 @@ from ..common import systemd
 from ..common.allocator import map_large_blocks
 from ..common.errors import UserError
 from ..common.logs import configure_logging, describe_fault, set_log_level
-from ..common.state_dir import default_state_dir, record_owner
+from ..common.state_dir import record_owner
+from ..engine.node import Node
 from ..recovery.child.process import describe_exit
 from ..recovery.service import EngineExited
-from .admin.server import AdminServer
 from .app import App
 from .config.model import Config
 from .config.sources import Sources
@@ -34,7 +34,8 @@ from .handover.messages import CHANNEL_VARIABLE
 from .handover.outgoing import Upgrader
 from .handover.retirement import retire
 from .handover.supervisor import Supervisor
-from .holdings import Holdings, acquire, inherit
+from .holdings import Holdings, acquire, inherit, state_dir_of
+from .ports import Ports
 
 log = structlog.get_logger()
 
@@ -49,12 +50,12 @@ def run(sources: Sources) -> int:
     predecessor = Predecessor(int(channel)) if channel else None
     with predecessor.preparing() if predecessor else contextlib.nullcontext():
         config = sources.load()
-        first = config.engines[0].listen or config.admin
-        state_dir = (config.state_dir or default_state_dir(first.port)).expanduser().absolute()
+        node = sources.node
+        state_dir = state_dir_of(config, node)
         if predecessor:
             predecessor.check(config, state_dir)
         offer = predecessor.offer if predecessor else None
-        holdings = inherit(offer, state_dir) if offer else acquire(config, state_dir)
+        holdings = inherit(offer, state_dir) if offer else acquire(config, state_dir, node)
     _freeze_heap()  # Then the two processes share most of their memory.
     supervisor = Supervisor(offer.supervisor if offer else None)
     supervisor.fork(predecessor.files if predecessor else ())
@@ -65,31 +66,30 @@ def run(sources: Sources) -> int:
     # After each read the event loop waits this long for a thread that holds the GIL.
     sys.setswitchinterval(0.0005)
     older = None if supervisor.crashes else predecessor
-    return uvloop.run(_serve(sources, config, holdings, supervisor, older))
+    return uvloop.run(_serve(sources, config, node, holdings, supervisor, older))
 
 
 async def _serve(
     sources: Sources,
     config: Config,
+    node: Node | None,
     holdings: Holdings,
     supervisor: Supervisor,
     predecessor: Predecessor | None,
 ) -> int:
     checkpoint = supervisor.checkpoint
     with predecessor.preparing() if predecessor else contextlib.nullcontext():
-        app = App(config, holdings.state_dir, sources.command)
+        app = App(config, holdings.state_dir, sources.engine_command(config), node)
         duties = Duties(app, lambda: checkpoint.save(carried.state_of(app, with_requests=False)))
         upgrader = Upgrader(app, duties, holdings, supervisor)
         signals = _Signals(app, sources, supervisor)
-        server = AdminServer(app.admin(upgrader.upgrade))
+        ports = Ports(app, holdings, app.admin(upgrader.upgrade))
         _freeze_heap()  # Now, while this pause delays no request.
         await _begin(app, supervisor, predecessor, signals)
     duties.start()
     record_owner(holdings.state_dir)
-    for name, bound in holdings.relays.items():
-        await app.engines[name].listener.listen(bound)
     parts = [asyncio.create_task(work) for work in (*app.relaying(), _heartbeat(supervisor))]
-    serving = asyncio.create_task(server.run_on(holdings.admin))
+    serving = asyncio.create_task(ports.run())
     _log_ready(config, holdings.state_dir)
     supervisor.notify("READY=1")
     stop, tasks = asyncio.create_task(signals.stop.wait()), [serving, *parts]
@@ -100,7 +100,7 @@ async def _serve(
     ended += [duties.failed.result()] if duties.failed.done() else []
     status = max(map(_status_after, ended), default=0)
     if upgrader.successor.done():
-        server.stop()
+        ports.stop()
         successor = upgrader.successor.result()
         if signals.stop.is_set():  # The signal was meant for the watchdog as a whole.
             with contextlib.suppress(psutil.Error):
@@ -111,12 +111,12 @@ async def _serve(
         checkpoint.clear()
         supervisor.notify("STOPPING=1")
         await _shut_down(app, predecessor, signals.hurry)
-    server.stop()
+    ports.stop()
     # The monitors are cancelled first, or stopping the engine would open an incident.
     for task in parts:
         task.cancel()
     parts += duties.cancel()
-    await app.recovery.stop(signals.number)
+    await app.stop_engines(signals.number)
     await asyncio.gather(*parts, serving, return_exceptions=True)
     for runtime in app.engines.values():
         await runtime.monitor.client.close()
@@ -135,7 +135,7 @@ async def _begin(
         return
     await app.incidents.start()
     if not supervisor.crashes:
-        await app.recovery.launch()
+        await app.launch()
         return
     log.error(f"the serving process {describe_exit(supervisor.last_status)}, and was replaced")
     app.process_metrics.crashes.inc(supervisor.crashes)

@@ -74,6 +74,8 @@ class RelayDirector:
         """What recovery has asked for. The cap and the bypass apply at the engine's entrances."""
         self.service = ServiceState()
         """For a router, the state of the engines behind it as a whole."""
+        self.answers_probes = False
+        """The relay has the engine's own port, which a platform probes for liveness."""
         self.failed_before = False
         """The watchdog before this one found the engine failed, and it has not served since."""
 
@@ -145,6 +147,7 @@ class RelayDirector:
             held=self.wanted.held or self.service.held,
             cap=min((each.cap for each in remedies if each.cap is not None), default=None),
             bypass=any(each.bypass for each in remedies),
+            passes_probes=self.answers_probes and self._is_in_hand(failed=failed, coming=coming),
             load_time=max(recovery.load_time(server.name) or 0.0 for server in servers),
             is_router=is_router,
             half_of_a_pair=engine.role.is_disaggregated,
@@ -152,6 +155,14 @@ class RelayDirector:
             tool_parser=max(str(each.get("tool_call_parser") or "") for each in flags),
             stores_responses=any(each.get("enable_response_store") for each in flags),
         )
+
+    def _is_in_hand(self, *, failed: bool, coming: bool) -> bool:
+        """Whether the watchdog sees the engine work, or will restart it if it does not."""
+        monitor, target = self._engine.monitor, self._recovery().engines[self._name]
+        if failed or self.wanted.held:
+            return coming or self._backend.gate.holds
+        state = monitor.assessment.state
+        return target.has_served and (monitor.takes_canaries or state is not State.HEALTHY)
 
     # For recovery, whose `RelayHandle` describes these.
 

@@ -199,15 +199,17 @@ async def test_a_late_answer_from_a_replaced_launch_changes_nothing(engine, path
 
 
 @pytest.mark.slow
-async def test_late_stacks_of_a_replaced_launch_do_not_condemn_the_new_one(engine):
+async def test_a_late_report_of_a_replaced_launch_do_not_condemn_the_new_one(engine):
+    engine.routes["/api/node"] = {"host": "other", "launch": ""}
     engine.routes["/api/stacks"] = {"stacks": []}
     async with RecordingMonitor(
         engine, workers=[engine.url], worker_token="t"
     ).running() as monitor:
         await monitor.announces(1)
         engine.routes["/generate"] = 503
-        dead = {"stacks": [{"name": "scheduler_TP1", "status": "dead"}]}
-        release = await engine.hold("/api/stacks", dead)
+        dead = [{"name": "scheduler_TP1", "pid": 9, "status": "dead"}]
+        release = await engine.hold("/api/node", {"host": "other", "launch": "", "processes": dead})
+        monitor.workers.order_new_launch()
         monitor.launched(None)
         release.set()
         await engine.called("/generate", 5)
@@ -216,6 +218,7 @@ async def test_late_stacks_of_a_replaced_launch_do_not_condemn_the_new_one(engin
 
 @pytest.mark.slow
 async def test_evidence_that_is_being_collected_at_a_restart_is_the_old_engines(engine):
+    engine.routes["/api/node"] = {"host": "other", "launch": ""}
     engine.routes["/api/stacks"] = {"stacks": []}
     async with RecordingMonitor(
         engine, workers=[engine.url], worker_token="t"

@@ -27,6 +27,8 @@ class HealthReason(StrEnum):
 
     # starting
     NOT_SERVED_YET = "not_served_yet"
+    START_BLOCKED = "start_blocked"
+    NOT_THE_HEAD = "not_the_head"
     # healthy
     PROGRESS = "progress"
     IDLE = "idle"
@@ -113,6 +115,9 @@ class Assessment:
     """It is paused, and clients have waited for `wedged_after`."""
     step_limit: float | None = None
     """The engine's own time limit for a step. Set only if every stalled rank `may_compute`."""
+    hosts_away: str = ""
+    """The hosts whose workers start the engine's ranks, and have stopped answering."""
+    hosts_away_for: float = 0.0
 
     @property
     def wedged_ranks(self) -> tuple[int, ...]:

@@ -16,7 +16,8 @@ def evidence_of(launch: Launch, now: float) -> dict[str, Any]:
         return round(now - at, 1) if at is not None and math.isfinite(at) else None
 
     facts, sampler, log = launch.facts, launch.sampler, launch.context.log
-    pids = {process.name: process.pid for process in launch.tree.processes}
+    pids = {name: each.pid for name, each in launch.context.workers.processes().items()}
+    pids |= {process.name: process.pid for process in launch.tree.processes}
     return {
         "open_requests": len(facts.traffic.requests),
         "seconds_since_token": age(facts.traffic.last_output),
@@ -37,6 +38,7 @@ def evidence_of(launch: Launch, now: float) -> dict[str, Any]:
         ],
         "processes": [
             {"name": name, "pid": pids.get(name), "status": status.value}
+            | ({"host": facts.host_of[name]} if name in facts.host_of else {})
             for name, status in facts.processes.items()
         ],
         "stacks": sampler.groups(),
@@ -78,7 +80,13 @@ def _probe_problem(launch: Launch) -> str | None:
 def notes_on(launch: Launch) -> tuple[str, ...]:
     facts, context = launch.facts, launch.context
     notes = [problem for problem in (_probe_problem(launch), context.log.problem) if problem]
-    if not launch.searched or not facts.has_served or facts.role is Role.ROUTER:
+    notes += [host.missing for host in facts.hosts if host.missing and facts.has_served]
+    if (
+        facts.is_follower
+        or not launch.searched
+        or not facts.has_served
+        or facts.role is Role.ROUTER
+    ):
         return tuple(notes)
     no_counters = all(r.heartbeat_at is None and r.running is None for r in facts.ranks.values())
     if no_counters and not facts.key_refused:
@@ -94,16 +102,10 @@ def notes_on(launch: Launch) -> tuple[str, ...]:
             "on its host, in its PID namespace, as its user or with CAP_SYS_PTRACE."
         )
     elif unseen := _unseen(launch):
-        notes.append(
-            f"Some ranks cannot be seen ({unseen}): run `sglang-watchdog worker` on their hosts."
-        )
+        notes.append(f"Some ranks cannot be seen ({unseen}): their hosts need workers.")
     if launch.tree.ranks and context.gpus.is_blind and not context.layout.on_cpu:
         notes.append(
             "The GPUs cannot be read, so a hang on a GPU looks like a long step, and is restarted "
-            "late: give the watchdog nvidia-smi."
+            "late: give the watchdog nvidia-smi or amd-smi."
         )
-    notes += [
-        f"The worker at {url} does not answer, or refuses the token."
-        for url in context.silent_workers
-    ]
     return tuple(notes)

@@ -1,7 +1,7 @@
 """The evidence about one engine at one moment. Times are readings of `time.monotonic`."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -35,6 +35,20 @@ class StalledRank(NamedTuple):
     reason: HealthReason
     stalled_for: float
     still_for: float
+
+
+class RemoteHost(NamedTuple):
+    """Another host of the engine, by what its worker has said."""
+
+    name: str
+    missing: str = ""
+    """A sentence, if its worker does not answer or has never been heard."""
+    away_for: float | None = None
+    """For how long, if it has joined and starts its ranks itself."""
+    blocks: str = ""
+    """A sentence, if the engine cannot start because of it."""
+    ended: str = ""
+    """How the engine's command has ended there, in the present launch."""
 
 
 @dataclass(slots=True)
@@ -136,6 +150,13 @@ class Facts:
     step_limit: float | None = None
     dp_ranks_tied: bool = False
     processes: Mapping[str, ProcessStatus] = field(default_factory=dict)
+    hosts: tuple[RemoteHost, ...] = ()
+    host_of: Mapping[str, str] = field(default_factory=dict)
+    """The host of each process. It is empty for an engine on one host."""
+    blocked_at: float = NEVER
+    """When another host last kept it from starting."""
+    is_follower: bool = False
+    """What is watched is a further host of an engine, which serves no API."""
     died_first: tuple[str, ...] = ()
     """The processes that were first seen dead. The others soon follow, but are not the cause."""
     died_at: float = NEVER
@@ -190,6 +211,13 @@ class Facts:
     def answered_at(self) -> float:
         """When the last canary that passed was sent."""
         return max(rank.answered_at for rank in self.ranks.values())
+
+    def placed(self, names: Iterable[str], join: Callable[[list[str]], str] = ", ".join) -> str:
+        """List processes, with their hosts if there are several."""
+        by_host: dict[str, list[str]] = {}
+        for name in names:
+            by_host.setdefault(self.host_of.get(name, ""), []).append(name)
+        return " and ".join(join(each) + (host and f" on {host}") for host, each in by_host.items())
 
     def served_after_death(self, seconds: float) -> bool:
         """Whether a process has died, and the engine still answered this many seconds later."""

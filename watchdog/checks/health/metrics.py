@@ -51,6 +51,9 @@ class HealthMetrics:
         self._refused = make.gauge(
             "engine_probes_refused", "1 while canaries get an error, which is no wedge by itself."
         )
+        self._missing = make.gauge(
+            "workers_missing", "How many of the engine's other hosts have no worker that answers."
+        )
         self._rank_state = make.gauge(
             "rank_state", "1 for each DP rank's state.", "dp_rank", "state"
         )
@@ -86,6 +89,7 @@ class HealthMetrics:
         ranks = ranks or dict.fromkeys(facts.ranks, (assessment.state, assessment.stalled_for))
         self._stall.labels(engine).set(assessment.stalled_for)
         self._key.labels(engine).set(facts.key_refused)
+        self._missing.labels(engine).set(sum(bool(host.missing) for host in facts.hosts))
         refused = any(rank.canary_status is not None for rank in facts.ranks.values())
         if facts.role is Role.ROUTER and not can_serve(facts.peers):
             refused = False  # Its errors are those of a failed engine, which has its own alert.

@@ -26,6 +26,7 @@ from .probes.context import ProbeContext
 from .probes.gpu_watch import GpuWatch
 from .probes.launch import EngineReplaced, Launch
 from .probes.log_follower import LogFollower
+from .probes.workers import Workers
 from .settings import EngineHealthSettings, HealthSettings
 
 log = structlog.get_logger()
@@ -36,6 +37,7 @@ _PROBES: tuple[Probe, ...] = (
     http.poll,
     http.ask_own_check,
     processes.poll,
+    processes.ask_workers,
     gpus.poll,
     versions.poll,
 )
@@ -69,7 +71,8 @@ class Monitor:
     ) -> None:
         self.name, self.client, self.settings = name, client, settings
         self._metrics, self._hooks, self._now = metrics, hooks, clock
-        self.log, watch = LogFollower(clock), GpuWatch(own, clock)
+        self.workers = Workers(own, lambda: self.settings.suspect_time, clock)
+        self.log, watch = LogFollower(clock), GpuWatch(self.workers, clock)
         self._context = ProbeContext(
             name,
             client,
@@ -80,6 +83,7 @@ class Monitor:
             clock,
             watch,
             self.log,
+            self.workers,
         )
         self._logged_notes: set[str] = set()
         self._finishing_canaries: asyncio.Task[None] | None = None
@@ -118,6 +122,11 @@ class Monitor:
         found = self.assessment
         is_new = found.state is State.STARTING and not self._launch.found_running
         return is_new or (found.state is State.DOWN and found.proven)
+
+    @property
+    def blocked_at(self) -> float:
+        """When another host last kept this launch from starting."""
+        return self._launch.facts.blocked_at
 
     @property
     def canary_passed_at(self) -> float:

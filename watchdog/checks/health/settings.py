@@ -1,12 +1,16 @@
 """Settings for judging an engine's health."""
 
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, model_validator
 
 from ...common.setting_types import Duration, PositiveDuration, Secret, Section, Url
 from ...engine.roles import Role
+
+
+def _as_url(address: object) -> object:
+    return f"http://{address}" if isinstance(address, str) and "://" not in address else address
 
 
 class BusyLimits(Section):
@@ -80,10 +84,10 @@ class EngineHealthSettings(Section):
     """The engine's log file, which is followed through rotation."""
     log_unit: str | None = None
     """The systemd unit whose journal holds the engine's log."""
-    workers: tuple[Url, ...] = ()
-    """The address of `sglang-watchdog worker` on each of the engine's other hosts."""
+    workers: tuple[Annotated[Url, BeforeValidator(_as_url)], ...] = ()
+    """`HOST:PORT` of `sglang-watchdog worker` on each other host. `--take-port` needs none."""
     worker_token: Secret | None = None
-    """The token that those workers ask for."""
+    """The token that an engine's hosts share."""
 
     @model_validator(mode="after")
     def _workers_need_a_token(self) -> Self:

@@ -15,6 +15,10 @@ _WORKER_TOKEN = "SGLANG_WATCHDOG_WORKER_TOKEN"
 
 def watch(
     context: typer.Context,
+    take_port: Annotated[
+        bool,
+        typer.Option("--take-port", help="For run: listen on the command's own host and port."),
+    ] = False,
     upstream: Annotated[str | None, option("URL", "The engine: http://127.0.0.1:30000.")] = None,
     listen: Annotated[str | None, option("HOST:PORT", "For clients (127.0.0.1:30080).")] = None,
     fallback: Annotated[
@@ -51,8 +55,10 @@ def watch(
     command = tuple(context.args)
     if context.info_name == "run" and not command:
         raise UserError("run needs the engine's command: run -- python -m sglang.launch_server ...")
-    flags = {key: value for key, value in context.params.items() if key != "config"}
-    raise typer.Exit(run(Sources(config, flags, command)))
+    if take_port and not command:
+        raise UserError("--take-port is for run, which starts the engine on another port")
+    flags = {k: v for k, v in context.params.items() if k not in ("config", "take_port")}
+    raise typer.Exit(run(Sources(config, flags, command, take_port)))
 
 
 def worker(
@@ -61,15 +67,11 @@ def worker(
         Path | None, option("FILE", f"Holds the token; by default ${_WORKER_TOKEN} does.")
     ] = None,
 ) -> None:
-    """On the engine's other hosts: serve the local ranks' stacks, behind a token."""
-    import uvicorn
-    from pydantic import SecretStr
-
+    """Beside `serve`, on the engine's other hosts: report the ranks, and end them at a restart."""
     from ...common.address import listen_on, parse_address
     from ...common.logs import configure_logging
     from ...common.setting_types import read_secret
-    from ...service.admin.app import build_worker_app
-    from ...service.admin.auth import Guard
+    from ...service.worker.alone import serve_alone
 
     if token_file is None and _WORKER_TOKEN not in os.environ:
         raise UserError(f"a worker needs a token: give --token-file, or set {_WORKER_TOKEN}")
@@ -80,11 +82,8 @@ def worker(
         raise UserError(str(error)) from None
     listener = listen_on(address, "the worker")
     configure_logging("info")
-    app = build_worker_app(Guard(address.host, SecretStr(str(token))))
-    typer.echo(f"Serving this host's stacks on {address}.", err=True)
-    uvicorn.Server(
-        uvicorn.Config(app, log_config=None, access_log=False, limit_concurrency=32)
-    ).run([listener])
+    typer.echo(f"Serving this host's ranks on {address}.", err=True)
+    asyncio.run(serve_alone(listener, str(token)))
 
 
 def demo(

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ...common.http import ConnectionFailure
 from ...engine import stacks
 from ...engine.client import Answer, Identity
+from ...engine.layout import Layout
 from ...engine.processes import find_engine
 from ...engine.roles import Role
 from ...wire.marks import Proofs
@@ -23,6 +24,7 @@ _WEATHER = tool("get_weather", "Get the weather in a city.", city={"type": "stri
 class Examination(NamedTuple):
     checks: list[Check]
     version: str | None = None
+    layout: Layout = Layout()
 
 
 async def examine(
@@ -54,7 +56,7 @@ async def examine(
             checks.append(await check_salt(sender, url, identity.model))
     if identity.role is not Role.ROUTER:  # A router has no ranks, and its stacks prove nothing.
         checks.append(await asyncio.to_thread(_stacks, url))
-    return Examination(checks, version)
+    return Examination(checks, version, Layout.from_arguments(flags))
 
 
 def _what_serves(

@@ -94,6 +94,8 @@ def _stacks(evidence: Sequence[Evidence]) -> list[str]:
     blocks = ["Ranks with the same stack are shown once. The innermost frame comes first."]
     for group in groups[:MAX_STACKS]:
         heading = f"**{plain(', '.join(group['ranks']))}** in {code(group['site'])}"
+        if hosts := group.get("hosts"):
+            heading += f" on {plain(', '.join(hosts))}"
         activity = group.get("activity")
         blocks.append(f"{heading}, {plain(activity)}" if activity else heading)
         blocks.append(fence("\n".join(_frames(group["frames"]))))

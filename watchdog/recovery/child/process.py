@@ -21,6 +21,7 @@ from .subreaper import KILL_ENGINE
 
 _SUBREAPER = Path(__file__).with_name("subreaper.py").read_bytes()
 """Read now, because installing another version replaces the file while this one runs."""
+_KILL_TIMEOUT = 10.0
 MAX_SUBREAPERS = 4
 """One stays for each launch whose weight cache daemon lives. Past this, a new daemon is ended."""
 
@@ -152,6 +153,20 @@ class Child:
             subreaper.kill_all()
         tasks = list(self._subreapers.values())
         return not (tasks and (await asyncio.wait(tasks, timeout=limit))[1])
+
+    async def end_launch(self, limit: float, *, had_served: bool) -> None:
+        """A weight cache daemon may be why an engine never served, so then it goes too."""
+        if not await (self.kill_engine if had_served else self.kill)(limit):
+            raise RestartError(
+                "the old engine outlived SIGKILL, as processes do that are stuck in a GPU driver"
+            )
+
+    async def stop(self, number: int | None, limit: float) -> None:
+        """Send the signal, if there is one, and kill whatever is left after `limit` seconds."""
+        if number:
+            self.send_signal(number)
+            await self.wait_until_gone(limit)
+        await self.kill(_KILL_TIMEOUT)
 
     # A handover. The engine lives for as long as any process holds its subreaper's socket.
 

@@ -3,7 +3,6 @@
 import time
 
 from ..child.process import Child
-from ..errors import RestartError
 from ..policy import SupervisorStatus
 from ..replacement import Replacement
 from .base import Restarter, Supervision
@@ -17,12 +16,8 @@ class ChildRestarter(Restarter):
 
     async def restart(self, replacement: Replacement) -> str:
         replacement.launched()
-        # A weight cache daemon may be the reason why an engine never served, so then it goes too.
-        kill = self._child.kill_engine if replacement.had_served else self._child.kill
-        if not await kill(replacement.deadline - time.monotonic()):
-            raise RestartError(
-                "the old engine outlived SIGKILL, as processes do that are stuck in a GPU driver"
-            )
+        limit = replacement.deadline - time.monotonic()
+        await self._child.end_launch(limit, had_served=replacement.had_served)
         await replacement.wait_until_released(port=True)
         pid = await self._child.start()
         replacement.launched(pid)

@@ -15,7 +15,8 @@ from ...common.durations import format_duration
 from ...engine.processes import HOOK_VARIABLE
 from ..child.process import describe_exit, inherited_environment
 from ..errors import RestartError
-from ..replacement import POLL, Replacement
+from ..release import POLL
+from ..replacement import Replacement
 from .base import Restarter, Supervision
 
 MAX_LOG_BYTES = 16 * 1024 * 1024

@@ -5,7 +5,8 @@ import time
 
 from ...common.durations import format_duration
 from ..errors import RestartError
-from ..replacement import POLL, Replacement
+from ..release import POLL
+from ..replacement import Replacement
 from .base import Restarter
 
 

@@ -32,6 +32,8 @@ class RelayOrders(Struct, frozen=True, kw_only=True):
     """Each generation request gets a salt of its own, so that none reads the prefix cache."""
     abandoned_before: float | None = None
     """Connections that were opened before this time lead to an engine that will never answer."""
+    passes_probes: bool = False
+    """The relay answers `/health` itself, so that no platform ends a restart that is in hand."""
     load_time: float = 0.0
     """Seconds that a new engine is known to need."""
 

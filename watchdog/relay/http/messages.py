@@ -182,5 +182,9 @@ def stream_head() -> ResponseHead:
     return ResponseHead(200, b"OK", _headers(*named), to_head=False)
 
 
+def empty_head() -> ResponseHead:
+    return ResponseHead(200, b"OK", _headers((b"Content-Length", b"0")), to_head=False)
+
+
 def _headers(*named: tuple[bytes, bytes]) -> Headers:
     return [(name.lower(), name, value) for name, value in named]

@@ -1,22 +1,14 @@
-"""The applications of the admin listener, with its open routes, and of a worker node."""
+"""The application of the admin listener, with its open routes."""
 
-import threading
 import time
 from collections.abc import Callable, Collection, Mapping
 from importlib.metadata import version
 from typing import Any
 
-import msgspec
-from fastapi import Depends, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
-
-from ...checks.health.probes.workers import GPUS_ROUTE, STACKS_ROUTE, HostStacks, read_host_gpus
-from ...engine import stacks
-from ...engine.gpu_faults import KernelLog
-from ...engine.processes import local_processes
-from .auth import Guard
 
 
 def _readiness(ready: Mapping[str, bool], covered: Collection[str] = ()) -> JSONResponse:
@@ -69,27 +61,5 @@ def build_app(
     @app.get("/api/status")
     async def status() -> JSONResponse:
         return JSONResponse(describe() | {"now": time.time()})
-
-    return app
-
-
-def build_worker_app(guard: Guard) -> FastAPI:
-    """A worker node serves the stacks of its own ranks and its GPUs' readings, behind a token."""
-    app = FastAPI(title="sglang-watchdog worker", openapi_url=None)
-    one_at_a_time, kernel_log = threading.Lock(), KernelLog()
-
-    @app.get("/livez")
-    async def livez() -> JSONResponse:
-        return JSONResponse({"live": True})
-
-    @app.get(STACKS_ROUTE, dependencies=[Depends(guard.private)])
-    def sample(frames: bool = True, network: bool = False) -> JSONResponse:
-        with one_at_a_time:
-            found = stacks.sample(local_processes(), frames=frames, network=network)
-        return JSONResponse(msgspec.to_builtins(HostStacks(found)))
-
-    @app.get(GPUS_ROUTE, dependencies=[Depends(guard.private)])
-    def gpus(faults: bool = False) -> JSONResponse:
-        return JSONResponse(msgspec.to_builtins(read_host_gpus(kernel_log, faults=faults)))
 
     return app

@@ -14,9 +14,11 @@ from pydantic_core import ErrorDetails
 
 from ...common.errors import UserError
 from ...common.setting_types import types_in
-from ...engine.command import option, url_of
+from ...engine.command import address_of, option, url_of
+from ...engine.node import Node, with_port
 from .layers import Key, Layer, from_environment, from_file, merge
 from .model import DEFAULT_LISTEN, Config, EngineConfig
+from .taken_port import CHOSEN_PORTS, node_in, take_port
 from .variables import PREFIX, is_service_link, misspelling
 
 SHORTHANDS = {
@@ -26,8 +28,8 @@ SHORTHANDS = {
     "keep_prompts": ("captures", "keep_prompts"),
 }
 _TOP_LEVEL = {*Config.model_fields, *EngineConfig.model_fields, *SHORTHANDS}
-_NO_SETTINGS = ("CONFIG", "HANDOVER_FD")
-"""The variables behind `--config` and an upgrade's channel."""
+_NO_SETTINGS = ("CONFIG", "HANDOVER_FD", CHOSEN_PORTS)
+"""The variable behind `--config`, and those that an upgrade passes on."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +40,17 @@ class Sources:
     flags: Mapping[str, object]
     command: tuple[str, ...] = ()
     """The command that starts the engine. Only `run` has one."""
+    takes_port: bool = False
+
+    @property
+    def node(self) -> Node | None:
+        """The engine's place among its hosts, if the watchdog has taken its port."""
+        return node_in(self.command) if self.takes_port else None
+
+    def engine_command(self, config: Config) -> tuple[str, ...]:
+        if not self.takes_port:
+            return self.command
+        return with_port(self.command, address_of(config.engines[0].upstream or "")[1])
 
     def load(self) -> Config:
         check_variables(self.path)
@@ -45,6 +58,7 @@ class Sources:
         if self.command:
             if len(config.engines) > 1:
                 raise UserError("run starts one engine; watch several with serve")
+            config = take_port(config, self.command) if self.takes_port else config
             config = self._with_command(config)
         for engine in config.engines:
             if engine.upstream is None:

@@ -23,7 +23,11 @@ def fixed_settings(config: Config, state_dir: Path) -> dict[str, str]:
 
 
 def state_of(app: App, *, with_requests: bool) -> Handover:
-    engines = {name: EngineState(child=child.state()) for name, child in app.children.items()}
+    engines = {
+        name: EngineState(child=child.state(), as_worker=app.worker.state)
+        for name, child in app.children.items()
+        if app.worker
+    }
     for name, runtime in app.engines.items():
         target, overlap = app.recovery.engines[name], runtime.overlap
         remedies = app.recovery.remedies[name].in_force()
@@ -38,6 +42,7 @@ def state_of(app: App, *, with_requests: bool) -> Handover:
             ),
             child=runtime.child.state() if runtime.child else None,
             fallback_usable=overlap.fallback_usable,
+            workers=runtime.monitor.workers.state(),
         )
     healthy = app.incidents.status()["store"]["healthy"]
     return Handover(engines, healthy, (os.getpid(),), app.reloaded)
@@ -50,6 +55,8 @@ def restore(app: App, state: Handover) -> None:
     for name, child in app.children.items():
         if files := state.engines[name].child:
             child.adopt(files)
+        if app.worker:
+            app.worker.state = state.engines[name].as_worker
     for name, runtime in app.engines.items():
         carried, target = state.engines[name], app.recovery.engines[name]
         target.has_served, target.drained = carried.has_served, carried.drained
@@ -57,6 +64,7 @@ def restore(app: App, state: Handover) -> None:
         runtime.overlap.take_report(carried.relay)
         if carried.fallback_usable and runtime.overlap.shared_fallback:
             runtime.trust_fallback()
+        runtime.monitor.workers.resume(carried.workers)
         runtime.take_over(ready=carried.ready, has_served=carried.launch_has_served)
     for name, remedies in app.recovery.remedies.items():
         app.engines[name].director.drain(state.engines[name].drained)

@@ -12,8 +12,10 @@ Times are readings of `time.monotonic`, which all processes share. Files are inh
 
 from msgspec import Struct
 
+from ...checks.health.probes.workers import WorkersState
 from ...recovery.child.process import ChildState
 from ...relay.overlap import ForwardedOrders, RelayReport
+from ..worker.agent import WorkerState
 
 VERSION = 1
 CHANNEL_VARIABLE = "SGLANG_WATCHDOG_HANDOVER_FD"
@@ -36,11 +38,12 @@ class Offer(Message, frozen=True):
     children: dict[str, ChildState] = {}
     supervisor: int | None = None
     """The socket to the first supervisor."""
+    hosts: int | None = None
 
     @property
     def lasting(self) -> list[int]:
         """The files that a supervisor keeps, for each serving process."""
-        files = (self.lock, self.admin, self.supervisor, *self.relays.values())
+        files = (self.lock, self.admin, self.supervisor, self.hosts, *self.relays.values())
         return [file for file in files if file is not None]
 
     @property
@@ -83,6 +86,8 @@ class EngineState(Struct, frozen=True):
     remedies: tuple[RemedyInForce, ...] = ()
     child: ChildState | None = None
     fallback_usable: bool = False
+    workers: WorkersState = WorkersState()
+    as_worker: WorkerState = WorkerState()
 
 
 class Handover(Message, frozen=True, tag="State"):

@@ -111,6 +111,7 @@ class Upgrader:
             {name: bound.fileno() for name, bound in holdings.relays.items()},
             {name: child.state() for name, child in self._app.children.items()},
             self._supervisor.link.fileno(),
+            holdings.hosts.fileno() if holdings.hosts else None,
         )
 
     async def _hand_over(self, successor: Successor) -> None:

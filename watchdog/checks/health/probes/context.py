@@ -14,6 +14,7 @@ from ..metrics import HealthMetrics
 from ..settings import EngineHealthSettings, HealthSettings
 from .gpu_watch import GpuWatch
 from .log_follower import LogFollower
+from .workers import Workers
 
 
 @dataclass(slots=True)
@@ -29,6 +30,7 @@ class ProbeContext:
     """The clock, on the scale of `time.monotonic`."""
     gpus: GpuWatch
     log: LogFollower
+    workers: Workers
     wake: asyncio.Event = field(default_factory=asyncio.Event)
     """A probe sets this to have the engine assessed at once."""
 
@@ -44,4 +46,3 @@ class ProbeContext:
     canary_form: CanaryForm | None = None
     # Written by `StackSampler`.
     stacks_forbidden: bool = False
-    silent_workers: tuple[str, ...] = ()

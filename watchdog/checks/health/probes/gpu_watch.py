@@ -10,8 +10,8 @@ from ....engine.gpu import MAX_GPUS, Gpu
 from ....engine.gpu_faults import MAX_FAULTS, GpuFault, KernelLog
 from ..facts import NEVER
 from ..rules.gpu_work import Baseline, GpuState, own_gpu, state_of, states_by_rank
-from ..settings import EngineHealthSettings
-from .workers import GPUS_ROUTE, HostGpus, ask_worker, read_host_gpus
+from .worker_messages import GPUS_ROUTE, HostGpus, read_host_gpus
+from .workers import Workers
 
 LOCAL = ""
 """The key of the watchdog's own host. A worker's is its URL."""
@@ -23,8 +23,8 @@ _FRESH = 15.0
 class GpuWatch:
     """It outlives a launch, because a GPU shows the same under the next engine."""
 
-    def __init__(self, own: EngineHealthSettings, clock: Callable[[], float]) -> None:
-        self._own, self._now = own, clock
+    def __init__(self, workers: Workers, clock: Callable[[], float]) -> None:
+        self._workers, self._now = workers, clock
         self.kernel_log = KernelLog()
         self._baselines: dict[str, Baseline] = {}
         self._readings: dict[str, tuple[float, list[Gpu]]] = {}
@@ -36,7 +36,7 @@ class GpuWatch:
         return bool(self._readings) and not any(gpus for _, gpus in self._readings.values())
 
     async def read(self, *, faults: bool = False) -> list[Gpu]:
-        hosts = (LOCAL, *self._own.workers)
+        hosts = (LOCAL, *self._workers.answering())
         found = await asyncio.gather(*(self._read(host, faults) for host in hosts))
         return [gpu for gpus in found for gpu in gpus]
 
@@ -46,7 +46,7 @@ class GpuWatch:
             found = await asyncio.to_thread(read_host_gpus, self.kernel_log, faults=faults)
         else:
             route = f"{GPUS_ROUTE}?faults={int(faults)}"
-            found = await ask_worker(self._own, host, route, HostGpus) or HostGpus()
+            found = await self._workers.ask(host, route, HostGpus) or HostGpus()
         self._readings[host] = began, found.gpus[:MAX_GPUS]
         if found.faults is not None:
             self._faults[host] = began, found.faults[: 2 * MAX_FAULTS]
@@ -100,7 +100,7 @@ class GpuWatch:
                 rows.append(
                     {
                         "gpu": gpu.index,
-                        "host": host or None,
+                        "host": self._workers.name_of(host) if host else None,
                         "rank": ", ".join(ranks) or None,
                         "state": self._state(gpu).value,
                         "use_percent": gpu.use_percent,

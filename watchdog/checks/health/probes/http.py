@@ -70,6 +70,7 @@ async def _identify(launch: Launch) -> None:
     found = await context.client.identify(context.own.role)
     _note_connection(launch, found if isinstance(found, Answer) else Answer(200), began)
     if not isinstance(found, Answer):
+        facts.is_follower = not found.model_path and await context.client.only_answers_probes()
         facts.role = context.last_role = found.role
         await _read_stats(launch)  # This comes first, so that the first canaries know the ranks.
         launch.identity = replace(found, model=context.own.canary_model or found.model)

@@ -9,6 +9,7 @@ from itertools import chain
 from ....common.http import ConnectionFailure
 from ....common.traffic import Traffic
 from ....engine.client import Identity
+from ....engine.deaths import Deaths
 from ....engine.layout import ranks_among
 from ....engine.logs import LogEvent
 from ....engine.processes import ProcessStatus, ProcessTree
@@ -26,6 +27,10 @@ from .context import ProbeContext
 from .gpu_watch import LOCAL
 from .scheduler_stats import SchedulerStats
 from .stacks import StackSampler
+from .workers import SeenProcess
+
+_TOGETHER = 0.02
+"""Deaths on different hosts that are closer than this cannot be put in order."""
 
 
 class Launch:
@@ -58,6 +63,7 @@ class Launch:
         self.stats = SchedulerStats(self.facts, context.now)
         self.sampler = StackSampler(context, self.facts)
         self.canaries = Canaries(context, self.facts, self._on_good_canary)
+        self._deaths = Deaths(context.now)
         self._probed_since = now
         self._identity_unanswered = False
         self._recalled_at = NEVER
@@ -72,6 +78,7 @@ class Launch:
         for task in self._tasks:
             task.cancel()
         self.canaries.cancel_all()
+        self._deaths.watch(())
 
     @property
     def served(self) -> bool:
@@ -166,11 +173,8 @@ class Launch:
         if not can_serve(peers):
             facts.peers_out_at = now
         with contextlib.suppress(OSError):
-            local = {process.name: process.status() for process in self.tree.processes}
-            facts.processes = sampler.remote | local
-        dead = [name for name, status in facts.processes.items() if status is ProcessStatus.DEAD]
-        if bool(dead) != bool(facts.died_first):
-            facts.died_first, facts.died_at = tuple(dead), now
+            self._note_processes(now)
+        facts.is_follower |= layout.node.rank > 0
         settings = self.context.settings()
         self._note_work(now)
         # An engine that has accepted a pause is past its start, and cannot show that by serving.
@@ -202,6 +206,26 @@ class Launch:
                     facts.failures[rank.dp_rank] = failure
             else:
                 known.stalled_since = known.suspect_since = None
+
+    def _note_processes(self, now: float) -> None:
+        facts, workers = self.facts, self.context.workers
+        facts.hosts = workers.hosts(now)
+        if not facts.has_served and any(host.blocks for host in facts.hosts):
+            facts.blocked_at = now
+        seen = workers.processes()
+        self._deaths.watch(self.tree.processes if facts.hosts else ())
+        for process in self.tree.processes:
+            status = process.status()
+            ended_at = self._deaths.time_of(process, status) if facts.hosts else None
+            seen[process.name] = SeenProcess(workers.own_host, process.pid, status, ended_at)
+        facts.processes = {name: each.status for name, each in seen.items()}
+        facts.host_of = {name: each.host for name, each in seen.items() if facts.hosts}
+        dead = {n: e.ended_at or now for n, e in seen.items() if e.status is ProcessStatus.DEAD}
+        first = min(dead.values(), default=now)
+        # A worker may report a death only after the ranks here have followed it.
+        if bool(dead) != bool(facts.died_first) or first < facts.died_at - _TOGETHER:
+            facts.died_first = tuple(name for name in dead if dead[name] <= first + _TOGETHER)
+            facts.died_at = first
 
     def _note_explained(self, rank: RankAssessment, now: float) -> None:
         """Reset a busy rank's stall time. It stays among the failures until it is seen to work."""

@@ -37,6 +37,13 @@ async def poll(launch: Launch) -> float:
     )
 
 
+async def ask_workers(launch: Launch) -> float:
+    context, state = launch.context, launch.assessment.state
+    interval = context.settings().poll_interval
+    await context.workers.poll(context.layout, state, launch.facts.has_served and launch.served)
+    return interval
+
+
 def _needs_samples(launch: Launch) -> bool:
     """An engine that makes progress is never sampled."""
     assessment, facts = launch.assessment, launch.facts
@@ -122,5 +129,5 @@ async def _read_arguments(launch: Launch, identity: Identity) -> None:
         launch.arguments_read = True
         if "tp_size" in arguments:
             launch.context.layout = Layout.from_arguments(arguments)
-        await launch.sampler.ask_workers()
+        await ask_workers(launch)
         launch.context.on_start(identity, version, arguments)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ....engine import stacks
 from ....engine.layout import ranks_among
-from ....engine.processes import ProcessStatus, ProcessTree
+from ....engine.processes import ProcessTree
 from ....engine.sites import site_of
 from ....engine.stacks import Stack
 from ..facts import NEVER, Facts
@@ -15,9 +15,8 @@ from ..rules.gpu_work import GpuState
 from ..samples import Samples, UsageSample
 from .context import ProbeContext
 from .gpu_watch import LOCAL
-from .workers import STACKS_ROUTE, HostStacks, ask_worker
+from .worker_messages import MAX_PROCESSES, STACKS_ROUTE, HostStacks
 
-_MAX_WORKER_STACKS = 256
 _QUICK_READINGS = 40
 """After this many readings in one stall, they are taken a third as often."""
 _STARTUP_SLOWER = 5
@@ -30,8 +29,6 @@ class StackSampler:
         """When sampling began, or None while there is no stall."""
         self.hosts: dict[str, list[Stack]] = {}
         """The latest reading of each host."""
-        self.remote: dict[str, ProcessStatus] = {}
-        self._remote_names: dict[str, set[str]] = {}
         self._readings, self._read_at = 0, NEVER
 
     @property
@@ -49,18 +46,20 @@ class StackSampler:
         return [stack for found in self.hosts.values() for stack in found]
 
     def clear(self) -> None:
-        self.since, self.hosts, self.remote, self._readings = None, {}, {}, 0
+        self.since, self.hosts, self._readings = None, {}, 0
         self._facts.samples, self._read_at = Samples(), NEVER
 
     def unseen(self, tree: ProcessTree) -> int:
         """How many ranks are neither on this host nor on a worker that has answered."""
-        if not self._context.layout.spans_hosts:
+        if self._context.layout.node.nodes == 1:
             return 0
         return max(0, self._context.layout.ranks - len(ranks_among(self.names(tree))))
 
     def names(self, tree: ProcessTree) -> set[str]:
         """The name of every process of the engine that has been seen."""
-        return {process.name for process in tree.processes}.union(*self._remote_names.values())
+        return {
+            process.name for process in tree.processes
+        } | self._context.workers.processes().keys()
 
     async def take(self, tree: ProcessTree) -> None:
         began, context, facts = self._context.now(), self._context, self._facts
@@ -69,7 +68,7 @@ class StackSampler:
         options = {"frames": context.settings().stacks, "network": not facts.has_served}
         local, remote = await asyncio.gather(
             asyncio.to_thread(stacks.sample, tree.confirmed_processes, **options),
-            self.ask_workers(**options),
+            self._ask_workers(**options),
         )
         before, self.hosts = self.hosts, {LOCAL: local, **remote}
         read_before, self._read_at = self._read_at, began
@@ -82,9 +81,10 @@ class StackSampler:
             seen |= self._observe(host, before.get(host, []), found)
         ranks = ranks_among([stack.name for stack in self.stacks])
         read = sum(name in seen and seen[name].site is not None for name in ranks)
-        complete = read >= max(len(ranks), context.layout.ranks) and not context.silent_workers
+        all_answer = len(remote) == len(context.workers)
+        complete = read >= max(len(ranks), context.layout.ranks) and all_answer
         complete &= facts.has_served or not context.layout.may_have_more_ranks
-        has_all = len(ranks_among(seen)) >= context.layout.ranks and not context.silent_workers
+        has_all = len(ranks_among(seen)) >= context.layout.ranks and all_answer
         sample = UsageSample(read_before, context.now(), seen, complete, has_all)
         facts.samples = facts.samples.with_sample(sample, 2 * context.settings().suspect_time)
 
@@ -111,25 +111,15 @@ class StackSampler:
             if stack.name in earlier
         }
 
-    async def ask_workers(
-        self, *, frames: bool = False, network: bool = False
-    ) -> dict[str, list[Stack]]:
-        """The processes on other hosts. One that a worker no longer lists is dead."""
-        own, route = self._context.own, f"{STACKS_ROUTE}?frames={frames:d}&network={network:d}"
-        asked = (ask_worker(own, url, route, HostStacks) for url in own.workers)
-        answers = dict(zip(own.workers, await asyncio.gather(*asked), strict=True))
-        self._context.silent_workers = tuple(url for url in answers if answers[url] is None)
-        found = {}
-        for url, answer in answers.items():
-            if answer is not None:
-                listed = answer.stacks[:_MAX_WORKER_STACKS]
-                names = {stack.name for stack in listed}
-                # An engine that is starting may still have the processes of the one before it.
-                known = self._remote_names.get(url, set()) if self._facts.has_served else set()
-                found[url] = listed + [Stack(n, ProcessStatus.DEAD) for n in sorted(known - names)]
-                self._remote_names[url] = known | names
-        self.remote = {stack.name: stack.status for listed in found.values() for stack in listed}
-        return found
+    async def _ask_workers(self, *, frames: bool, network: bool) -> dict[str, list[Stack]]:
+        workers, route = (
+            self._context.workers,
+            f"{STACKS_ROUTE}?frames={frames:d}&network={network:d}",
+        )
+        urls = workers.answering()
+        answers = await asyncio.gather(*(workers.ask(url, route, HostStacks) for url in urls))
+        pairs = zip(urls, answers, strict=True)
+        return {url: answer.stacks[:MAX_PROCESSES] for url, answer in pairs if answer}
 
     def groups(self) -> list[dict[str, Any]]:
         """The last stacks, with ranks that have the same stack and activity shown once."""
@@ -144,6 +134,7 @@ class StackSampler:
         return [
             {
                 "ranks": names,
+                "hosts": sorted({self._facts.host_of.get(name, "") for name in names} - {""}),
                 "site": site_of(frames).name,
                 "activity": activity,
                 "frames": [*frames],

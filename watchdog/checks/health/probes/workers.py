@@ -1,48 +1,192 @@
-"""What a worker on another of the engine's hosts serves, and how the head asks for it."""
+"""The head's side of an engine on several hosts: which workers there are, and what they report."""
 
-from typing import TypeVar
+import asyncio
+import socket
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
+from ....common.address import Address
 from ....common.http import HttpError, request
-from ....engine.gpu import Gpu, read_gpus
-from ....engine.gpu_faults import GpuFault, KernelLog, read_card_faults
-from ....engine.stacks import Stack
+from ....engine.layout import Layout, ranks_among
+from ....engine.processes import ProcessStatus
+from ..assessment import State
+from ..facts import RemoteHost
 from ..settings import EngineHealthSettings
+from .worker_messages import NODE_ROUTE, NodeOrder, NodeReport, WorkerJoins
 
-STACKS_ROUTE = "/api/stacks"
-GPUS_ROUTE = "/api/gpus"
-_TIME_LIMIT = 8.0
+_TIME_LIMIT, _ORDER_LIMIT = 8.0, 2.0
 _MAX_REPLY = 8 << 20
+_REFUSALS = {
+    401: "refuses the token",
+    404: "is of an older release, or is no worker",
+    409: "belongs to another engine",
+}
 _Reading = TypeVar("_Reading")
 
 
-class HostStacks(msgspec.Struct, frozen=True):
-    stacks: list[Stack]
+class SeenProcess(NamedTuple):
+    host: str
+    pid: int
+    status: ProcessStatus
+    ended_at: float | None
 
 
-class HostGpus(msgspec.Struct, frozen=True):
-    gpus: list[Gpu] = []
-    faults: list[GpuFault] | None = None
-    """None if they were not asked for."""
+class WorkersState(msgspec.Struct, frozen=True):
+    """What the head's next process goes on from."""
+
+    launch: str = ""
+    joined: dict[str, WorkerJoins] = {}
 
 
-def read_host_gpus(kernel_log: KernelLog, *, faults: bool) -> HostGpus:
-    """This call blocks."""
-    gpus = read_gpus()
-    found = [*kernel_log.read(urgent=True), *read_card_faults()] if faults else None
-    return HostGpus(gpus, found)
+@dataclass(slots=True)
+class _Known:
+    heard_at: float
+    joined: WorkerJoins | None = None
+    """None for one that the settings name."""
+    report: NodeReport | None = None
+    problem: str = "does not answer"
+    fails: bool = False
 
 
-async def ask_worker(
-    own: EngineHealthSettings, url: str, route: str, kind: type[_Reading]
-) -> _Reading | None:
-    """None if the worker does not answer, or refuses the token."""
-    token = own.worker_token.get_secret_value() if own.worker_token else None
-    try:
-        reply = await request(
-            "GET", url.rstrip("/") + route, timeout=_TIME_LIMIT, token=token, limit=_MAX_REPLY
-        )
-        return msgspec.json.decode(reply.body, type=kind) if reply.ok else None
-    except (HttpError, msgspec.MsgspecError, ValueError, RecursionError):
-        return None
+class Workers:
+    """It outlives a launch. Each worker is known by its URL."""
+
+    def __init__(
+        self, own: EngineHealthSettings, patience: Callable[[], float], clock: Callable[[], float]
+    ) -> None:
+        self.own_host = socket.gethostname()
+        self.joining = 0
+        """How many workers must join by themselves, as under `run --take-port`."""
+        self._token = own.worker_token.get_secret_value() if own.worker_token else None
+        self._patience, self._now = patience, clock
+        self._known = {url.rstrip("/"): _Known(clock()) for url in own.workers}
+        self._launch, self._layout = "", Layout()
+
+    def __len__(self) -> int:
+        return len(self._known)
+
+    def join(self, address: str, worker: WorkerJoins) -> None:
+        """Raises ValueError if the engine has no such node."""
+        if not 0 < worker.node_rank <= self.joining:
+            raise ValueError(f"this engine has {self.joining + 1} nodes")
+        url = f"http://{Address(address, worker.port)}"
+        if url in self._known and self._known[url].joined == worker:
+            return  # That it reaches the head does not show that the head reaches it.
+        for other, known in list(self._known.items()):
+            if known.joined and known.joined.node_rank == worker.node_rank:
+                del self._known[other]
+        self._known[url] = _Known(self._now(), worker)
+
+    def order_new_launch(self) -> None:
+        """Have each worker end its ranks, as soon as it can be reached, and start new ones."""
+        self._launch = uuid.uuid4().hex
+
+    def state(self) -> WorkersState:
+        joined = {url: known.joined for url, known in self._known.items() if known.joined}
+        return WorkersState(self._launch, joined)
+
+    def resume(self, state: WorkersState) -> None:
+        self._launch = state.launch
+        self._known |= {url: _Known(self._now(), each) for url, each in state.joined.items()}
+
+    async def poll(self, layout: Layout, state: State, has_served: bool) -> None:
+        self._layout, launch = layout, self._launch
+
+        async def send(url: str, known: _Known) -> None:
+            rendezvous = (known.joined or layout.node).rendezvous
+            starting, serving = state is State.STARTING, state is State.HEALTHY
+            order = NodeOrder(launch, rendezvous, starting, has_served, serving)
+            await self._hear(url, known, msgspec.to_builtins(order))
+
+        await asyncio.gather(*(send(url, known) for url, known in self._known.items()))
+
+    async def look(self, layout: Layout) -> None:
+        """Ask each worker once, and order nothing."""
+        self._layout = layout
+        await asyncio.gather(*(self._hear(url, known, None) for url, known in self._known.items()))
+
+    async def _hear(self, url: str, known: _Known, order: object) -> None:
+        began = self._now()
+        report, status = await self._call(url + NODE_ROUTE, order, NodeReport, _ORDER_LIMIT)
+        known.fails, known.problem = not report, _REFUSALS.get(status, "does not answer")
+        if report:
+            known.report, known.heard_at = report, (began + self._now()) / 2
+
+    async def ask(self, url: str, route: str, kind: type[_Reading]) -> _Reading | None:
+        return (await self._call(url + route, None, kind, _TIME_LIMIT))[0]
+
+    async def _call(
+        self, url: str, body: object, kind: type[_Reading], limit: float
+    ) -> tuple[_Reading | None, int]:
+        method = "GET" if body is None else "POST"
+        try:
+            reply = await request(
+                method, url, body, timeout=limit, token=self._token, limit=_MAX_REPLY
+            )
+            return msgspec.json.decode(reply.body, type=kind) if reply.ok else None, reply.status
+        except (HttpError, msgspec.MsgspecError, ValueError, RecursionError):
+            return None, 0
+
+    def answering(self) -> list[str]:
+        """Those whose processes are known to be of the present launch."""
+        return [
+            url for url, known in self._known.items() if self._report(known) and not known.fails
+        ]
+
+    def name_of(self, url: str) -> str:
+        known = self._known.get(url)
+        said = known and (known.report or known.joined)
+        return said.host if said else url.partition("://")[2]
+
+    def processes(self) -> dict[str, SeenProcess]:
+        """From a worker that has fallen silent only deaths still hold."""
+        return {
+            each.name: SeenProcess(
+                report.host,
+                each.pid,
+                each.status,
+                None if each.dead_for is None else known.heard_at - each.dead_for,
+            )
+            for known in self._known.values()
+            if (report := self._report(known))
+            for each in report.processes
+            if each.status is ProcessStatus.DEAD or not known.fails
+        }
+
+    def hosts(self, now: float) -> tuple[RemoteHost, ...]:
+        hosts = [self._host(url, known, now) for url, known in self._known.items()]
+        joined = {known.joined.node_rank for known in self._known.values() if known.joined}
+        for rank in sorted(set(range(1, self.joining + 1)) - joined):
+            missing = f"The worker of node {rank} has not joined."
+            hosts.append(RemoteHost(f"node {rank}", missing, blocks=missing))
+        unwatched = range(len(hosts) + 1, self._layout.node.nodes)
+        missing = f"No worker is set up for {len(unwatched)} of its hosts."
+        return (*hosts, *(RemoteHost("another host", missing) for _ in unwatched))
+
+    def _report(self, known: _Known) -> NodeReport | None:
+        """Its last report, unless that is of an earlier launch or has ranks that cannot be ours."""
+        if (report := known.report) is None or self._launch not in ("", report.launch):
+            return None
+        ranks = ranks_among([each.name for each in report.processes])
+        fits = len(set(ranks)) == len(ranks) <= (self._layout.ranks or len(ranks))
+        return report if fits or known.joined else None
+
+    def _host(self, url: str, known: _Known, now: float) -> RemoteHost:
+        name, last, silent_for = self.name_of(url), known.report, now - known.heard_at
+        if known.fails and (silent_for >= self._patience() or not last):
+            ranks = ranks_among([each.name for each in last.processes] if last else [])
+            has = f", which has {', '.join(ranks[:8])}," if ranks else ""
+            missing = f"The worker on {name}{has} {known.problem}."
+            if known.joined:
+                return RemoteHost(name, missing, silent_for, blocks=missing)
+            return RemoteHost(name, missing)
+        if last and last.problem:
+            return RemoteHost(name, blocks=f"On {name}, {last.problem}.")
+        report = self._report(known) or NodeReport(name, None)
+        stopped = [each.name for each in report.processes if each.status is ProcessStatus.STOPPED]
+        blocks = f"{', '.join(stopped[:8])} on {name} is stopped." if stopped else ""
+        return RemoteHost(name, blocks=blocks, ended=report.ended)

@@ -24,10 +24,18 @@ _FAULT_LEAD = 600.0
 _MAX_FAULTS_NAMED = 3
 _STEP_LIMIT = 300.0
 """SGLang's default for `watchdog_timeout`, for an engine that does not tell its own."""
+_FOLLOWER = Assessment(
+    State.STARTING,
+    HealthReason.NOT_THE_HEAD,
+    "This is not the engine's first host, so it serves no API. Run a worker here, as "
+    "`run --take-port` does.",
+)
 
 
 def assess(facts: Facts, settings: HealthSettings, now: float) -> Assessment:
-    if facts.has_served:
+    if facts.is_follower:
+        found = _down(facts, settings, now) or _FOLLOWER
+    elif facts.has_served:
         found = _down(facts, settings, now) or _running(facts, settings, now)
     else:
         found = _starting(facts, settings, now)
@@ -35,10 +43,14 @@ def assess(facts: Facts, settings: HealthSettings, now: float) -> Assessment:
     kept = _keeps_clients_waiting(facts, settings, found, now)
     views = (RankView(facts, number, settings, now) for number in facts.ranks)
     seen = facts.ranks_known and all(view.has_worked_since(facts.launched_at) for view in views)
+    away = {host.name: host.away_for for host in facts.hosts if host.away_for is not None}
+    causes = _missing_hosts(facts, found) + _gpu_faults(facts, found)
     return replace(
         found,
         role=facts.role,
-        summary=found.summary + _gpu_faults(facts, found) + " Clients wait for it." * kept,
+        summary=found.summary + causes + " Clients wait for it." * kept,
+        hosts_away=", ".join(away),
+        hosts_away_for=round(max(away.values(), default=0.0), 1),
         follows_peer=_follows_peer(facts, found),
         unconfirmed=bool(facts.failures) or not seen,
         keeps_clients_waiting=kept,
@@ -77,6 +89,12 @@ def _follows_peer(facts: Facts, found: Assessment) -> bool:
     return found.reason is HealthReason.PEER_STUCK and not has_other
 
 
+def _missing_hosts(facts: Facts, found: Assessment) -> str:
+    if found.state not in (*FAILED_STATES, State.SUSPECT):
+        return ""
+    return "".join(f" {h.missing}" for h in facts.hosts[:8] if h.missing not in found.summary)
+
+
 def _gpu_faults(facts: Facts, found: Assessment) -> str:
     recent = [fault for fault in facts.gpu_faults if fault.age < found.stalled_for + _FAULT_LEAD]
     if found.state not in FAILED_STATES or not recent:
@@ -85,13 +103,15 @@ def _gpu_faults(facts: Facts, found: Assessment) -> str:
 
 
 def _starting(facts: Facts, settings: HealthSettings, now: float) -> Assessment:
-    if facts.launch_failed:
-        summary = "It ended before it had served."
+    ended = [f" On {host.name} it {host.ended}." for host in facts.hosts if host.ended]
+    if facts.launch_failed or ended:
+        summary = f"It ended before it had served.{''.join(ended[:8])}"
         return Assessment(State.DOWN, HealthReason.PROCESS_GONE, summary, proven=True)
     # A port that drops every request may be a proxy's, or that of a healthy engine in gRPC mode.
     restartable = facts.connection_failure is not ConnectionFailure.DROPPED
     group = Group(facts, None, facts.launched_at)
-    where = group.whereabouts()
+    blocks = "".join([f" {host.blocks}" for host in facts.hosts if host.blocks][:8])
+    where = blocks + group.whereabouts()
     # A router cannot serve before its engines do.
     able_from = facts.peers_out_at if facts.role is Role.ROUTER else NEVER
     waited, limit = facts.age(max(facts.launched_at, able_from), now), settings.startup_limit
@@ -102,6 +122,8 @@ def _starting(facts: Facts, settings: HealthSettings, now: float) -> Assessment:
     elif still >= settings.limit(None):
         reason, stalled = HealthReason.STARTUP_STALLED, still
         summary = f"It has not served since its launch, and no rank does any work.{where}"
+    elif blocks:
+        return Assessment(State.STARTING, HealthReason.START_BLOCKED, f"It cannot start.{blocks}")
     else:
         return Assessment(State.STARTING, HealthReason.NOT_SERVED_YET, "It has not served yet.")
     return Assessment(State.WEDGED, reason, summary, False, stalled, restartable)
@@ -121,8 +143,9 @@ def _down(facts: Facts, settings: HealthSettings, now: float) -> Assessment | No
         return Assessment(State.DOWN, HealthReason.PROXY_ANSWERS, summary, False, lasted, False)
     if not dead:
         return Assessment(State.DOWN, HealthReason.PORT_CLOSED, "Its port is closed.", True, lasted)
-    followed = f"{', '.join(dead[:8])} died, and the server followed."
-    summary = "Its process has exited." if SERVER in dead else followed
+    followed = f"{facts.placed(dead[:8])} died, and the server followed."
+    where = f" on {host}" if (host := facts.host_of.get(SERVER)) else ""
+    summary = f"Its process{where} has exited." if SERVER in dead else followed
     return Assessment(State.DOWN, HealthReason.PROCESS_GONE, summary, True, lasted)
 
 

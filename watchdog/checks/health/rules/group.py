@@ -119,8 +119,8 @@ class Group:
         places = sorted(alike, key=lambda place: len(alike[place]))
         labels = _labels([site for site, _ in places])
         phrases = [
-            f"{name_ranks(alike[site, verb])} {verb}{'s' * (len(alike[site, verb]) == 1)} "
-            f"in {labels[site]}"
+            f"{self._facts.placed(alike[site, verb], name_ranks)} "
+            f"{verb}{'s' * (len(alike[site, verb]) == 1)} in {labels[site]}"
             for site, verb in places[:_MAX_SITES_NAMED]
         ]
         return " while ".join(phrases)
@@ -134,7 +134,8 @@ class Group:
             counts = Counter(trait.values())
             alone = [name for name in trait if counts[trait[name]] == 1]
             if len(alone) == 1 and len(ranks) > 2:
-                return f"The odd rank is {name_ranks(alone)}, which is {ranks[alone[0]].activity}."
+                odd = self._facts.placed(alone, name_ranks)
+                return f"The odd rank is {odd}, which is {ranks[alone[0]].activity}."
         return ""
 
 

@@ -35,7 +35,7 @@ def judge_rank(view: RankView) -> RankAssessment:
         if names := view.processes_that_are(status):
             names = [name for name in names if name in view.facts.died_first] or names
             verb = "is" if len(names) == 1 else "are"
-            summary = f"{', '.join(names[:8])} {verb} {status}, and no token comes."
+            summary = f"{view.facts.placed(names[:8])} {verb} {status}, and no token comes."
             return RankAssessment(view.number, State.WEDGED, reason, summary, True, view.age(due))
     return _judge_silence(view, due)
 

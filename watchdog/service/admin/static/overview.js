@@ -21,6 +21,7 @@ export async function overview({ status, query, refresh }) {
   };
   return [
     h("h1", { class: "unseen" }, "Overview"),
+    status.worker && h("section", { class: "card" }, h("h2", {}, "Worker"), h("p", {}, status.worker.summary)),
     await Promise.all(worstFirst(status).map(card)),
     h("h2", {}, "Latest incidents"),
     incidentList(status.recent.slice(0, RECENT_INCIDENTS), status),

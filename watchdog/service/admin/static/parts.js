@@ -50,8 +50,8 @@ export function picker(label, options, chosen, choose) {
 }
 
 export const stacks = (groups) =>
-  groups.map(({ ranks, site, activity, frames }) => {
-    const summary = `${ranks.join(", ")} in ${site}${activity ? `: ${activity}` : ""}`;
+  groups.map(({ ranks, hosts, site, activity, frames }) => {
+    const summary = `${ranks.join(", ")}${hosts?.length ? ` on ${hosts.join(", ")}` : ""} in ${site}${activity ? `: ${activity}` : ""}`;
     return h("details", { "data-key": ranks.join() }, h("summary", {}, summary), h("pre", {}, frames.join("\n")));
   });
 

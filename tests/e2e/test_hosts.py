@@ -1,0 +1,243 @@
+"""An engine on two hosts, with stand-ins for its ranks. Both hosts are this one."""
+
+import fcntl
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support import split_engine
+from support.clients import HELLO, http
+from support.hangs import lock_ranks
+from support.product import COMMAND, Prefixed, Product, cli
+from support.receiver import Receiver
+from support.simulator import Simulator
+from support.upgrading import Stream, is_gone
+from support.waiting import free_port, free_ports, wait_for
+
+pytestmark = pytest.mark.slow
+
+TOKEN = {"SGLANG_WATCHDOG_WORKER_TOKEN": "a-token-for-this-test"}
+QUICK = {"health": {"wedged_after": "4s"}, "recovery": {"restart_after": "5s", "min_interval": 1}}
+HOST = socket.gethostname()
+STORY = " ".join(f"Line {number} has {number * 37 % 101} words." for number in range(20))
+
+
+class Hosts(ExitStack):
+    def __init__(self):
+        super().__init__()
+        self.rendezvous, self.ports = f"127.0.0.1:{free_ports(84)}", [free_port(), free_port()]
+
+    def command(self, rank):
+        place = ["--tp", "2", "--nnodes", "2", "--node-rank", str(rank)]
+        place += ["--dist-init-addr", self.rendezvous, "--port", str(self.ports[rank])]
+        return [sys.executable, split_engine.__file__, *place]
+
+    def prefixed(self, rank, *flags, **variables):
+        command, port = self.command(rank), self.ports[rank]
+        product = Prefixed(command, port, *flags, config=QUICK, env=TOKEN | variables)
+        return self.enter_context(product)
+
+    def bare(self, rank):
+        process = subprocess.Popen(self.command(rank), start_new_session=True)
+        self.callback(end_group, process)
+        wait_for(lambda: self.rank(rank))
+        return process
+
+    def rank(self, number):
+        for process in psutil.process_iter(["cmdline"]):
+            words = process.info["cmdline"] or [""]
+            if words[0] == f"sglang::scheduler_TP{number}" and self.rendezvous in words:
+                return process
+        return None
+
+    def worker(self):
+        command = [*COMMAND, "worker", "--listen", str(port := free_port())]
+        self.callback(end_group, subprocess.Popen(command, env=os.environ | TOKEN, process_group=0))
+        return f"127.0.0.1:{port}"
+
+
+def end_group(process):
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+@pytest.fixture
+def hosts():
+    with lock_ranks(fcntl.LOCK_SH), Hosts() as made:
+        yield made
+
+
+def pages(pager):
+    wait_for(lambda: pager.requests and pager.requests[-1].json["status"] == "resolved", 60)
+    return [each.json["summary"] for each in pager.requests if each.json["status"] == "firing"]
+
+
+def health(product):
+    return http.get(product.url + "/health", timeout=5).status_code
+
+
+@pytest.mark.parametrize(
+    ("number", "rank"), [(signal.SIGSTOP, 1), (signal.SIGKILL, 1), (signal.SIGKILL, 0)]
+)
+def test_a_restart_covers_both_hosts_and_the_page_names_the_first_to_fail(hosts, number, rank):
+    with Receiver() as pager:
+        head, worker = (
+            hosts.prefixed(0, "--webhook", pager.url, "--mode", "repair"),
+            hosts.prefixed(1),
+        )
+        head.wait_state("healthy")
+        reply = {"content": STORY, "piece": 2, "delay": 0.03, "resumes": True}
+        Simulator(port=head.port).script(reply)
+        stream, old = Stream(head.url, HELLO).begun(), [hosts.rank(0), hosts.rank(1)]
+        old[rank].send_signal(number)
+        wait_for(lambda: [health(head), health(worker)] != [200, 200] or not stream.is_alive(), 60)
+        assert not stream.is_alive() and stream.text()
+        [page] = pages(pager)
+        assert f"scheduler_TP{rank} on {HOST}" in page and f"TP{1 - rank}" not in page
+    assert all(map(is_gone, old)) and head.metric("restarts_total", outcome="recovered") == 1
+    report = head.cli("report", head.incidents()[0]["id"]).stdout
+    [row] = [line for line in report.splitlines() if re.match(r"\| \W*scheduler\W*_TP1", line)]
+    assert HOST in row and (rank == 0 or "running" not in row)
+
+
+def test_a_restart_waits_for_a_host_that_is_away_and_says_so(hosts):
+    with Receiver() as pager:
+        head, worker = hosts.prefixed(0, "--webhook", pager.url), hosts.prefixed(1)
+        head.wait_state("healthy")
+        assert "a worker that answers" in head.cli("doctor").stdout
+        assert worker.cli("doctor").returncode == worker.cli("status").returncode == 0
+        os.kill(serving := worker.pid, signal.SIGSTOP)
+        try:
+            head.wait_metric("workers_missing", 1)
+            done = head.cli("doctor")
+            assert done.returncode == 1 and "does not answer" in done.stdout
+            hosts.rank(1).suspend()
+            wait_for(lambda: head.status()["recovery"]["decision_code"] == "host_away")
+            held = Stream(head.url, HELLO)
+            assert health(head) == 200 and head.request("GET", "/readyz").status_code == 503
+        finally:
+            os.kill(serving, signal.SIGCONT)
+        assert held.text() and head.metric("workers_missing") == 0
+        [page] = pages(pager)
+        assert f"The worker on {HOST}, which has scheduler_TP1, does not answer" in page
+
+
+def test_a_blocked_start_says_by_what_and_is_no_load_time(hosts):
+    head = hosts.prefixed(0)
+    wait_for(lambda: "node 1 has not joined" in head.status()["reason"])
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection(("127.0.0.1", head.port))
+    stranger = Prefixed(
+        ["sh", "-c", "sleep 99", *hosts.command(1)],
+        0,
+        config={"worker_token": "another", "restart": {"stop_timeout": 0}},
+    )
+    with stranger:
+        wait_for(lambda: "the head has another token" in stranger.cli("status").stdout)
+    began = psutil.Process(hosts.prefixed(1).process.pid).create_time()
+    waited = began - psutil.Process(head.pid).create_time()
+    head.wait_state("healthy")
+    wait_for(lambda: head.status()["recovery"]["decision_code"] == "nothing_wrong")
+    assert (head.status()["recovery"]["load_time"] or 0) < waited
+
+
+def test_a_worker_ends_the_old_ranks_when_a_new_head_comes(hosts):
+    head, worker = hosts.prefixed(0), hosts.prefixed(1)
+    head.wait_state("healthy")
+    (old := hosts.rank(1)).suspend()
+    head.process.kill()
+    head.process.wait()
+    head.start().wait_state("healthy")
+    assert is_gone(old) and worker.process.poll() is None
+
+
+def test_a_launch_that_fails_on_the_other_host_is_named_and_tried_again(hosts, tmp_path):
+    head = hosts.prefixed(0)
+    worker = hosts.prefixed(1, FAIL_IF=str(broken := tmp_path / "broken"))
+    head.wait_state("healthy")
+    broken.touch()
+    head.post("/api/restart").raise_for_status()
+    wait_for(lambda: f"On {HOST} it exited with status 3" in str(head.incidents()), 60)
+    broken.unlink()
+    head.wait_state("healthy")
+    assert worker.process.poll() is None
+
+
+def test_both_watchdogs_are_killed_and_upgraded_and_the_ranks_stay(hosts):
+    both = head, worker = hosts.prefixed(0), hosts.prefixed(1)
+    head.wait_state("healthy")
+    ranks = [hosts.rank(0), hosts.rank(1)]
+    for product in both:
+        os.kill(product.pid, signal.SIGKILL)
+        wait_for(lambda product=product: "and was replaced" in product.log())
+        done = product.cli("upgrade")
+        assert done.returncode == 0, done.stderr
+    wait_for(lambda: "the old process has ended" in worker.log())
+    wait_for(lambda: worker.get("/api/status")["worker"]["joined"])
+    assert "num_running_reqs" in http.get(worker.url + "/metrics").text
+    assert http.get(worker.url + "/v1/models").status_code == 404
+    assert Stream(head.url, HELLO).text() and not any(map(is_gone, ranks))
+    ranks[1].suspend()
+    head.wait_metric("restarts_total", 1, 60, outcome="recovered")
+
+
+def test_under_serve_a_worker_sees_and_kills_only_its_own_engines_ranks(hosts, tmp_path):
+    other = hosts.enter_context(Hosts())
+    hosts.bare(0), hosts.bare(1), other.bare(1), other.bare(0)
+    settings = QUICK | {
+        "workers": [hosts.worker()],
+        "restart": {"command": "true", "kill_first": True},
+    }
+    url = f"http://127.0.0.1:{hosts.ports[0]}"
+    with Product(url, config=settings, env=TOKEN) as head:
+        head.wait_state("healthy")
+
+        def seen():
+            return {each["name"]: each["pid"] for each in head.status()["evidence"]["processes"]}
+
+        own, foreign = hosts.rank(1), other.rank(1)
+        wait_for(lambda: seen().get("scheduler_TP1") == own.pid)
+        foreign.suspend()
+        own.suspend()
+        wait_for(lambda: is_gone(own), 60, "the worker to kill its rank")
+        assert foreign.status() == psutil.STATUS_STOPPED
+
+
+def test_doctor_reports_a_host_without_a_worker(tmp_path):
+    with Simulator("--server-info", '{"tp_size": 2, "nnodes": 2}') as engine:
+        assert "No worker is set up for 1 of" in cli("doctor", "--upstream", engine.url).stdout
+        settings = Path(tmp_path, "config.yaml")
+        settings.write_text(f"upstream: {engine.url}\nworkers: ['127.0.0.1:{free_port()}']")
+        done = cli("doctor", "--config", settings, env=TOKEN)
+        assert done.returncode == 1 and "does not answer" in done.stdout
+
+
+def test_a_sidecar_on_a_further_host_is_not_ready_and_restarts_nothing(hosts):
+    hosts.bare(0), hosts.bare(1)
+    settings = {"health": {"wedged_after": "1s", "startup_limit": "1s"}}
+    with Product(f"http://127.0.0.1:{hosts.ports[1]}", config=settings) as sidecar:
+        wait_for(lambda: sidecar.status()["reason_code"] == "not_the_head")
+        assert sidecar.request("GET", "/readyz").status_code == 503
+
+
+def test_one_host_needs_no_token_and_health_fails_only_when_no_restart_is_coming():
+    engine = Simulator()
+    with Prefixed(engine.command, engine.port, config=QUICK) as product:
+        assert product.wait_state("healthy")["upstream"] != product.url
+        assert Stream(product.url, HELLO).text() and product.wait_metric("responses_total", 1)
+        product.post("/api/pause", json={}).raise_for_status()
+        engine.wedge()
+        product.wait_state("wedged")
+        assert health(product) == 503
+        product.post("/api/resume").raise_for_status()
+        wait_for(lambda: health(product) == 200)
+        product.wait_metric("restarts_total", 1, 60, outcome="recovered")

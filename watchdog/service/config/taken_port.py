@@ -1,0 +1,75 @@
+"""`run --take-port`: the settings that follow from the engine's own command."""
+
+import os
+from collections.abc import Iterable
+from urllib.parse import urlsplit
+
+from ...common.address import Address, listen_on
+from ...common.errors import UserError
+from ...engine.command import option, url_of
+from ...engine.node import Node, node_of, placing_options, with_port
+from .model import DEFAULT_ADMIN, DEFAULT_LISTEN, Config
+from .variables import PREFIX
+
+CHOSEN_PORTS = "CHOSEN_PORTS"
+"""The variable in which they stay the same for a reload and for an upgrade."""
+_FIRST, _SPAN, _SHIFT, _STEP = 20000, 12000, 1517, 37
+"""The engine's new port is below those that Linux gives to outgoing connections. Engines whose
+ports differ get different ones, even if they start at the same moment."""
+
+
+def take_port(config: Config, command: tuple[str, ...]) -> Config:
+    (engine,), options = config.engines, placing_options(command)
+    if engine.upstream or engine.listen not in (None, DEFAULT_LISTEN):
+        raise UserError(
+            "--take-port reads the addresses from the command; remove listen and upstream"
+        )
+    node, token = node_in(command), engine.worker_token or config.admin_token
+    if node.nodes > 1 and token is None:
+        raise UserError(f"the engine has several hosts: set {PREFIX}WORKER_TOKEN, the same on each")
+    try:
+        port = urlsplit(url_of(options)).port or 0
+    except ValueError as error:
+        raise UserError(f"{error}; give it as a number or a plain variable") from None
+    host = option(options, "--host") or ("0.0.0.0" if "vllm" in str(command[:3]) else "127.0.0.1")
+    listen = Address(host.strip("[]"), port)
+    if PREFIX + CHOSEN_PORTS not in os.environ:
+        moved = (_FIRST + (port + _SHIFT + _STEP * tries) % _SPAN for tries in range(100))
+        inner = _first_free(listen.host, moved)
+        # Engines that share a host's network cannot all have the usual admin port.
+        admin = _first_free(DEFAULT_ADMIN.host, (DEFAULT_ADMIN.port, inner - 1))
+        os.environ[PREFIX + CHOSEN_PORTS] = f"{inner} {admin}"
+    inner, admin = map(int, os.environ[PREFIX + CHOSEN_PORTS].split())
+    upstream = url_of(with_port(options, inner))
+    own = {"listen": listen, "upstream": upstream, "worker_token": token}
+    update: dict[str, object] = {"engines": (engine.model_copy(update=own),)}
+    if "admin" not in config.model_fields_set:
+        update["admin"] = DEFAULT_ADMIN._replace(port=admin)
+    return config.model_copy(update=update)
+
+
+def node_in(command: tuple[str, ...]) -> Node:
+    try:
+        node = node_of(placing_options(command))
+    except ValueError as error:
+        raise UserError(f"{error}; give it as a number or a plain variable") from None
+    if node.rank >= node.nodes:
+        raise UserError(f"the engine has --node-rank {node.rank}, but --nnodes {node.nodes}")
+    try:
+        if node.nodes == 1 or (":" in node.rendezvous and node.head.port + node.nodes <= 65536):
+            return node
+    except ValueError:
+        pass
+    given = f", and not {node.rendezvous!r}" if node.rendezvous else ""
+    raise UserError(f"an engine on several hosts needs --dist-init-addr HOST:PORT{given}")
+
+
+def _first_free(host: str, ports: Iterable[int]) -> int:
+    for port in ports:
+        try:
+            listen_on(Address(host, port), "the engine").close()
+        except UserError as error:
+            problem = error
+        else:
+            return port
+    raise problem

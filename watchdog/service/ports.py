@@ -1,0 +1,54 @@
+"""Serves on each of the watchdog's sockets."""
+
+import asyncio
+import socket
+
+from fastapi import FastAPI
+
+from ..common.address import is_open, open_port
+from ..recovery.release import port_is_closed
+from .admin.server import AdminServer
+from .app import App
+from .config.model import EngineConfig
+from .holdings import Holdings
+from .worker.routes import probes_app
+
+_POLL = 0.1
+
+
+class Ports:
+    def __init__(self, app: App, holdings: Holdings, admin: FastAPI) -> None:
+        self._app, self._holdings = app, holdings
+        self._servers = {holdings.admin: AdminServer(admin)}
+        if holdings.hosts:
+            self._servers[holdings.hosts] = AdminServer(app.for_other_hosts())
+        self._probes = (
+            AdminServer(probes_app(app.config.engines[0].upstream or "")) if app.worker else None
+        )
+        self._stopped = False
+
+    async def run(self) -> None:
+        """It returns after `stop`. The relays are closed by their own listeners."""
+        relays = self._holdings.relays
+        await asyncio.gather(
+            *(self._relay(e, relays[e.name]) for e in self._app.config.engines if e.listen),
+            *(server.run_on(bound) for bound, server in self._servers.items()),
+        )
+
+    def stop(self) -> None:
+        self._stopped = True
+        for server in filter(None, (*self._servers.values(), self._probes)):
+            server.stop()
+
+    async def _relay(self, engine: EngineConfig, bound: socket.socket) -> None:
+        while not is_open(bound):
+            if self._stopped:
+                return
+            if await port_is_closed(engine.upstream or ""):
+                await asyncio.sleep(_POLL)
+            else:
+                open_port(bound)
+        if self._probes:
+            await self._probes.run_on(bound)
+        else:
+            await self._app.engines[engine.name].listener.listen(bound)

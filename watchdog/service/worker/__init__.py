@@ -1,0 +1,1 @@
+"""The watchdog on an engine's further hosts. It reports its ranks, and replaces them when told."""

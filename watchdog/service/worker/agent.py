@@ -1,0 +1,153 @@
+"""Keeps this host's ranks in step with the launch that the head names."""
+
+import asyncio
+import contextlib
+import signal
+import socket
+from collections.abc import Callable
+from time import monotonic
+
+import msgspec
+import structlog
+
+from ...checks.health.probes.worker_messages import (
+    MAX_PROCESSES,
+    NodeOrder,
+    NodeProcess,
+    NodeReport,
+)
+from ...common.aio import sleep_or_wake
+from ...engine.deaths import Deaths
+from ...engine.followers import find_follower
+from ...engine.processes import SERVER, EngineProcess, ProcessTree, process_tree
+from ...recovery.child.process import Child, describe_exit
+from ...recovery.errors import RestartError
+from ...recovery.release import wait_until_released
+from ...recovery.service import EngineExited
+from ...recovery.settings import RestartSettings
+
+log = structlog.get_logger()
+
+_RETRY = 5.0
+_NOT_NEEDED_AFTER = 20.0
+"""A process whose death the engine has outlived by this long is no longer reported."""
+
+
+class WorkerState(msgspec.Struct, frozen=True):
+    """What the worker's next process goes on from."""
+
+    launch: str | None = None
+    """That of its ranks. None until it has heard from the head."""
+    has_served: bool = False
+
+
+class Worker:
+    """With a `child`, it starts the engine's command too. Otherwise a supervisor must do that."""
+
+    def __init__(self, settings: RestartSettings, child: Child | None, url: str | None) -> None:
+        self.child, self.state = child, WorkerState()
+        self.ordered_at: float | None = None
+        self.on_change: Callable[[], object] = tuple
+        self._settings, self._url = settings, url
+        self._order = NodeOrder("", "")
+        self._tree, self._deaths = ProcessTree(), Deaths(monotonic)
+        self._wake, self._searching = asyncio.Event(), asyncio.Lock()
+        self._replacing, self._problem = False, ""
+
+    @property
+    def ranks(self) -> list[EngineProcess]:
+        """The launcher is left out. It only waits, and its death ends the rest."""
+        return [each for each in self._tree.processes if each.name != SERVER][:MAX_PROCESSES]
+
+    async def obey(self, order: NodeOrder) -> NodeReport:
+        self._order, self.ordered_at = order, monotonic()
+        if not self._replacing and not must_replace(self.state.launch, order):
+            served, self._problem = order.has_served or self.state.has_served, ""
+            self._go_on(WorkerState(order.launch or self.state.launch or "", served))
+            await self._keep_track(order)
+        self._wake.set()
+        return self.report()
+
+    def report(self) -> NodeReport:
+        processes, now = [], monotonic()
+        for process in self.ranks:
+            ended_at = self._deaths.time_of(process, status := process.status())
+            dead_for = None if ended_at is None else now - ended_at
+            processes.append(NodeProcess(process.name, process.pid, status, dead_for))
+        code = self.child.status if self.child and not self._replacing else None
+        ended = "" if code is None else describe_exit(code)
+        return NodeReport(socket.gethostname(), self.state.launch, processes, ended, self._problem)
+
+    async def run(self) -> None:
+        while True:
+            await sleep_or_wake(self._wake, 1.0)
+            if self.child and self.child.pid is None and self.state.launch is None:
+                raise EngineExited(self.child.status or 0)
+            if must_replace(self.state.launch, self._order):
+                await self._replace()
+
+    async def stop(self, signal_number: int) -> None:
+        if self.child:
+            await self.child.stop(signal_number, self._settings.stop_timeout)
+
+    def _go_on(self, state: WorkerState) -> None:
+        if state != self.state:
+            self.state = state
+            self.on_change()
+
+    async def _replace(self) -> None:
+        log.info("ending this host's ranks, since the head has begun a new launch")
+        self._replacing = True
+        try:
+            async with self._searching:
+                await self._end_ranks()
+                self._tree = ProcessTree()
+            if self.child:
+                log.info("started the engine again", pid=await self.child.start())
+        except RestartError as error:
+            self._problem = str(error)[:200].encode("ascii", "replace").decode()
+            log.error("this host's ranks were not replaced", problem=self._problem)
+            await asyncio.sleep(_RETRY)
+        else:
+            self._problem = ""
+            self._go_on(WorkerState(self._order.launch))
+        finally:
+            self._replacing = False
+
+    async def _end_ranks(self) -> None:
+        old, limit = self._tree.confirmed_processes, self._settings.timeout
+        deadline = monotonic() + limit
+        if self.child:
+            await self.child.end_launch(limit, had_served=self.state.has_served)
+        for process in () if self.child else old:
+            try:
+                with contextlib.suppress(ProcessLookupError):
+                    process.send_signal(signal.SIGKILL)
+            except PermissionError:
+                raise RestartError(f"the worker is not allowed to kill {process.name}") from None
+        if self.child:
+            await wait_until_released(old, self._url, deadline)
+
+    async def _keep_track(self, order: NodeOrder) -> None:
+        """Once the engine has served, its processes are kept, as evidence of what has died."""
+        deaths = [each.dead_for for each in self.report().processes if each.dead_for is not None]
+        if self._searching.locked() or not (
+            order.starting or not self.ranks or (order.serving and deaths)
+        ):
+            return
+        async with self._searching:
+            if self.child is None:
+                found = await asyncio.to_thread(find_follower, order.rendezvous)
+            elif self.child.pid:
+                found = await asyncio.to_thread(process_tree, self.child.pid, is_child=True)
+            else:
+                return
+            outlived = order.serving and min(deaths, default=0.0) > _NOT_NEEDED_AFTER
+            if found.processes or order.starting:
+                self._tree = found if outlived else found.keeping_vanished(self._tree)
+            self._deaths.watch(self._tree.processes)
+
+
+def must_replace(own_launch: str | None, order: NodeOrder) -> bool:
+    """Ranks are kept at the first contact, and whenever the head's engine has served with them."""
+    return own_launch is not None and order.launch not in ("", own_launch) and not order.has_served
