@@ -27,11 +27,12 @@ class _Shelf:
             self._size -= self.turns.popleft()[1]
 
     def forget(self, before: float) -> None:
-        while self.turns and self.turns[0][0].at < before:
-            self._size -= self.turns.popleft()[1]
+        """A turn that is kept longer joins behind newer ones, so every turn is looked at."""
+        self.turns = deque(each for each in self.turns if each[0].at >= before)
+        self._size = sum(size for _, size in self.turns)
 
     def __iter__(self) -> Iterator[RealTurn]:
-        """Newest first."""
+        """The last to be added comes first."""
         return (turn for turn, _ in reversed(self.turns))
 
 
