@@ -388,9 +388,12 @@ class Prober:
         return self._count(reads, target)
 
     def _count(self, reads: list[Read], target: Target) -> list[Read]:
-        # A probe's rank is decode's, and the cache is prefill's.
+        # A pair's cache is prefill's. Only an audit knows that rank, and it knows none of decode's.
         if target.paired or target.through:
-            reads = [read._replace(dp_rank=None) for read in reads]
+            reads = [
+                r if r.turn_tokens and not r.only_in_decode else r._replace(dp_rank=None)
+                for r in reads
+            ]
         for read in reads:
             self._reads.append(read)
             self._metrics.count_read(self._name, read)
@@ -432,14 +435,16 @@ class Prober:
             log.warning("the cache is not checked", engine=self._name, reason=self._refusal)
 
     def _judge(self, target: Target) -> Corruption | None:
+        routed = bool(target.paired or target.through)
         setting = Circumstances(
             target.layout.tiers,
             target.paired,
             target.violation_at,
-            target.dp_size,
+            self.audits.dp_size if routed else target.dp_size,
             takes_probes=self._takes_probes(target),
             serving_since=self._out_at,
             audits=target.audits,
+            routed=routed,
         )
         reads = (read for read in self._reads if read.at > self._ended_at)
         return judge(reads, self.corruption, setting, monotonic())

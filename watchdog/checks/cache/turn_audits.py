@@ -69,6 +69,11 @@ class TurnAudits:
         self.last_skip = ""
         """Why a turn was last left out, as a sentence."""
 
+    @property
+    def dp_size(self) -> int | None:
+        """How many ranks the audited server has, if that is known. A pair's router does not say."""
+        return len(self._server[0].dp_ranks) if self._server else None
+
     def add(self, turn: RealTurn) -> None:
         if 0 < len(turn.request) <= MAX_REQUEST:
             self.turns.add(turn)

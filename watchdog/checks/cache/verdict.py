@@ -41,6 +41,8 @@ class Circumstances(NamedTuple):
     """Since when it has been watched and has had no outage."""
     audits: bool = True
     """Audits are switched on."""
+    routed: bool = False
+    """The probes go through a pair's router, so a wrong one may have been on any rank."""
 
 
 def judge(
@@ -168,6 +170,8 @@ def _locate(
     tiers = tuple(tier for tier in TIERS if tier in sources)
     seen = {read.dp_rank for read in wrong if read.dp_rank is not None}
     ranks = tuple(sorted(seen.union(before.dp_ranks if before else ())))
+    if setting.routed and any(read.dp_rank is None for read in wrong):
+        ranks = ()
     lengths = [read.turn_tokens for read in wrong]
     least_tokens = min([*lengths, before.least_tokens] if before else lengths)
     if before and len(wrong) < CONFIRMING_READS:
@@ -182,7 +186,7 @@ def _locate(
         where.append(f"on DP rank{'s' * (len(ranks) > 1)} {_listed(ranks)}")
     sentences = [", ".join(where) + "."]
     elsewhere = [read for read in reads if read.dp_rank not in (None, *ranks)]
-    if elsewhere:
+    if ranks and elsewhere:
         sentences.append(f"On other ranks, 0 of {len(elsewhere)} reads were wrong.")
     if least_tokens:
         sentences.append(f"Only real turns went wrong, of {least_tokens:,} tokens or more.")
