@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from .command import address_of, url_of
+from .command import address_of, option, url_of
 from .layout import ranks_among
 from .weight_cache import daemon_pids
 
@@ -21,6 +21,7 @@ _TITLE = re.compile(r"(?:sglang|VLLM)::(\S+)")
 _LAUNCHER = re.compile(
     r"sglang[._](?:launch_server|router|watchdog\.simulator)|\b(?:sglang|vllm) serve|vllm\.entry"
 )
+_BELOW_A_LAUNCHER = re.compile("sglang::(?:tokenizer_worker|scheduler|data_parallel_controller)")
 HOOK_VARIABLE = "RESTART_ENGINE"
 """It holds the engine's name in a restart command, and so in everything that the command starts."""
 
@@ -64,6 +65,10 @@ class ProcessTree:
     command: tuple[str, ...] = ()
     launcher: tuple[str, ...] = ()
     """The command line with the engine's own options. A script may stand between the two."""
+    cgroup: str = ""
+    """The server's. A systemd unit or a Docker container keeps it when it is restarted."""
+    isolated: bool = False
+    """Whether they run outside the watchdog's network namespace, as in a container of their own."""
 
     @property
     def confirmed_processes(self) -> tuple[EngineProcess, ...]:
@@ -91,6 +96,23 @@ def _stat(pid: int) -> tuple[str, int]:
     except (FileNotFoundError, ProcessLookupError):
         return "X", 0
     return (fields[0].decode(), int(fields[19])) if len(fields) > 19 else ("X", 0)
+
+
+def _network_of(pid: int) -> str:
+    """Its network namespace, or nothing if that may not be read."""
+    with contextlib.suppress(OSError):
+        return os.readlink(f"/proc/{pid}/ns/net")
+    return ""
+
+
+def _in_another_network(pid: int) -> bool:
+    return _network_of(pid) not in ("", _network_of(os.getpid()))
+
+
+def _cgroup_of(pid: int) -> str:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/cgroup", errors="replace") as file:
+        return file.read(4096)
+    return ""
 
 
 def _command_of(process: psutil.Process) -> tuple[str, ...]:
@@ -133,14 +155,17 @@ def process_tree(pid: int, *, is_child: bool = False) -> ProcessTree:
     launcher = next((each for each in reversed(commands) if _is_launcher(each)), command)
     confirmed = is_child or bool(titled) or _is_launcher(command)
     processes = (EngineProcess(SERVER, pid, _stat(pid)[1]), *titled)
-    return ProcessTree(processes, confirmed, command, launcher)
+    # A server whose namespace may not be read is another user's, and may be anywhere.
+    isolated = _network_of(pid) != _network_of(os.getpid())
+    isolated |= any(_in_another_network(process.pid) for process in titled)
+    return ProcessTree(processes, confirmed, command, launcher, _cgroup_of(pid), isolated)
 
 
 def find_engine(url: str) -> ProcessTree:
     """The processes behind a URL, if it is on this host and they are visible."""
     host, port = address_of(url)
     try:
-        addresses = {str(info[4][0]) for info in socket.getaddrinfo(host, port)}
+        addresses = _addresses_of(host)
         if not any(map(_is_local, addresses)):
             return ProcessTree()
         wanted = addresses | {"0.0.0.0", "::"}
@@ -152,12 +177,27 @@ def find_engine(url: str) -> ProcessTree:
         ]
         if not owners:
             return ProcessTree()
-        server = psutil.Process(owners[0])
-        if "tokenizer_worker" in " ".join(server.cmdline()[:1]):
-            server = server.parent() or server
-        return process_tree(server.pid)
+        return process_tree(_launcher_above(psutil.Process(owners[0])).pid)
     except (OSError, psutil.Error):
         return ProcessTree()
+
+
+def _launcher_above(process: psutil.Process) -> psutil.Process:
+    """A tokenizer worker may hold the port, and under SGLang's Rust server a scheduler does."""
+    while _BELOW_A_LAUNCHER.match(" ".join(_command_of(process))):
+        parent = process.parent()
+        # An orphan's parent is init or a supervisor, whose other children are not the engine's.
+        if not (parent and _is_one_program(parent, process)):
+            break
+        process = parent
+    return process
+
+
+def _is_one_program(parent: psutil.Process, child: psutil.Process) -> bool:
+    """Python's multiprocessing keeps both the interpreter and the process group."""
+    with contextlib.suppress(OSError, psutil.Error):
+        return os.getpgid(parent.pid) == os.getpgid(child.pid) and parent.exe() == child.exe()
+    return False
 
 
 def _newer_than(old: ProcessTree) -> Iterator[psutil.Process]:
@@ -168,37 +208,53 @@ def _newer_than(old: ProcessTree) -> Iterator[psutil.Process]:
 def find_successor(old: ProcessTree, url: str) -> ProcessTree:
     """The tree of an engine that is newer than `old` and may not have opened its port yet.
 
-    It has the old server's command line, as a supervisor starts it. Or else it has ranks, and its
-    command line names the address in `url`.
+    Other engines on this host may have the same command line. So it must come from the old one's
+    supervisor, or name the address in `url` in this network namespace. Any other is found only
+    once it holds the port.
     """
     for process in _newer_than(old):
         command = _command_of(process)
-        if old.confirmed and command and command == old.command:
-            return process_tree(process.pid)
-        is_ours = _launches(command, url) and _would_listen_on(url, process.pid, command)
-        if is_ours and len((tree := process_tree(process.pid)).processes) > 1:
+        is_repeated = bool(old.confirmed and command and command == old.command)
+        if not (is_repeated or _launches(command, url)):
+            continue
+        tree = process_tree(process.pid)
+        if is_repeated and _has_the_place_of(old, tree):
+            return tree
+        is_engine = len(tree.processes) > (0 if is_repeated else 1)
+        if is_engine and not tree.isolated and _names_address(command, url):
             return tree
     return ProcessTree()
 
 
-def _would_listen_on(url: str, pid: int, command: tuple[str, ...]) -> bool:
-    """Engines in other containers, or on other addresses of this host, may use the same port."""
-    with contextlib.suppress(OSError):
-        ours, its = (
-            socket.gethostbyname(urlsplit(u).hostname or "") for u in (url, url_of(command))
-        )
-        return ours == its and os.readlink(f"/proc/{pid}/ns/net") == os.readlink(
-            "/proc/self/ns/net"
-        )
-    return False
+def _has_the_place_of(old: ProcessTree, new: ProcessTree) -> bool:
+    """A restarted container may get a new network namespace, and then only its cgroup tells."""
+    if not new.processes or new.cgroup != old.cgroup:
+        return False
+    return not new.isolated or (old.isolated and old.cgroup != _cgroup_of(os.getpid()))
+
+
+def _names_address(command: tuple[str, ...], url: str) -> bool:
+    """Engines on other addresses of this host may use the same port."""
+    is_in_a_file = option(command, "--config") and not option(command, "--port")
+    if is_in_a_file or not _launches(command, url):
+        return False
+    ours = _addresses_of(address_of(url)[0])
+    if option(command, "--host") in ("0.0.0.0", "::"):
+        return any(map(_is_local, ours))
+    return not ours.isdisjoint(_addresses_of(address_of(url_of(command))[0]))
 
 
 def may_be_starting(old: ProcessTree, url: str, engine: str) -> bool:
-    """Whether any process that is newer than `old` could become the engine that replaces it."""
+    """Whether any process that is newer than `old` could become the engine that replaces it.
+
+    A no ends the wait for an engine that may be loading, so what cannot be told counts as yes.
+    """
     daemons = daemon_pids()  # One that a restart command started lives on, and becomes no engine.
-    for process in (each for each in _newer_than(old) if each.pid not in daemons):
+    for process in _newer_than(old):
+        if process.pid in daemons or (_in_another_network(process.pid) and not old.isolated):
+            continue
         command = _command_of(process)
-        if command and (command == old.command or _launches(command, url)):
+        if command and (command == old.command or _may_listen_on(url, command, old.isolated)):
             return True
         with contextlib.suppress(psutil.Error):
             if process.environ().get(HOOK_VARIABLE) == engine:
@@ -206,9 +262,21 @@ def may_be_starting(old: ProcessTree, url: str, engine: str) -> bool:
     return False
 
 
+def _may_listen_on(url: str, command: tuple[str, ...], isolated: bool) -> bool:
+    """The address in a container's command line is not the one at which it is reached."""
+    is_unknown = isolated or option(command, "--host") is None or option(command, "--config")
+    return _launches(command, url) if is_unknown else _names_address(command, url)
+
+
 def local_processes() -> list[EngineProcess]:
     """Every process here with an engine's title. A worker node has no port to find them by."""
     return _titled(list(psutil.process_iter()))
+
+
+def _addresses_of(host: str) -> set[str]:
+    with contextlib.suppress(OSError, UnicodeError):
+        return {str(info[4][0]) for info in socket.getaddrinfo(host, None)}
+    return set()
 
 
 def _is_local(address: str) -> bool:
