@@ -1,10 +1,14 @@
 """Reads what each GPU is doing, and which processes hold it.
 
-A stuck driver can block an NVML call for ever, so this runs `nvidia-smi`, which can be abandoned.
+A stuck driver can block a library call for ever, so this runs `nvidia-smi` or `amd-smi`, which
+can be abandoned.
 """
+
+from typing import Literal
 
 import msgspec
 
+from .amd_smi import read_amd_cards
 from .programs import run_program
 
 MAX_GPUS = 64
@@ -19,16 +23,21 @@ class Gpu(msgspec.Struct, frozen=True):
     use_percent: float | None = None
     """The share of time in which a kernel ran. A deadlocked kernel counts too."""
     memory_traffic_percent: float | None = None
-    """The share of time in which its memory was read or written."""
+    """The share of time in which its memory was read or written. AMD's cards have another scale."""
     power_watts: float | None = None
     power_limit_watts: float | None = None
     memory_used_mib: float | None = None
     pids: dict[int, float] = {}
     """The MiB that each process holds. In a container the ids may be those of the host."""
+    vendor: Literal["nvidia", "amd"] = "nvidia"
 
 
 def read_gpus() -> list[Gpu]:
-    """The list is empty if there is no NVIDIA driver, or it does not answer. This call blocks."""
+    """The list is empty if there is no driver, or it does not answer. This call blocks."""
+    return _read_nvidia_cards() or [Gpu(**card, vendor="amd") for card in read_amd_cards(MAX_GPUS)]
+
+
+def _read_nvidia_cards() -> list[Gpu]:
     cards = query(f"--query-gpu={_FIELDS}")[:MAX_GPUS]
     users = query("--query-compute-apps=gpu_uuid,pid,used_memory") if cards else []
     found = []

@@ -15,6 +15,8 @@ from ....engine.gpu import Gpu
 POWER_READINGS = 15
 _IN_USE = 50.0
 """A GPU with this much use, in percent, has a kernel running."""
+_AT_REST = 1.0
+"""A GPU with less use than this, in percent, runs no kernel."""
 _CLEAR_TRAFFIC = 5.0
 """This much memory traffic, in percent, is work, and shows that the card reports its traffic."""
 _NO_TRAFFIC = 2.0
@@ -47,6 +49,7 @@ class Baseline:
     """The latest readings of its power while it was in use."""
     lowest_power: float = math.inf
     memory_mib: float = 0.0
+    peak_use: float = 0.0
 
     @property
     def serving_power(self) -> float:
@@ -54,6 +57,7 @@ class Baseline:
 
     def with_reading(self, gpu: Gpu) -> "Baseline":
         learnt = replace(self, peak_traffic=max(self.peak_traffic, gpu.memory_traffic_percent or 0))
+        learnt = replace(learnt, peak_use=max(self.peak_use, gpu.use_percent or 0))
         if power := gpu.power_watts:
             learnt = replace(learnt, lowest_power=min(self.lowest_power, power))
             if _in_use(gpu):
@@ -63,6 +67,18 @@ class Baseline:
 
 def state_of(gpu: Gpu, baseline: Baseline, *, starting: bool = False) -> GpuState:
     """An engine that is `starting` has no baseline, so there its readings are taken as they are."""
+    state = _by_traffic_and_power(gpu, baseline, starting)
+    if gpu.vendor == "nvidia" or state is GpuState.WORKING:
+        return state
+    # Nobody has measured how little traffic and power the work of an AMD card may show. So only a
+    # card that runs no kernel at all is known not to work, and only if it can show one that runs.
+    at_rest = gpu.use_percent is not None and gpu.use_percent < _AT_REST
+    if not (at_rest and baseline.peak_use >= _IN_USE):
+        return GpuState.UNKNOWN
+    return state if state is GpuState.RELEASED else GpuState.IDLE
+
+
+def _by_traffic_and_power(gpu: Gpu, baseline: Baseline, starting: bool) -> GpuState:
     traffic, power = gpu.memory_traffic_percent, gpu.power_watts
     traffic_tells = traffic is not None and baseline.peak_traffic >= _CLEAR_TRAFFIC
     needed = baseline.peak_traffic * _SHARE_OF_PEAK_TRAFFIC if traffic_tells else _CLEAR_TRAFFIC
@@ -97,8 +113,13 @@ def _in_use(gpu: Gpu) -> bool:
 
 
 def own_gpu(pid: int, gpus: Sequence[Gpu]) -> Gpu | None:
-    """A process may touch several GPUs. Its own is the one on which it holds the most memory."""
-    return max((gpu for gpu in gpus if pid in gpu.pids), key=lambda g: g.pids[pid], default=None)
+    """A process may touch several GPUs. Its own is the one on which it holds the most memory.
+
+    `amd-smi` may list it alike on every GPU, and then none is known to be its own.
+    """
+    most = max((gpu.pids[pid] for gpu in gpus if pid in gpu.pids), default=-1)
+    found = [gpu for gpu in gpus if gpu.pids.get(pid) == most]
+    return found[0] if len(found) == 1 else None
 
 
 def states_by_rank(
