@@ -444,6 +444,33 @@ tests:
               description: That is no wedge, but a wedge could be missed while it lasts.
               runbook_url: http://gpu1:30081/runbook#probe_refused
 
+  - name: a missing worker fires when it lasts, and a crash at once
+    interval: 30s
+    input_series:
+      - series: sglang_watchdog_workers_missing{instance="gpu1:30081", engine="main"}
+        values: 1x4 0x15 1x20
+      - series: sglang_watchdog_crashes_total{instance="gpu1:30081"}
+        values: 0x30 1x10
+    alert_rule_test:
+      - {eval_time: 7m, alertname: SGLangWatchdogWorkerMissing}
+      - {eval_time: 7m, alertname: SGLangWatchdogCrashed}
+      - eval_time: 18m
+        alertname: SGLangWatchdogWorkerMissing
+        exp_alerts:
+          - exp_labels: {instance: "gpu1:30081", engine: main, severity: warning}
+            exp_annotations:
+              summary: A host of main at gpu1:30081 has no worker that answers
+              description: Its ranks cannot be seen, and a restart would not cover it.
+              runbook_url: http://gpu1:30081/runbook#worker_missing
+      - eval_time: 18m
+        alertname: SGLangWatchdogCrashed
+        exp_alerts:
+          - exp_labels: {instance: "gpu1:30081", severity: warning}
+            exp_annotations:
+              summary: The watchdog at gpu1:30081 crashed, and was replaced
+              description: The engine ran on, but the requests that were open were cut.
+              runbook_url: http://gpu1:30081/runbook#watchdog_crashed
+
   - name: a refused key, a failing disk and a bad config fire only when they last
     interval: 30s
     input_series:

@@ -270,6 +270,25 @@ groups:
           description: That is no wedge, but a wedge could be missed while it lasts.
           runbook_url: http://{{ $labels.instance }}/runbook#probe_refused
 
+      - alert: SGLangWatchdogWorkerMissing
+        expr: min_over_time(sglang_watchdog_workers_missing[1m]) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "A host of {{ $labels.engine }} at {{ $labels.instance }} has no worker that answers"
+          description: Its ranks cannot be seen, and a restart would not cover it.
+          runbook_url: http://{{ $labels.instance }}/runbook#worker_missing
+
+      - alert: SGLangWatchdogCrashed
+        expr: increase(sglang_watchdog_crashes_total[15m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "The watchdog at {{ $labels.instance }} crashed, and was replaced"
+          description: The engine ran on, but the requests that were open were cut.
+          runbook_url: http://{{ $labels.instance }}/runbook#watchdog_crashed
+
       - alert: SGLangWatchdogStoreFailing
         expr: |
           min_over_time(sglang_watchdog_store_healthy[1m]) == 0

@@ -1,5 +1,6 @@
 """Restarts through a real systemd, and the shipped units under it."""
 
+import fcntl
 import json
 import os
 import re
@@ -14,7 +15,9 @@ import psutil
 import pytest
 import yaml
 
+from support import split_engine
 from support.clients import CHAT, HELLO, http
+from support.hangs import lock_ranks
 from support.product import Product, cli
 from support.simulator import Simulator
 from support.systemd import user_manager
@@ -228,3 +231,32 @@ def test_a_unit_that_cannot_be_notified_is_upgraded_too(systemd):
     assert product.pid == json.loads(done)["new"]["pid"]
     systemd.ctl("stop", "plain.service")
     product.__exit__(None)
+
+
+def test_the_shipped_worker_kills_a_frozen_rank_and_its_unit_starts_it_again(systemd):
+    rendezvous, ports = f"127.0.0.1:{free_port()}", [free_port() for _ in range(3)]
+    (token := systemd.home / "token").write_text("a-token-for-this-test\n")
+    worker = (UNITS / "sglang-watchdog-worker.service").read_text()
+    worker = re.sub(r"(?m)^User=.*", f"BindReadOnlyPaths={UNITS.parents[1]} {token}", worker)
+    worker = worker.replace("/opt/sglang-watchdog/bin", str(Path(sys.executable).parent))
+    worker = worker.replace("/etc/sglang-watchdog/worker-token", str(token))
+    systemd.add("worker.service", worker.replace(":30082", f"127.0.0.1:{ports[2]}"))
+    for rank, unit in enumerate(("engine.service", "remote.service")):
+        place = f"--nnodes 2 --node-rank {rank} --dist-init-addr {rendezvous} --port {ports[rank]}"
+        start = f"ExecStart={sys.executable} {split_engine.__file__} --tp 2 {place}"
+        systemd.add(unit, f"[Service]\n{start}\nRestart=always\nKillMode=mixed\nTimeoutStopSec=1s")
+    config = BY_SYSTEMD | {
+        "workers": [f"127.0.0.1:{ports[2]}"],
+        "worker_token": {"file": str(token)},
+    }
+    with lock_ranks(fcntl.LOCK_SH):
+        systemd.ctl("start", "worker.service", "engine.service", "remote.service")
+        url = f"http://127.0.0.1:{ports[0]}"
+        with Product(url, "--wedged-after", "4s", config=config, env=systemd.env) as product:
+            product.wait_state("healthy")
+            wait_for(lambda: len(product.status()["evidence"]["processes"]) == 3)
+            [rank] = psutil.Process(int(systemd.show("remote.service", "MainPID"))).children()
+            rank.suspend()
+            product.wait_metric("restarts_total", 1, 60, outcome="recovered")
+            assert systemd.show("remote.service", "NRestarts") == "1" and not rank.is_running()
+        systemd.ctl("stop", "engine.service", "remote.service")

@@ -49,7 +49,7 @@ def service(tmp_path_factory):
     with reserved_engine() as engine, two_hosts(), Receiver() as pager:
         variables = {"XDG_STATE_HOME": str(tmp_path_factory.mktemp("state"))}
         variables |= {"SGLANG_WATCHDOG_WORKER_TOKEN": "a-token-for-this-test"}
-        # These are not needed to recover. The last two let one engine fail four times in a row.
+        # These are not needed to recover. The last two let one engine fail five times in a row.
         variables |= {"SGLANG_WATCHDOG_WEBHOOK": pager.url, "SGLANG_WATCHDOG_MODE": "repair"}
         variables |= {"SGLANG_WATCHDOG_RECOVERY__MAX_RESTARTS": "9"}
         variables |= {"SGLANG_WATCHDOG_RECOVERY__MIN_INTERVAL": "1s"}
@@ -76,11 +76,18 @@ def cut_link(rank):
     subprocess.run(["ip", "-n", "engine-host1", "link", "set", "eth0", "up"], check=True)
 
 
+def cut_link_and_freeze(rank):
+    """The engine cannot go on once the link is back, as it can after a plain cut."""
+    threading.Timer(30, rank.suspend).start()
+    cut_link(rank)
+
+
 FAULTS = {
     "frozen": (lambda rank: rank.send_signal(signal.SIGSTOP), "scheduler_TP1 on host1 is stopped"),
     "desynced": (lambda rank: rank.send_signal(signal.SIGUSR2), "TP1 on host1 waits in"),
     "killed": (lambda rank: rank.kill(), "scheduler_TP1 on host1"),
     "cut off": (cut_link, "The worker on host1, which has scheduler_TP1, does not answer"),
+    "cut off and frozen": (cut_link_and_freeze, "The worker on host1"),
 }
 
 
@@ -105,8 +112,7 @@ def test_a_fault_on_the_other_host_costs_no_stream_and_gives_one_page(service, f
     done.set()
     wait_for(lambda: pager.requests[-1].json["status"] == "resolved", 120, "the resolve")
     pages = [each.json for each in pager.requests[earlier:]]
-    print(f"\n{fault}: whole after {time.monotonic() - began:.0f}s", *pages, sep="\n")
-    print(head.status()["recovery"], head.incidents()[0])
+    print(f"\n{fault}: whole after {time.monotonic() - began:.0f}s", *(p["summary"] for p in pages))
     assert [page["status"] for page in pages] == ["firing", "resolved"]
     assert said in pages[0]["summary"] and (fault != "killed" or "TP0" not in pages[0]["summary"])
     assert set(probes) == {200} and head.process.poll() is worker.process.poll() is None

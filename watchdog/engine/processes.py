@@ -268,11 +268,6 @@ def _may_listen_on(url: str, command: tuple[str, ...], isolated: bool) -> bool:
     return _launches(command, url) if is_unknown else _names_address(command, url)
 
 
-def local_processes() -> list[EngineProcess]:
-    """Every process here with an engine's title. A worker node has no port to find them by."""
-    return _titled(list(psutil.process_iter()))
-
-
 def _addresses_of(host: str) -> set[str]:
     with contextlib.suppress(OSError, UnicodeError):
         return {str(info[4][0]) for info in socket.getaddrinfo(host, None)}

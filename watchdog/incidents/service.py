@@ -135,6 +135,7 @@ class IncidentService:
 
     async def start(self) -> None:
         """Load the incidents and undelivered pages that the previous process left."""
+        self._writer.keep("created", lambda _: None)  # A worker has no engine's record to write.
         await self._writer.flush(5.0)
         with contextlib.suppress(OSError):
             self._client_key = await asyncio.to_thread(

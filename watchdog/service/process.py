@@ -90,7 +90,7 @@ async def _serve(
     record_owner(holdings.state_dir)
     parts = [asyncio.create_task(work) for work in (*app.relaying(), _heartbeat(supervisor))]
     serving = asyncio.create_task(ports.run())
-    _log_ready(config, holdings.state_dir)
+    _log_ready(app, holdings.state_dir)
     supervisor.notify("READY=1")
     stop, tasks = asyncio.create_task(signals.stop.wait()), [serving, *parts]
     events: list[asyncio.Future[Any]] = [stop, duties.failed, upgrader.successor, *tasks]
@@ -154,10 +154,11 @@ async def _shut_down(app: App, predecessor: Predecessor | None, hurry: asyncio.E
     await app.incidents.finish()
 
 
-def _log_ready(config: Config, state_dir: Path) -> None:
+def _log_ready(app: App, state_dir: Path) -> None:
+    config = app.config
     for engine in config.engines:
         log.info(
-            "watching",
+            "working for the head" if app.worker else "watching",
             engine=engine.name,
             upstream=engine.upstream,
             listen=str(engine.listen or ""),

@@ -45,7 +45,7 @@ class Membership:
         }
 
     async def run(self) -> None:
-        logged = ""
+        logged = None
         while True:
             problem = "" if self.is_joined else await self._announce()
             self._problem = problem or self._problem
