@@ -11,6 +11,9 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+LONG_SILENCE = 20.0
+"""After this many seconds without output, a request is looked for in the engine's counts."""
+
 
 class OpenRequest(Struct, frozen=True, gc=False):
     """A generation request that is at the engine now. Requests held by the relay are not."""
@@ -26,6 +29,34 @@ class OpenRequest(Struct, frozen=True, gc=False):
     """Bytes in the request body."""
     client_blocked: bool
     """The relay is waiting for the client, so silence is not the engine's fault."""
+
+
+class Stay(NamedTuple):
+    """One attempt's time at the engine, for comparison with the schedulers' counts."""
+
+    sent_at: float
+    quiet_since: float
+    """Since when the relay has waited for the engine alone. It may be in the future."""
+    output: tuple[float, float] | None
+    """When its first and its latest output came."""
+    streamed: bool
+    size: int
+    may_wait_unseen: bool
+    """It may rightly spend minutes where no scheduler counts it. Known only where that matters."""
+    ended_at: float = math.inf
+
+
+class RankCount(NamedTuple):
+    """The requests that one scheduler had, at a moment between `earliest` and `latest`."""
+
+    earliest: float
+    latest: float
+    running: int
+    waiting: int = 0
+    has_queue: bool = False
+    """If so, it may also have requests that it does not count."""
+    prefill_seconds: float | None = None
+    """Since the engine started."""
 
 
 class AdminCall(Struct, frozen=True):
