@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...common.http import ConnectionFailure
-from ...common.traffic import Traffic
+from ...common.traffic import RankCount, Traffic
 from ...engine.gpu_faults import GpuFault
 from ...engine.logs import LogEvent
 from ...engine.processes import ProcessStatus
@@ -63,6 +63,7 @@ class Rank:
     decode_times: tuple[float, ...] = ()
     """The last three times that its decode counter rose."""
     decode_steps: DecodeSteps | None = None
+    count: RankCount | None = None
     running: int | None = None
     batch_grew_at: float = NEVER
     waiting: int | None = None

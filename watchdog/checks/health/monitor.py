@@ -12,7 +12,7 @@ import structlog
 
 from ...common.aio import sleep_or_wake
 from ...common.logs import describe_fault
-from ...common.traffic import Traffic
+from ...common.traffic import RankCount, Traffic
 from ...engine.client import EngineClient, Identity
 from ...engine.processes import EngineProcess, may_be_starting
 from .assessment import Assessment, State
@@ -146,6 +146,9 @@ class Monitor:
     def decode_steps(self) -> dict[int, DecodeSteps]:
         ranks = self._launch.facts.ranks.items()
         return {number: rank.decode_steps for number, rank in ranks if rank.decode_steps}
+
+    def request_counts(self) -> list[RankCount | None]:
+        return [rank.count for rank in self._launch.facts.ranks.values()]
 
     def want_canary(self, after: float | None) -> None:
         """Probe closely, because requests wait for a canary sent after this time. None ends it."""
