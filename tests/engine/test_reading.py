@@ -52,7 +52,9 @@ def test_a_site_says_whether_it_is_in_a_collective_or_a_compiler(frames, collect
 
 def test_real_loads_and_metrics_are_read():
     loads = parse_loads(json.loads(shared("captures/desync/loads.json").read_bytes()))
-    assert loads == {0: Load(1798184126.5376394, 929, 589, 1, 0, 0, (344, 589, 74485945), 17)}
+    steps, seconds, age = (344, 589, 74485945, 589), loads[0].prefill_seconds, loads[0].age
+    assert loads == {0: Load(1798184126.5376394, 929, 589, 1, 0, 0, steps, 17, False, seconds, age)}
+    assert (seconds, age) == pytest.approx((13.21, 8.51), abs=0.01)
     (load,) = parse_metrics(shared("captures/healthy/metrics.txt").read_text()).values()
     assert (load.prefilled, load.decoded, load.running) == (488, 99, 0) and load.heartbeat
 

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 MAX_RANKS = 256
@@ -38,13 +39,19 @@ class Load:
     waiting: int | None = None
     transferring: int = 0
     steps: tuple[float, ...] = ()
-    """The decode steps that followed another, the sum of their batches, and their microseconds."""
+    """Of the decode steps that followed another: their number, the sum of their batches, their
+    microseconds, and their tokens."""
     used_tokens: int = 0
+    has_queue: bool = False
+    """A request is in one of its queues, or between two chunks of its prefill."""
+    prefill_seconds: float | None = None
+    age: float | None = None
+    """How old these figures were when the HTTP server sent them."""
 
 
 def parse_loads(document: object) -> dict[int, Load]:
     entries = document.get("loads") if isinstance(document, dict) else None
-    loads = {}
+    loads, sent_at = {}, _sent_at(document)
     for position, entry in enumerate(entries[:MAX_RANKS] if isinstance(entries, list) else ()):
         if not isinstance(entry, dict):
             continue
@@ -52,17 +59,37 @@ def parse_loads(document: object) -> dict[int, Load]:
         queues = queues if isinstance(queues, dict) else {}
         moments = moments if isinstance(moments, list) else []
         decoded = _number(moments[-1]) if moments else None
+        taken_at, busy = map(_number, map(entry.get, ("timestamp", "total_prefill_busy_us")))
         loads[rank if type(rank) is int and 0 <= rank < MAX_RANKS else position] = Load(
-            _number(entry.get("timestamp")),
+            taken_at,
             _number(entry.get("total_prefill_uncached_tokens")),
             decoded or (0.0 if "decode_moments" in entry else None),
             _count(entry.get("num_running_reqs")),
             _count(entry.get("num_waiting_reqs")),
             sum(_count(queues.get(name)) or 0 for name in _TRANSFER_QUEUES),
-            tuple(_number(each) or 0.0 for each in moments[:3]),
+            tuple(_number(each) or 0.0 for each in (*moments[:3], *moments[5:6])),
             max(_count(entry.get("num_used_tokens")) or 0, 0),
+            _has_queue(entry, queues),
+            None if busy is None else busy / 1e6,
+            None if sent_at is None or taken_at is None else sent_at - taken_at,
         )
     return loads
+
+
+def _sent_at(document: Any) -> float | None:
+    try:
+        at = datetime.fromisoformat(document["timestamp"])
+    except (LookupError, TypeError, ValueError):
+        return None
+    return at.timestamp() if at.tzinfo else None
+
+
+def _has_queue(entry: dict[str, Any], disaggregation: dict[str, Any]) -> bool:
+    counts = [entry.get("num_waiting_reqs"), entry.get("num_waiting_uncached_tokens")]
+    counts += [count for name, count in disaggregation.items() if name.endswith("_queue_reqs")]
+    if isinstance(queues := entry.get("queues"), dict):
+        counts += queues.values()
+    return any(map(_number, counts))
 
 
 def parse_metrics(text: str) -> dict[int, Load]:

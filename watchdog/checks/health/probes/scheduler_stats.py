@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from ....common.traffic import RankCount
 from ....engine.client import Answer
 from ....engine.loads import Load, parse_loads, parse_metrics
 from ..facts import NEVER, DecodeSteps, Facts, Rank
@@ -97,6 +98,8 @@ class SchedulerStats:
                 at = delivered_at if delivered_at > source.read_at else now
                 _note_counters(rank, load, before, at, source.read_at)
                 _note_steps(rank, load, before, now)
+                if source is self._loads:  # The gauges in /metrics may be half a minute old.
+                    _note_count(rank, load, before, source.read_at, now)
         source.last, source.read_at = loads, now
         return True
 
@@ -115,11 +118,26 @@ def _note_counters(rank: Rank, load: Load, before: Load, at: float, read_before:
 
 
 def _note_steps(rank: Rank, load: Load, before: Load, now: float) -> None:
-    if len(load.steps) == len(before.steps) == 3:
-        steps, batches, micros = (a - b for a, b in zip(load.steps, before.steps, strict=True))
-        if steps >= 1 and micros > 0:
+    if len(load.steps) == len(before.steps) == 4:
+        changes = (a - b for a, b in zip(load.steps, before.steps, strict=True))
+        steps, batches, micros, tokens = changes
+        if steps >= 1 and min(micros, batches, tokens) > 0:
+            # With speculative decoding, one step gives each request several tokens.
+            seconds = micros / 1e6 / steps / (tokens / batches)
             context = max(load.used_tokens, before.used_tokens)
-            rank.decode_steps = DecodeSteps(now, micros / steps / 1e6, batches / steps, context)
+            rank.decode_steps = DecodeSteps(now, seconds, batches / steps, context)
+
+
+def _note_count(rank: Rank, load: Load, before: Load, read_before: float, now: float) -> None:
+    """Figures that have changed were taken since the last reading. Their age says when."""
+    if load.heartbeat == before.heartbeat or load.running is None or load.waiting is None:
+        return
+    earliest, latest = read_before, now
+    if load.age is not None and 0 <= load.age <= now - read_before:
+        earliest = latest = now - load.age
+    rank.count = RankCount(
+        earliest, latest, load.running, load.waiting, load.has_queue, load.prefill_seconds
+    )
 
 
 def _note_queues(rank: Rank, load: Load, before: Load | None, now: float) -> None:

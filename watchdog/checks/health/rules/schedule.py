@@ -7,6 +7,7 @@ asked seldom, and it is asked closely only while there is doubt.
 from collections.abc import Iterable
 
 from ....common.maintenance_routes import PAUSES
+from ....common.traffic import LONG_SILENCE
 from ....engine.roles import Role
 from ..assessment import Assessment, HealthReason, State
 from ..facts import NEVER
@@ -39,7 +40,18 @@ def _poll_gap(view: RankView, assessment: Assessment, last_began: float) -> floa
     awaited = (view.all_requests or only_transfers) and view.age(facts.output_at) >= soon
     if view.has_faulty_process or (awaited and view.age(_first_sent_at(view)) >= soon):
         return 1.5 * soon
-    return view.settings.calm_interval
+    return 1.5 * soon if _may_have_lost_one(view) else view.settings.calm_interval
+
+
+def _may_have_lost_one(view: RankView) -> bool:
+    """Whether a request is silent, and the last counts fall short of those that are open."""
+    counts = [rank.count for rank in view.facts.ranks.values() if rank.count]
+    if not counts or view.number != min(view.facts.ranks):
+        return False
+    requests = view.all_requests
+    if all(view.now - (r.last_output or r.sent_at) < LONG_SILENCE for r in requests):
+        return False
+    return sum(count.running + count.waiting for count in counts) < len(requests)
 
 
 def _first_sent_at(view: RankView) -> float:
