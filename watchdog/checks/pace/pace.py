@@ -12,8 +12,14 @@ from ...common.rate import Rate
 _FASTEST = 0.002
 """Below this many seconds, a step cannot be told from the delays of the host."""
 _MAX_BANDS, _BAND_SAMPLES, _FEWEST_SAMPLES = 256, 64, 2
-_QUICK_SAMPLES, _SLOW_LEARNING = 16, 60.0
-"""After its first samples a band takes one a minute, so that a creeping slowdown stands out."""
+_QUICK_SAMPLES, _FILLING_GAP, _FULL_GAP = 16, 60.0, 6 * 3600.0
+"""After its first samples a band takes one a minute. Once it is full it takes four a day, so it
+needs over a week to follow a drift."""
+_OUTDATED = 0.5
+"""Below this ratio, the record is that of a slow engine, and takes one sample a minute again."""
+_CREEP, _CREEP_TIME, _CREEP_SAMPLES = 2.25, 300.0, 16
+"""A median this many times the record, for this long and over this many samples, is slow too. The
+factor is a tenth below 2.5, so that noise does not hide a growth of that size."""
 _MAX_RECENT, _FEWEST_RECENT, _MOSTLY = 256, 3, 0.8
 _FORGET_AFTER = 600.0
 _STILL_SLOW = 0.5
@@ -60,9 +66,15 @@ class Slow(NamedTuple):
 
 @dataclass(slots=True)
 class _Band:
-    load: BatchLoad
-    steps: deque[float] = field(default_factory=lambda: deque(maxlen=_BAND_SAMPLES))
-    learned_at: float = -math.inf
+    samples: deque[PaceSample] = field(default_factory=lambda: deque(maxlen=_BAND_SAMPLES))
+    load: BatchLoad = field(init=False)
+    step: float = field(init=False)
+    """These two are the medians of the samples."""
+
+    def add(self, *samples: PaceSample) -> None:
+        self.samples += samples
+        _, loads, steps = zip(*self.samples, strict=True)
+        self.load, self.step = BatchLoad(*map(median, zip(*loads, strict=True))), median(steps)
 
 
 class Pace:
@@ -84,13 +96,15 @@ class Pace:
 
     def add(self, sample: PaceSample, slowdown: float) -> None:
         usual = self._usual(sample.load)
+        if self.found:  # A mild slowdown has not ended while it is nearly as it was.
+            slowdown = min(slowdown, self.found.step / self.found.usual)
         is_slow = usual is not None and sample.step >= usual * _nearly_normal(slowdown)
         if usual is not None:
             self._recent.append((sample, usual))
         if is_slow or not self.found or _shows_cure(sample, self.found, slowdown):
             self._cure.add(sample.at, Rate(is_slow, 1), 1 - _MOSTLY)
         if not self.found and (usual is None or sample.step < usual * slowdown):
-            self._learn(sample, usual, slowdown)
+            self._learn(sample, is_slow=is_slow)
 
     def forget_record(self) -> None:
         """The record of an open slowdown is kept, or the slow pace would become the new record."""
@@ -109,28 +123,26 @@ class Pace:
 
     def judge(self, slowdown: float, seconds: float, now: float) -> Slow | None:
         """Update `found`, and return it if the latest steps show it."""
-        if slow := self._slow(slowdown, seconds, now):
+        creep = max(_CREEP, 0.9 * _nearly_normal(slowdown))
+        slow = _slow(self._spanning(seconds, _FEWEST_RECENT, now), slowdown, _MOSTLY) or _slow(
+            self._spanning(max(seconds, _CREEP_TIME), _CREEP_SAMPLES, now), creep, _STILL_SLOW
+        )
+        if slow:
             if not self.found:
                 count = sum(sample.at >= slow.since for sample, _ in self._recent)
                 self._cure.begin(now, Rate(round(_MOSTLY * count), count))
             self.found = slow
         elif self.found and self._cure.try_to_end(now, _STILL_SLOW, seconds):
             self.found = None
+            while len(self._recent) > _FEWEST_RECENT:  # The slow ones must not open it again.
+                self._recent.popleft()
         return slow
 
-    def _slow(self, slowdown: float, seconds: float, now: float) -> Slow | None:
-        last = self._spanning(seconds, now)
-        slow = [(sample, usual) for sample, usual in last if sample.step >= usual * slowdown]
-        if not slow or len(slow) < _MOSTLY * len(last) or slow[-1] != last[-1]:
-            return None
-        sample, usual = sorted(slow, key=lambda pair: pair[0].step / pair[1])[len(slow) // 2]
-        return Slow(slow[0][0].at, sample.step, usual, sample.load)
-
     def _remember(self, found: Slow) -> None:
-        steps = deque([found.usual] * _BAND_SAMPLES, _BAND_SAMPLES)
-        self._bands[found.load.band] = _Band(found.load, steps)
+        band = self._bands[found.load.band] = _Band()
+        band.add(*[PaceSample(-math.inf, found.load, found.usual)] * _BAND_SAMPLES)
 
-    def _spanning(self, seconds: float, now: float) -> list[tuple[PaceSample, float]]:
+    def _spanning(self, seconds: float, fewest: int, now: float) -> list[tuple[PaceSample, float]]:
         """The fewest last samples that span this time, or none if there are too few."""
         last: list[tuple[PaceSample, float]] = []
         for pair in reversed(self._recent):
@@ -138,28 +150,40 @@ class Pace:
                 break
             last.insert(0, pair)
             spans = last[-1][0].at - pair[0].at >= seconds or len(last) == _MAX_RECENT
-            if spans and len(last) >= _FEWEST_RECENT:
+            if spans and len(last) >= fewest:
                 return last
         return []
 
     def _usual(self, load: BatchLoad) -> float | None:
         """The record at this load, or else the least that the records at other loads allow."""
-        known = {key: b for key, b in self._bands.items() if len(b.steps) >= _FEWEST_SAMPLES}
+        known = {key: b for key, b in self._bands.items() if len(b.samples) >= _FEWEST_SAMPLES}
         like = [known[load.band]] if load.band in known else known.values()
-        allowed = (max(median(b.steps), _FASTEST) * load.allowance(b.load) for b in like)
+        allowed = (max(b.step, _FASTEST) * load.allowance(b.load) for b in like)
         return min(allowed, default=None)
 
-    def _learn(self, sample: PaceSample, usual: float | None, slowdown: float) -> None:
-        band = self._bands.pop(sample.load.band, None) or _Band(sample.load)
+    def _learn(self, sample: PaceSample, *, is_slow: bool) -> None:
+        band = self._bands.pop(sample.load.band, None) or _Band()
         self._bands[sample.load.band] = band
         if len(self._bands) > _MAX_BANDS:
             del self._bands[next(iter(self._bands))]
-        if len(band.steps) >= _QUICK_SAMPLES:
-            doubtful = usual is not None and sample.step >= usual * _nearly_normal(slowdown)
-            if doubtful or sample.at - band.learned_at < _SLOW_LEARNING:
+        if len(band.samples) >= _QUICK_SAMPLES:
+            waited = sample.at - band.samples[-1].at
+            if is_slow or waited < _FILLING_GAP:
                 return
-        band.steps.append(sample.step)
-        band.learned_at = sample.at
+            if len(band.samples) == _BAND_SAMPLES and waited < _FULL_GAP:
+                last = self._spanning(_CREEP_TIME, _CREEP_SAMPLES, sample.at)
+                if not last or median(each.step / usual for each, usual in last) >= _OUTDATED:
+                    return
+        band.add(sample)
+
+
+def _slow(last: list[tuple[PaceSample, float]], factor: float, share: float) -> Slow | None:
+    """The median sample, if this share of them is slow, and the latest is too."""
+    slow = [(sample, usual) for sample, usual in last if sample.step >= usual * factor]
+    if not slow or len(slow) < share * len(last) or slow[-1] != last[-1]:
+        return None
+    sample, usual = sorted(last, key=lambda pair: pair[0].step / pair[1])[len(last) // 2]
+    return Slow(slow[0][0].at, sample.step, usual, sample.load)
 
 
 def _shows_cure(sample: PaceSample, slow: Slow, slowdown: float) -> bool:
@@ -172,6 +196,7 @@ def _shows_cure(sample: PaceSample, slow: Slow, slowdown: float) -> bool:
     lighter, margin = slow.load.batch / sample.load.batch, _nearly_normal(slowdown)
     if lighter > 2 * slow.step / slow.usual:
         return False
+    lighter = max(lighter, slow.load.context / sample.load.context)
     return sample.step < slow.usual * (margin if lighter <= 2 else math.sqrt(margin))
 
 
