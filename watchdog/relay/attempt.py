@@ -75,7 +75,7 @@ class Attempt:
         """Set while it is a maintenance call that the engine has not answered."""
         self._giving_up: asyncio.TimerHandle | None = None
         """Set once the caller of such a call has left."""
-        self._heard_at = 0.0
+        self._heard_at = self._wrote_at = 0.0
         self._events = 0
         self._backlog_until = -math.inf
 
@@ -129,6 +129,14 @@ class Attempt:
         return self._heard_at
 
     @property
+    def quiet_since(self) -> float:
+        """Since when it has waited for the engine alone. Infinite while it waits for the client."""
+        if not (self.uploaded and self.connection and self.connection.writable):
+            return math.inf
+        blocked_until = math.inf if self._owner.client.blocked else self._backlog_until
+        return max(self.sent_at, self._wrote_at, self.heard_at, blocked_until)
+
+    @property
     def events(self) -> int:
         """How many events with output the engine has sent."""
         return self._events + (self.connection.fast_events if self.connection else 0)
@@ -172,7 +180,7 @@ class Attempt:
             connection.write(chunk(data) if request.chunked else data)
         request.parts.clear()
         if request.complete:
-            self.uploaded = True
+            self.uploaded, self._wrote_at = True, monotonic()
             if request.chunked:
                 connection.write(LAST_CHUNK)
 
@@ -215,6 +223,7 @@ class Attempt:
             self._owner.on_failure(self, failure)
 
     def on_writable(self) -> None:
+        self._wrote_at = monotonic()
         self._owner.client.resume_upload()
 
     async def _connect(self) -> None:

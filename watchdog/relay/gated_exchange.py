@@ -54,6 +54,12 @@ class GatedExchange(Exchange):
             probation.note(trial, progress)
             probation.end(trial, now, lost=lost)
 
+    def _acquit_stay(self) -> None:
+        """The attempt ends at an engine that serves, so no later failure is put down to it."""
+        if progress := self.progress():
+            self._lost_sent_at = progress.sent_at
+        self._end_stay(lost=False)
+
     def _report_loss(self) -> None:
         loss, self._unreported = self._unreported, None
         if loss and self.fingerprint:

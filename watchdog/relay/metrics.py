@@ -183,6 +183,9 @@ class RelayMetrics:
         self.resent = make.counter(
             "resent_requests", "Requests sent again after the engine lost them."
         )
+        self.lost = make.counter(
+            "lost_requests", "Open requests that a serving engine's counts showed to be gone."
+        )
         self.continuations = make.counter(
             "stream_continuations",
             "Streams that the engine lost after some output: `continued`, or why not.",
@@ -247,6 +250,7 @@ class EngineMetrics:
         self.inspection_errors = families.inspection_errors.labels(engine)
         self.repairable = families.repairable.labels(engine)
         self.resent = families.resent.labels(engine)
+        self.lost = families.lost.labels(engine)
         self.cancellations = families.cancellations.labels(engine)
         self.storms = families.storms.labels(engine)
         self.in_flight = families.in_flight.labels(engine)

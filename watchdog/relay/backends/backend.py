@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable
 from enum import StrEnum, auto
 from time import monotonic
@@ -10,7 +10,7 @@ from typing import Protocol
 
 import structlog
 
-from ...common.traffic import OpenRequest, Traffic
+from ...common.traffic import OpenRequest, Stay, Traffic
 from ..http.fast_path import WriteBatch
 from ..http.pool import Pool
 from ..http.upstream_connection import UpstreamConnection
@@ -26,6 +26,7 @@ from .upstream import Upstream
 log = structlog.get_logger()
 
 MAX_RANKS = 1024
+_MAX_STAYS = 2048
 
 
 class OpenAttempt(Protocol):
@@ -61,6 +62,9 @@ class Backend:
         self.last_output: float | None = None
         self.last_failure: float | None = None
         self.served_sent_at = -math.inf
+        self.seeks_lost = False
+        """A request has long been silent, so the stays of the others are kept when they end."""
+        self.ended_stays: deque[Stay] = deque(maxlen=_MAX_STAYS)
         self.admin_calls = AdminCalls()
         self._outcomes: Counter[_Answered] = Counter()
         self._name = name
@@ -162,6 +166,15 @@ class Backend:
         """How many requests have failed, been aborted and succeeded since the last call."""
         counts, self._outcomes = self._outcomes, Counter()
         return counts[_Answered.FAILED], counts[_Answered.ABORTED], counts[_Answered.OK]
+
+    def note_lost(self, stay: Stay) -> None:
+        self._metrics.lost.inc()
+        log.warning(
+            "the engine no longer has a request",
+            engine=self._name,
+            silent_for=round(monotonic() - stay.quiet_since),
+            had_output=stay.output is not None,
+        )
 
     def note_hang_up(self) -> None:
         self._metrics.cancellations.inc()

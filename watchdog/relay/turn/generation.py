@@ -5,13 +5,14 @@ The timers, tasks and attempts of a turn are made here. What an attempt brings i
 """
 
 import asyncio
+import math
 from collections.abc import Coroutine
 from functools import partial
 from time import monotonic
 from typing import Any
 
 from ...common.slices import pause_point
-from ...common.traffic import OpenRequest
+from ...common.traffic import LONG_SILENCE, OpenRequest, Stay
 from ...inspection.judge.abridging import abridged
 from ...wire.cache_salt import own_salt, with_fresh_salt
 from ...wire.routes import ApiFormat
@@ -37,6 +38,7 @@ from .delivery import Delivery
 from .machine import (
     DONE,
     EXAMINING,
+    RELAYING,
     Admitted,
     Ended,
     EnterGate,
@@ -71,6 +73,7 @@ COMMENT_EVERY = 15.0
 _LARGE = 256 << 10
 _SENT_POLL = 0.01
 _READ, _ADMITTED, _ENDED = RequestRead(), Admitted(), Ended()
+_DROPPED = Lost(UpstreamFailure("lost this request, while it served others"), dropped=True)
 
 
 class Generation(GatedExchange):
@@ -82,6 +85,8 @@ class Generation(GatedExchange):
     _asking_since: float | None = None
     _shedding: asyncio.Task[None] | None = None
     _heard_at = _commented_at = 0.0
+    was_dropped = False
+    """The engine's counts have shown one of its attempts to be gone."""
 
     def __init__(
         self,
@@ -198,6 +203,18 @@ class Generation(GatedExchange):
                 await asyncio.wait([self._waiting])
         return self._backend.is_fallback or self._turn.phase is DONE
 
+    def give_up_attempt(self) -> bool:
+        """The engine no longer has the request. False if the turn is busy with something else."""
+        attempt = self.attempt
+        if self._turn.phase is not RELAYING or self._delivery.busy or not attempt:
+            return False
+        self.was_dropped = True
+        self._acquit_stay()
+        attempt.leave_fast_path()
+        attempt.cancel()
+        self.set_back(_DROPPED)
+        return True
+
     def keep_waiting(self, now: float) -> None:
         hold_for = self._context.backend.gate.hold_for
         heard_at = max(self._heard_at, self.attempt.heard_at if self.attempt else 0.0)
@@ -260,6 +277,25 @@ class Generation(GatedExchange):
             request.dp_rank,
             self.size,
             self.client.blocked or not attempt.uploaded,
+        )
+
+    def stay(self, now: float, *, ended: bool = False) -> Stay | None:
+        attempt, request = self.attempt, self._turn_request
+        if not (attempt and attempt.sent_at and (ended or attempt.connection)):
+            return None
+        heard_at, quiet_since = attempt.heard_at, attempt.quiet_since
+        begun = self.response.is_stream and bool(heard_at)
+        # The Responses API runs its built-in tools in the middle of a stream.
+        may_wait = not begun or self.api.spec.stores_turns
+        matters = (ended and not begun) or now - quiet_since >= LONG_SILENCE
+        return Stay(
+            attempt.sent_at,
+            quiet_since,
+            (self._delivery.first_output_at, heard_at) if heard_at else None,
+            self.response.is_stream,
+            self.size,
+            may_wait and matters and request.needs_preparation,
+            now if ended else math.inf,
         )
 
     def progress(self) -> RequestProgress | None:
@@ -374,6 +410,8 @@ class Generation(GatedExchange):
     def _find_rest(self, setback: Setback) -> Cut | Obstacle | None:
         if not isinstance(setback, BadTurn):
             self._learn_fingerprint()
+            if setback is _DROPPED:
+                self._turn_request.drop_id()
             if self._delivery.engine_finished or self._turn.past.second_answer:
                 return None
         return find_rest(self._context, self._turn_request, self.response, setback)
@@ -478,6 +516,10 @@ class Generation(GatedExchange):
             self._shedding.cancel()
         delivery.flush()
         self._settle_suspicion(delivery.as_the_client_sees(outcome))
+        if self._backend.seeks_lost and (stay := self.stay(monotonic(), ended=True)):
+            # An error may have come from the HTTP server, and shows nothing about a scheduler.
+            answered = stay.streamed or delivery.as_the_client_sees(outcome) is RequestOutcome.OK
+            self._backend.ended_stays.append(stay if answered else stay._replace(output=None))
         self._backend.leave(self)
         count_turn(self._context, self._backend, delivery, self._turn.past, outcome)
         delivery.close()

@@ -32,6 +32,8 @@ class Lost(Struct, frozen=True):
     failure: UpstreamFailure
     answered: bool = False
     """A proxy has said so in its response, which the client can get if nothing better comes."""
+    dropped: bool = False
+    """The engine serves others, so another attempt need not wait for a restart."""
 
 
 class Stalled(Struct, frozen=True):
@@ -185,7 +187,7 @@ def _after_loss(
     failure = lost.failure
     if past.second_answer:
         return DropSecondAnswer(failure), past
-    if obstacle := _obstacle_to_repeating(failure, past, facts):
+    if obstacle := _obstacle_to_repeating(lost, past, facts):
         return KeepAttempt() if lost.answered else Fail(failure), replace(past, obstacle=obstacle)
     past, delay = _repeated(past, facts, was_read=failure.delivered), facts.resend_delay
     waits_for_engine = facts.gate_closed and not facts.at_fallback
@@ -231,13 +233,13 @@ def _after_bad_turn(bad: BadTurn, past: TurnHistory, facts: TurnFacts) -> tuple[
     return AskAgain(action, after_loop), replace(past, second_answer=True)
 
 
-def _obstacle_to_repeating(
-    failure: UpstreamFailure, past: TurnHistory, facts: TurnFacts
-) -> Obstacle | None:
+def _obstacle_to_repeating(lost: Lost, past: TurnHistory, facts: TurnFacts) -> Obstacle | None:
     """Why a lost attempt cannot be followed by another."""
+    failure = lost.failure
     if facts.engine_finished:
         return Obstacle.FINISHED
-    if not (failure.stale or facts.holds or facts.fallback_usable or facts.at_fallback):
+    still_serves = failure.stale or lost.dropped
+    if not (still_serves or facts.holds or facts.fallback_usable or facts.at_fallback):
         return Obstacle.NO_ENGINE
     never_read = failure.stale and not failure.delivered
     if not facts.body_kept or ((facts.paired or facts.moved_here) and not never_read):

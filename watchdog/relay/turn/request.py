@@ -1,14 +1,21 @@
 """What the relay knows of a generation request, and the form in which each attempt sends it."""
 
+import contextlib
+from functools import cached_property
+
 from ...wire.cache_salt import with_fresh_salt
+from ...wire.decoding import Unreadable
 from ...wire.marks import CONTINUED_HEADER, MOVED_HEADER, Proofs, marks_of
 from ...wire.peek import Peek, peek
 from ...wire.request import with_fields
 from ...wire.routes import CHAT_PATH, ApiFormat
 from ..continuation.cut import Cut
 from ..http.messages import HttpRequest
+from .preparation import needs_preparation
 
 _RANK_HEADER = b"x-data-parallel-rank"
+_NO_ID = {"rid": None, "request_id": None}
+"""The first request's id may still be live at the engine, which refuses a duplicate."""
 
 
 class TurnRequest:
@@ -53,6 +60,10 @@ class TurnRequest:
         tied = self.http.body is None or self.marks.moved or self.paired
         return not (tied or self.peek().needs_state)
 
+    @cached_property
+    def needs_preparation(self) -> bool:
+        return needs_preparation(self.http.body)
+
     @property
     def judged_body(self) -> bytes | None:
         return self.http.body if self.abridged is None else self.abridged or None
@@ -64,8 +75,14 @@ class TurnRequest:
 
     def retry_body(self) -> bytes:
         assert self.http.body
-        # The first request's id may still be live at the engine, which refuses a duplicate.
-        return with_fresh_salt(with_fields(self.http.body, {"rid": None, "request_id": None}))
+        return with_fresh_salt(with_fields(self.http.body, _NO_ID))
+
+    def drop_id(self) -> None:
+        """For another attempt at the same engine. A body without an id stays as it is."""
+        body = self.http.body
+        if body and any(b'"%b"' % name.encode() in body for name in _NO_ID):
+            with contextlib.suppress(Unreadable):
+                self.http.body = with_fields(body, _NO_ID)
 
     def head(self, *, stream_begun: bool, continues: Proofs | None, moved: bool) -> HttpRequest:
         """The head for an attempt. One that `continues` a stream carries that proof."""
