@@ -49,7 +49,10 @@ def test_the_versions_are_those_that_the_engines_process_sees(tmp_path):
     assert list(read_versions(8, tmp_path)) == ["NVIDIA driver", "Kernel"]
 
 
-@pytest.mark.parametrize(("reason", "title"), [("errors", "fails many"), ("slow", "is far slower")])
+@pytest.mark.parametrize(
+    ("reason", "title"),
+    [("errors", "fails many"), ("lost", "loses requests"), ("slow", "is far slower")],
+)
 def test_a_degraded_engine_has_a_report_of_its_own(tmp_path, reason, title):
     written = report(tmp_path, "degraded", reason, {"slow_dp_ranks": "2"})
     assert written.startswith(f"# The engine {title}")

@@ -1,4 +1,4 @@
-"""The condition of an engine that fails many requests or crawls."""
+"""The condition of an engine that fails or loses requests, or crawls."""
 
 import time
 
@@ -7,7 +7,11 @@ from ..store.records import Incident, IncidentKind
 from .condition import EngineCondition
 from .joining import Joining
 
-_HEADLINES = {Symptom.ERRORS: "fails many requests", Symptom.SLOW: "is far slower than usual"}
+_HEADLINES = {
+    Symptom.ERRORS: "fails many requests",
+    Symptom.LOST: "loses requests",
+    Symptom.SLOW: "is far slower than usual",
+}
 
 
 class DegradationSource:
@@ -21,13 +25,14 @@ class DegradationSource:
     def current(self) -> EngineCondition[DegradedFigures] | None:
         if (found := self._detector.degradation) is None:
             return None
+        figures = found.figures
         return EngineCondition(
             code=found.symptom.value,
             headline=f"Engine {self.engine} {_HEADLINES[found.symptom]}",
             reason=found.summary,
-            figures=found.figures,
+            figures=figures,
             began_at=found.began_at,
-            update_key=(bool(found.figures.load), bool(found.figures.slow_dp_ranks)),
+            update_key=tuple(map(bool, (figures.load, figures.slow_dp_ranks, figures.lost))),
         )
 
     def resume(self, earlier: EngineCondition[DegradedFigures]) -> None:

@@ -19,6 +19,7 @@ from ..common.traffic import Traffic
 from ..engine.loads import MAX_RANKS
 from ..relay.backends.backend import Backend
 from ..relay.metrics import TokenGapHistogram
+from .lost_watch import LostWatch
 
 _INTERVAL = 2.0
 _FEWEST_GAPS, _LEAST_SECONDS = 4, 0.05
@@ -58,6 +59,7 @@ class DegradationWatch:
         self.detector = Detector(settings)
         self._monitor, self._backend, self._gaps = monitor, backend, gaps
         self._partner_is_out = partner_is_out
+        self.lost = LostWatch(monitor, backend)
         self._failed = metrics.failed.labels(monitor.name)
         self._slowdown = metrics.slowdown.labels(monitor.name)
         self._slowdown.set(1)
@@ -89,9 +91,14 @@ class DegradationWatch:
             if not _aborted_on_purpose(traffic, self._sampled_at - _INTERVAL):
                 failed += aborted
             self.detector.add_requests(now, Rate(failed, failed + succeeded))
+            if self.detector.settings.enabled:
+                self.detector.add_losses(now, *self.lost.look(now, served=succeeded))
+            else:
+                self.lost.forget()
             self._sample_ranks()
             self._sample_streams(traffic, now)
             return
+        self.lost.forget()
         self._gaps.forget_typical()
         self._loads.clear()
 

@@ -56,6 +56,34 @@ def test_what_led_up_to_an_outage_is_forgotten():
     assert engine.opened == 0
 
 
+def serve(detector, since, seconds, served=10, missing=0):
+    for now in range(since, since + seconds, 2):
+        detector.add_losses(now, Rate(0, served), missing)
+        detector.judge(now)
+    return detector.degradation
+
+
+def test_three_lost_requests_open_and_only_served_ones_resolve():
+    detector = Detector(DegradedSettings())
+    detector.add_losses(0, Rate(2, 2), 0)
+    assert not serve(detector, 0, 700)
+    detector.add_losses(700, Rate(2, 2), 0)
+    assert not serve(detector, 700, 10)
+    detector.add_losses(710, Rate(1, 1), 0)
+    found = serve(detector, 710, 900, served=0)
+    assert found.symptom == "lost" and "lost 3 requests" in found.summary
+    later = Detector(DegradedSettings())
+    later.resume(found, 1610)
+    for each in detector, later:
+        assert serve(each, 1610, 20).figures.lost == 3
+        assert not serve(each, 1630, 200) and "lost none of the last" in each.resolution
+
+
+def test_requests_that_are_missing_keep_it_open():
+    detector = Detector(DegradedSettings())
+    assert "5 still hang" in serve(detector, 0, 600, missing=5).summary
+
+
 @pytest.mark.parametrize("factor", [10, 100])
 def test_a_slowdown_opens_and_never_becomes_the_record(factor):
     engine = Engine()

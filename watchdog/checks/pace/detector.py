@@ -1,4 +1,4 @@
-"""Opens and ends one engine's degradation, from its failures and its pace."""
+"""Opens and ends one engine's degradation, from its failures, its lost requests and its pace."""
 
 from collections import defaultdict
 from collections.abc import Collection
@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from ...common.cure import Cure
 from ...common.durations import describe_duration
 from ...common.rate import Rate
+from ...common.window import Window
 from ..rates.alarm import CALM, AlarmLimits, RateAlarm
 from .pace import BatchLoad, Pace, PaceSample, Slow
 from .settings import DegradedSettings
@@ -21,11 +22,15 @@ _FAILURE_WINDOW, _METRIC_WINDOW = 300.0, 60.0
 _MIN_FAILURE_SPAN = 10.0
 """One bad batch fails many requests at once. Only failures that go on are a state of the engine."""
 _RESOLVE_TIME, _RESOLVE_REQUESTS = 30.0, 50
+_SEVERAL, _LOSS_WINDOW = 3, 600.0
+_LOSS_SHOWS_WITHIN = 60.0
+"""A loss is found about this late, so a shorter lull shows nothing."""
 _MAX_NAMED_RANKS = 64
 
 
 class Symptom(StrEnum):
     ERRORS = "errors"
+    LOST = "lost"
     SLOW = "slow"
 
 
@@ -45,6 +50,8 @@ class DegradedFigures(Struct, frozen=True, omit_defaults=True):
     slow_series: str = ""
     """Those that must be seen at their usual pace again."""
     model: str = ""
+    lost: int = 0
+    """Requests that the engine dropped while it served others."""
 
 
 class Degradation(NamedTuple):
@@ -60,6 +67,9 @@ class Detector:
         self.resolution = "it has not been seen since the watchdog started"
         """A clause on why the last degradation ended."""
         self._failures, self._failures_cure = RateAlarm(_FAILURE_WINDOW), Cure()
+        self._losses, self._losses_cure = Window(_LOSS_WINDOW), Cure()
+        self._lost = self._missing = 0
+        """Those found since the symptom began, and those known to be gone but not which."""
         self._paces: defaultdict[int, Pace] = defaultdict(Pace)
         self._found: dict[Symptom, Degradation] = {}
         self._model = ""
@@ -67,15 +77,21 @@ class Detector:
 
     @property
     def degradation(self) -> Degradation | None:
-        """Both symptoms as one, led by the errors."""
-        errors, slow = self._found.get(Symptom.ERRORS), self._found.get(Symptom.SLOW)
-        if not (errors and slow):
-            return errors or slow
+        """All symptoms as one, led by the first in `Symptom`."""
+        found = [self._found[symptom] for symptom in Symptom if symptom in self._found]
+        if not found:
+            return None
+        figures = found[-1].figures
+        if errors := self._found.get(Symptom.ERRORS):
+            figures = replace(
+                figures, failed=errors.figures.failed, requests=errors.figures.requests
+            )
+        lost = self._found.get(Symptom.LOST)
         return Degradation(
-            errors.symptom,
-            f"{errors.summary} {slow.summary}".strip(),
-            min(errors.began_at, slow.began_at),
-            replace(slow.figures, failed=errors.figures.failed, requests=errors.figures.requests),
+            found[0].symptom,
+            " ".join(each.summary for each in found if each.summary),
+            min(each.began_at for each in found),
+            replace(figures, lost=lost.figures.lost if lost else 0),
         )
 
     def failed_share(self, now: float) -> float:
@@ -88,12 +104,21 @@ class Detector:
         self._failures.add(now, failed.bad, failed.total)
         self._failures_cure.add(now, failed, CALM * self.settings.failed_share)
 
+    def add_losses(self, now: float, lost: Rate, missing: int) -> None:
+        """`lost` has the requests found lost, and those served while no other may have been."""
+        self._losses.add(now, lost.bad, lost.total)
+        self._losses_cure.add(now, lost, 0.0)
+        self._lost += lost.bad
+        self._missing = missing
+
     def add_sample(self, series: int, sample: PaceSample) -> None:
         self._paces[series].add(sample, self.settings.slowdown)
 
     def note_outage(self) -> None:
         """An outage has its own incident, which explains what led up to it too."""
         self._failures.window.clear()
+        self._losses.clear()
+        self._missing = 0
         for pace in self._paces.values():
             pace.clear_recent()
 
@@ -120,19 +145,28 @@ class Detector:
             for each in named.split(","):
                 self._paces[int(each)].resume(slow, now)
             self._model = figures.model
-            self._found[Symptom.SLOW] = earlier._replace(symptom=Symptom.SLOW)
+            self._resume_as(Symptom.SLOW, earlier)
+        if figures.lost:
+            self._resume_as(Symptom.LOST, earlier)
+            self._lost = figures.lost
+            self._losses_cure.begin(now, Rate())
         if earlier.symptom is Symptom.ERRORS:
-            # One summary tells of both symptoms.
-            self._found[Symptom.ERRORS] = earlier._replace(summary="") if figures.load else earlier
+            self._resume_as(Symptom.ERRORS, earlier)
             self._failures_cure.begin(now, Rate(figures.failed, figures.requests))
+
+    def _resume_as(self, symptom: Symptom, earlier: Degradation) -> None:
+        summary = "" if self._found else earlier.summary  # One summary tells of all symptoms.
+        self._found[symptom] = earlier._replace(symptom=symptom, summary=summary)
 
     def judge(self, now: float) -> None:
         if not self.settings.enabled:
             self._found, self.resolution = {}, "it is no longer judged (degraded.enabled)"
             for pace in self._paces.values():
                 pace.found = None
+            self._losses.clear()
             return
         self._judge_failures(now)
+        self._judge_losses(now)
         self._judge_pace(now)
 
     def _judge_failures(self, now: float) -> None:
@@ -153,6 +187,24 @@ class Detector:
             )
             figures = DegradedFigures(failed=rate.bad, requests=rate.total)
             self._keep(Degradation(Symptom.ERRORS, summary, rise.began_at, figures))
+
+    def _judge_losses(self, now: float) -> None:
+        cure, recent = self._losses_cure, self._losses.rate(now)
+        if not (known := self._found.get(Symptom.LOST)):
+            self._lost = recent.bad
+            if self._lost + self._missing < _SEVERAL:
+                return
+            cure.begin(now, recent + Rate(self._missing, self._missing))
+        may_end = known and not self._missing and cure.lull.total >= _RESOLVE_REQUESTS
+        if may_end and cure.try_to_end(now, self.settings.failed_share, _LOSS_SHOWS_WITHIN):
+            self._end(Symptom.LOST, f"it lost none of the last {cure.lull.total} requests")
+            self._losses.clear()
+            return
+        count = max(self._lost + self._missing, known.figures.lost if known else 0)
+        summary = f"It has lost {count} requests while it served others, as its own counts show."
+        if self._missing:
+            summary += f" {self._missing} still hang, since the counts do not show which they are."
+        self._keep(Degradation(Symptom.LOST, summary, now, DegradedFigures(lost=count)))
 
     def _judge_pace(self, now: float) -> None:
         limits = self.settings.slowdown, self.settings.slow_for, now
@@ -175,11 +227,12 @@ class Detector:
         series = max(slow, key=lambda n: (n != STREAMS, slow[n].step / slow[n].usual))
         since, step, usual, load = slow[series]
         ratios = (pace.ratio(now) for n, pace in self._paces.items() if n != STREAMS)
-        others_keep_pace = any(ratio and ratio < self.settings.slowdown / 2 for ratio in ratios)
+        keeps_pace = min(self.settings.slowdown, step / usual) / 2
+        others_keep_pace = any(ratio and ratio < keeps_pace for ratio in ratios)
         ranks = sorted(slow.keys() - {STREAMS}) if others_keep_pace else []
         named = ", ".join(map(str, ranks[:_MAX_NAMED_RANKS]))
         summary = (
-            f"A token takes {step * 1000:,.0f} ms, which is {step / usual:,.0f} times the "
+            f"A token takes {step * 1000:,.0f} ms, which is {step / usual:,.1f} times the "
             f"{usual * 1000:,.0f} ms that its record allows in a batch of {load.batch:,.0f}."
         )
         if ranks:

@@ -7,7 +7,7 @@ from ...common.setting_types import PositiveDuration, Section, Share
 
 class DegradedSettings(Section):
     enabled: bool = True
-    """Whether failing requests or slow tokens open an incident. It never causes a restart."""
+    """Whether failed, lost or slow requests open an incident, and lost ones are sent again."""
     failed_share: Share = 0.02
     """It opens when the lower confidence bound of the share of failed requests passes this."""
     slowdown: float = Field(4.0, ge=1.5, le=1e6)

@@ -15,13 +15,25 @@ _ERRORS = ReportAdvice(
     ),
     _WORKAROUND,
 )
+_LOST = ReportAdvice(
+    "The engine loses requests",
+    "Requests stayed open and silent, while the schedulers no longer counted them and served later "
+    "ones. Suspect an abort or an output that never reached the HTTP server.",
+    (
+        "Look in the engine's log for a full queue or for aborts, and add them to this report.",
+        "If `--tokenizer-worker-num` is above 1, try 1.",
+    ),
+    _WORKAROUND,
+)
 _SLOW = ReportAdvice(
     "The engine is far slower than usual",
     "Tokens take far longer than on this engine's own record at like load. Suspect a GPU that is "
-    "throttled or faulty, a slow link between GPUs, or other work on the host.",
+    "throttled or faulty, a slow link between GPUs, or other work on the host. With speculative "
+    "decoding, fewer draft tokens may be accepted.",
     (
         "Look for throttling in `nvidia-smi -q -d PERFORMANCE`, and for `Xid` errors in `dmesg`.",
         "Look for other processes on the engine's GPUs and CPUs.",
+        "With speculative decoding, compare `accept len` in the engine's log with earlier lines.",
     ),
     _WORKAROUND,
 )
@@ -33,4 +45,4 @@ def findings(incident: Incident) -> list[str]:
 
 
 def advice(incident: Incident) -> ReportAdvice:
-    return _SLOW if incident.reason_code == "slow" else _ERRORS
+    return {"slow": _SLOW, "lost": _LOST}.get(incident.reason_code, _ERRORS)
