@@ -335,6 +335,7 @@ class EngineRuntime:
             for engine in (self, *self.routers):
                 engine.degradation.detector.forget_record()
         self.arguments, self.version = arguments, version
+        self.degradation.lost.note_arguments(arguments)
         self.relay.inspects = self._topology.reads_responses(self.name)
         self._services.incidents.on_engine_start(self.name, version, arguments)
 
