@@ -34,6 +34,8 @@ class Faults(Struct, forbid_unknown_fields=True):
     slowdown: Annotated[float, Meta(gt=0)] = 1.0
     error_share: Share = 0.0
     abort_share: Share = 0.0
+    lose_requests: Count = 0
+    lose_after: Count = 0
     stale_share: Share = 0.0
     stale_part: Share = 0.5
     stale_above: Count = 0

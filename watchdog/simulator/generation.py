@@ -1,5 +1,6 @@
 """Answers one generation request, step by step."""
 
+import asyncio
 import itertools
 from collections.abc import Iterator
 
@@ -96,6 +97,9 @@ class Decoding:
             settled = [settle(reply) for reply in replies]
             asked = replies[0]
             stop = asked.cut_after if asked.error_after is None else asked.error_after
+            if lost := scheduler.faults.lose_requests > 0 and not prompt.is_probe:
+                scheduler.faults.lose_requests -= 1
+                stop = scheduler.faults.lose_after
             preamble = writer.begin()
             for choice, piece, last in itertools.islice(_interleaved(replies), stop):
                 await scheduler.step(rank, asked.delay)
@@ -105,6 +109,8 @@ class Decoding:
                     is_due = (entry.pieces - 1) % prompt.stream_interval == 0
                     await stream.send(preamble + events, flush=is_due)
                     preamble = b""
+        if lost:
+            await asyncio.Event().wait()  # Until its client leaves.
         await scheduler.until(lambda: scheduler.delivering)
         if asked.cut_after is not None and request.transport:
             request.transport.close()
