@@ -53,5 +53,5 @@ def test_ten_minutes_of_long_prompts_are_no_wedge(ranks):
             f"\n{sum(c.result() for c in clients)} answers; heartbeat up to {oldest} s old; {seen}"
         )
         print(f"The slowdown was at most {slowest:.1f}.")
-        assert product.metric("wedges_total") == 0
+        assert product.metric("wedges_total") == product.metric("lost_requests_total") == 0
         assert not [each for each in product.incidents() if each["kind"] != "leak_spike"]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from dataclasses import replace
 from types import SimpleNamespace
@@ -100,6 +101,9 @@ class Engine:
     @property
     def served(self):
         return self.assessment.ready
+
+    blocked_at = -math.inf
+    workers = SimpleNamespace(order_new_launch=tuple)
 
     def launched(self, pid):
         self.become(STARTING)

@@ -1,4 +1,4 @@
-"""Let SGLang start without its compiled kernels, keep it on loopback, and add two faults.
+"""Let SGLang start without its compiled kernels, keep it on loopback, and add three faults.
 
 SGLang imports `sgl_kernel` and `torchvision` at module level but calls neither for this model on
 the CPU. It gets placeholders that raise when called; every other importer sees them as missing.
@@ -111,6 +111,28 @@ def _allow_stale_cache(module):
     backend.init_forward_metadata = prepare
 
 
+def _allow_losses(module):
+    """A request whose `rid` begins with `lose-` leaves the engine, and its connection stays open.
+
+    With `lose-queued`, it never reaches the scheduler. Any other goes after five tokens.
+    """
+    manager = module.TokenizerManager
+    dispatch, handle, outputs = manager._dispatch_to_scheduler, manager._handle_batch_output, {}
+
+    def send(self, message, *more, **options):
+        if not str(getattr(message, "rid", "")).startswith("lose-queued"):
+            dispatch(self, message, *more, **options)
+
+    async def receive(self, batch):
+        await handle(self, batch)
+        for rid in filter(lambda rid: rid.startswith("lose-"), batch.rids):
+            outputs[rid] = outputs.get(rid, 0) + 1
+            if outputs[rid] == 5 and self.rid_to_state.pop(rid, None):
+                dispatch(self, module.AbortReq(rid=rid))
+
+    manager._dispatch_to_scheduler, manager._handle_batch_output = send, receive
+
+
 def _send_kv_without_cuda(module):
     module.MooncakeKVSender.supports_host_tensor_indices = False  # that path needs pinned memory
 
@@ -118,6 +140,7 @@ def _send_kv_without_cuda(module):
 AFTER_IMPORT = {
     "sglang.srt.layers.attention.torch_native_backend": _allow_stale_cache,
     "sglang.srt.disaggregation.mooncake.conn": _send_kv_without_cuda,
+    "sglang.srt.managers.tokenizer_manager": _allow_losses,
 }
 
 
