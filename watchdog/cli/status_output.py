@@ -70,7 +70,7 @@ def show_fleet(fleet: Sequence[StatusReply]) -> None:
     for answer, level in zip(fleet, levels, strict=True):
         say()
         say(f"{answer.admin}: ", word(level.name.lower()), f". {answer.problem or ''}".rstrip())
-        if answer.status and level is Urgency.OK:
+        if answer.status and level is Urgency.OK and not answer.status.get("worker"):
             for engine in answer.status["engines"]:
                 _show_state(engine)
         elif answer.status:

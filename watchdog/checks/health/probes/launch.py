@@ -174,7 +174,8 @@ class Launch:
             facts.peers_out_at = now
         with contextlib.suppress(OSError):
             self._note_processes(now)
-        facts.is_follower |= layout.node.rank > 0
+        if self.identity and not self.identity.model_path:
+            facts.is_follower |= layout.node.rank > 0
         settings = self.context.settings()
         self._note_work(now)
         # An engine that has accepted a pause is past its start, and cannot show that by serving.
