@@ -4,7 +4,6 @@ import os
 import shutil
 import signal
 import subprocess
-from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -12,20 +11,12 @@ import pytest
 from support.clients import CHAT, HELLO, http
 from support.shared import ROOT
 from support.simulator import Simulator
-from support.upgrading import Stream, Upgradable, is_gone
+from support.upgrading import Stream, Upgradable, is_gone, running
 from support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
 
 QUICK = ("--wedged-after", "2s", "--restart-after", "2s")
-
-
-@contextmanager
-def running(*flags, **options):
-    engine = Simulator()
-    with Upgradable(engine.url, *flags, command=engine.command, **options) as product:
-        product.wait_state("healthy")
-        yield engine, product
 
 
 def kill(product):

@@ -8,7 +8,7 @@ import signal
 import sqlite3
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import psutil
 import pytest
@@ -19,7 +19,7 @@ from support.product import Product, cli
 from support.receiver import Receiver, Reply
 from support.shared import ROOT
 from support.simulator import Simulator
-from support.upgrading import Stream, Upgradable, arriving, is_gone
+from support.upgrading import Stream, Upgradable, arriving, is_gone, running
 from support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -27,14 +27,6 @@ pytestmark = pytest.mark.slow
 QUICK = ("--wedged-after", "2s", "--restart-after", "2s")
 SLOW = {"model": "simulated", "messages": [{"role": "user", "content": "Take your time."}]}
 STORY = " ".join(f"Line {number} has {number * 37 % 101} words." for number in range(40))
-
-
-@contextmanager
-def running(*flags, **options):
-    engine = Simulator()
-    with Upgradable(engine.url, *flags, command=engine.command, **options) as product:
-        product.wait_state("healthy")
-        yield engine, product
 
 
 def slow_stream(engine, product, text=STORY):

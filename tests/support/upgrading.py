@@ -16,6 +16,7 @@ import pytest
 from .clients import CHAT
 from .product import Product
 from .shared import ROOT
+from .simulator import Simulator
 from .waiting import wait_for
 
 
@@ -141,3 +142,12 @@ class Installation:
 
     def _run(self, *words):
         subprocess.run([self._uv, "--quiet", *map(str, words)], check=True, cwd=self._folder)
+
+
+@contextlib.contextmanager
+def running(*flags, **options):
+    """A simulator under `run`, once it is healthy."""
+    engine = Simulator()
+    with Upgradable(engine.url, *flags, command=engine.command, **options) as product:
+        product.wait_state("healthy")
+        yield engine, product

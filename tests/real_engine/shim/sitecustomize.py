@@ -121,7 +121,9 @@ def _allow_losses(module):
 
     def send(self, message, *more, **options):
         if not str(getattr(message, "rid", "")).startswith("lose-queued"):
-            dispatch(self, message, *more, **options)
+            return dispatch(self, message, *more, **options)
+        (sent := module.asyncio.Future()).set_result(None)  # 1.0 waits for this.
+        return sent
 
     async def receive(self, batch):
         await handle(self, batch)

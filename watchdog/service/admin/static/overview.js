@@ -14,6 +14,10 @@ const SPANS = { "5 min": 300, "1 h": 3600, "24 h": 86400 };
 const RECENT_INCIDENTS = 5;
 
 export async function overview({ status, query, refresh }) {
+  if (status.worker) {
+    const lines = [status.worker.summary, "The engine's state and its incidents are on the head's status page."];
+    return [h("h1", {}, "Worker"), h("section", { class: "card" }, lines.map((line) => h("p", {}, line)))];
+  }
   const chosenSpan = Object.values(SPANS).find((each) => each === Number(query.span)) ?? 300;
   const card = async (engine) => {
     const series = await cachedGet("api/rates", { engine: engine.name, span: chosenSpan }, chosenSpan / 300).catch(() => null);
@@ -21,7 +25,6 @@ export async function overview({ status, query, refresh }) {
   };
   return [
     h("h1", { class: "unseen" }, "Overview"),
-    status.worker && h("section", { class: "card" }, h("h2", {}, "Worker"), h("p", {}, status.worker.summary)),
     await Promise.all(worstFirst(status).map(card)),
     h("h2", {}, "Latest incidents"),
     incidentList(status.recent.slice(0, RECENT_INCIDENTS), status),
