@@ -3,26 +3,46 @@
 import re
 import shlex
 from collections.abc import Sequence
+from itertools import zip_longest
 from urllib.parse import urlsplit
 
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "[::1]", "": "127.0.0.1"}
+_ENGINE_COMMAND = re.compile(
+    r"""(?:sglang\.launch_server\b|\b(?:sglang|vllm)[ \t]+serve\b)
+    (?:\\.|"(?:\\.|[^"\\])*"|'[^']*'|>&|&>|\$\([^)]*\)+|(?![ \t]+\#)[^;&|)\n"'\\])*+""",
+    re.VERBOSE | re.DOTALL,
+)
+"""From the launcher to the first separator or comment that stands outside quotes."""
+
+
+def engine_part(script: str) -> tuple[int, int] | None:
+    """Where the engine's own command begins and ends in a shell script, if it is seen there."""
+    found = list(_ENGINE_COMMAND.finditer(script))
+    return found[-1].span() if found else None
 
 
 def option(command: Sequence[str], name: str) -> str | None:
     """The last value of `--name VALUE` or `--name=VALUE`, also inside `sh -c '...'`."""
     words: list[str] = []
     for word in command:
-        try:
-            words += shlex.split(word.replace("\\\n", " ")) if f" {name}" in word else [word]
-        except ValueError:
-            words.append(word)
+        words += _words_in(word) if re.search(rf"\s{name}", word) else [word]
     found = None
-    for word, following in zip(words, [*words[1:], None], strict=True):
+    for word, following in zip_longest(words, words[1:]):
         if word == name:
             found = following
         elif word.startswith(f"{name}="):
             found = word.partition("=")[2]
     return found
+
+
+def _words_in(script: str) -> list[str]:
+    begin, end = engine_part(script) or (0, len(script))
+    words = shlex.shlex(script[begin:end].replace("\\\n", " "), posix=True, punctuation_chars=";&|")
+    words.whitespace_split = True
+    try:
+        return list(words)
+    except ValueError:
+        return [script]
 
 
 def url_of(command: Sequence[str]) -> str:

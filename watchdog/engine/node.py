@@ -10,11 +10,10 @@ from typing import NamedTuple
 import yaml
 
 from ..common.address import Address, parse_address
-from .command import option
+from .command import engine_part, option
 
 _PLACING = ("--host", "--port", "--nnodes", "--node-rank", "--dist-init-addr", "--nccl-init-addr")
 _PORT = re.compile(r"""(?<!\S)--port(?:=|[\s\\]+)[^\s;&|)]+""")
-_LAUNCH = re.compile(r"sglang\.launch_server\b|\b(?:sglang|vllm) serve\b")
 _WATCHDOG_PORT_OFFSET = 82
 """From the rendezvous port. SGLang's own ports are the next few above that."""
 
@@ -51,15 +50,15 @@ def node_of(command: Sequence[str]) -> Node:
 
 def placing_options(command: Sequence[str]) -> list[str]:
     """The options of this process's own engine, with its `--config` and variables looked up."""
-    in_file = {}
+    in_file, command = {}, [os.path.expandvars(word) for word in command]
     if path := option(command, "--config"):
         # The engine reports a file that is missing or broken.
         with contextlib.suppress(OSError, ValueError, TypeError, yaml.YAMLError):
-            in_file = dict(yaml.safe_load(Path(os.path.expandvars(path)).read_bytes()))
+            in_file = dict(yaml.safe_load(Path(path).read_bytes()))
     words = list(command[:3]) if "vllm" in " ".join(command[:3]) else []
     for name in _PLACING:
         if (value := option(command, name) or in_file.get(name[2:])) is not None:
-            words += name, os.path.expandvars(str(value))
+            words += name, str(value)
     return words
 
 
@@ -67,16 +66,16 @@ def with_port(command: Sequence[str], port: int) -> tuple[str, ...]:
     """The command with another `--port`, also inside `sh -c '...'`. All else stays as it is."""
     words, flag = list(command), f"--port {port}"
     for index, word in enumerate(command):
+        if " " in word and (part := engine_part(word)):
+            before, own, after = word[: part[0]], word[slice(*part)], word[part[1] :]
+            moved, count = _PORT.subn(flag, own)
+            # The last one counts, so it overrides one that a variable may hold.
+            words[index] = before + (moved if count else f"{own} {flag}") + after
+            return tuple(words)
         if index and command[index - 1] == "--port":
             words[index] = str(port)
         elif word.startswith("--port="):
             words[index] = f"--port={port}"
-        elif " --port" in word:
+        elif not word.startswith("--port"):
             words[index] = _PORT.sub(flag, word)
-    if option(command, "--port") is not None:
-        return tuple(words)
-    for index, word in enumerate(command):
-        if " " in word and _LAUNCH.search(word):
-            words[index] = _LAUNCH.sub(rf"\g<0> {flag}", word)
-            return tuple(words)
-    return (*words, *flag.split())
+    return tuple(words) if option(command, "--port") is not None else (*words, *flag.split())

@@ -6,10 +6,13 @@ import socket
 import pytest
 
 from sglang_watchdog.checks.health.probes.worker_messages import NodeOrder
+from sglang_watchdog.common.address import Address
 from sglang_watchdog.common.errors import UserError
 from sglang_watchdog.engine.node import Node, with_port
+from sglang_watchdog.service.config import taken_port
 from sglang_watchdog.service.config.sources import Sources
 from sglang_watchdog.service.worker.agent import must_replace
+from support.shared import ROOT
 
 LAUNCH = "python -m sglang.launch_server"
 SECOND = "--nnodes 2 --node-rank 1 --dist-init-addr head:5000"
@@ -34,7 +37,15 @@ def sources(options, **flags):
         (["sh", "-c", "a; e --port $P; b"], ["sh", "-c", "a; e --port 7; b"]),
         (["sh", "-c", 'e --port="${P}" | tee'], ["sh", "-c", "e --port 7 | tee"]),
         (["sh", "-c", "e --port \\\n 1 --tp 2"], ["sh", "-c", "e --port 7 --tp 2"]),
-        (["sh", "-c", f"{LAUNCH} --tp 2; b"], ["sh", "-c", f"{LAUNCH} --port 7 --tp 2; b"]),
+        (["sh", "-c", f"{LAUNCH} --tp 2; b"], ["sh", "-c", f"{LAUNCH} --tp 2 --port 7; b"]),
+        (
+            ["sh", "-c", f"{LAUNCH} $A >l 2>&1 # x"],
+            ["sh", "-c", f"{LAUNCH} $A >l 2>&1 --port 7 # x"],
+        ),
+        (
+            ["sh", "-c", f"x --port 1 &\n{LAUNCH} \\\n\t--port 2\ny --port 3"],
+            ["sh", "-c", f"x --port 1 &\n{LAUNCH} \\\n\t--port 7\ny --port 3"],
+        ),
     ],
 )
 def test_only_the_http_port_is_moved(command, moved):
@@ -51,6 +62,33 @@ def test_it_listens_where_the_engine_would_and_a_reload_keeps_the_ports():
         assert given.load() == config
         del os.environ["SGLANG_WATCHDOG_CHOSEN_PORTS"]
         assert given.load().engines[0].upstream != engine.upstream
+
+
+@pytest.mark.parametrize(
+    ("script", "port"),
+    [
+        (f"{LAUNCH} --model-path m", 30000),
+        ("# don't\nx --port 1; sglang serve --port 8000; y --port 2", 8000),
+        (f'{LAUNCH} --json \'{{"a": ";"}}\' \\\n\t--port=8000 2>&1 | tee log', 8000),
+        (f"exec {LAUNCH} --name $(hostname) $ARGS", 8001),
+        ("./start.sh --port 8002; true", 8002),
+    ],
+)
+def test_the_port_is_the_one_that_the_shell_would_give_the_engine(script, port):
+    os.environ["ARGS"] = "--tp 2 --port 8001"
+    assert Sources(None, {}, ("sh", "-c", script), True).load().engines[0].listen.port == port
+
+
+def test_the_readmes_command_is_taken():
+    [line] = [x for x in (ROOT / "README.md").read_text().splitlines() if "run --take-port" in x]
+    command = tuple(line.partition(" -- ")[2].split())
+    assert str(Sources(None, {}, command, True).load().engines[0].listen) == "127.0.0.1:30000"
+
+
+def test_an_admin_port_is_never_one_that_a_loading_engine_may_need(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as used:
+        monkeypatch.setattr(taken_port, "DEFAULT_ADMIN", Address(*used.getsockname()))
+        assert 18000 <= sources("--port 30001").load().admin.port < 20000
 
 
 def test_the_place_is_read_from_variables_and_from_the_engines_own_file(tmp_path):

@@ -13,6 +13,8 @@ from .variables import PREFIX
 
 CHOSEN_PORTS = "CHOSEN_PORTS"
 """The variable in which they stay the same for a reload and for an upgrade."""
+_ADMIN_SPAN = 2000
+"""Admin listeners stay below the engines' ports, which are not held while an engine loads."""
 _FIRST, _SPAN, _SHIFT, _STEP = 20000, 12000, 1517, 37
 """The engine's new port is below those that Linux gives to outgoing connections. Engines whose
 ports differ get different ones, even if they start at the same moment."""
@@ -37,7 +39,8 @@ def take_port(config: Config, command: tuple[str, ...]) -> Config:
         moved = (_FIRST + (port + _SHIFT + _STEP * tries) % _SPAN for tries in range(100))
         inner = _first_free(listen.host, moved)
         # Engines that share a host's network cannot all have the usual admin port.
-        admin = _first_free(DEFAULT_ADMIN.host, (DEFAULT_ADMIN.port, inner - 1))
+        others = (_FIRST - 1 - (port + _STEP * tries) % _ADMIN_SPAN for tries in range(100))
+        admin = _first_free(DEFAULT_ADMIN.host, (DEFAULT_ADMIN.port, *others))
         os.environ[PREFIX + CHOSEN_PORTS] = f"{inner} {admin}"
     inner, admin = map(int, os.environ[PREFIX + CHOSEN_PORTS].split())
     upstream = url_of(with_port(options, inner))
