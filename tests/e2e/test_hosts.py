@@ -33,6 +33,7 @@ STORY = " ".join(f"Line {number} has {number * 37 % 101} words." for number in r
 class Hosts(ExitStack):
     def __init__(self):
         super().__init__()
+        self.products = []
         self.rendezvous, self.ports = f"127.0.0.1:{free_ports(84)}", [free_port(), free_port()]
 
     def command(self, rank):
@@ -43,6 +44,7 @@ class Hosts(ExitStack):
     def prefixed(self, rank, *flags, **variables):
         command, port = self.command(rank), self.ports[rank]
         product = Prefixed(command, port, *flags, config=QUICK, env=TOKEN | variables)
+        self.products.append(product)
         return self.enter_context(product)
 
     def bare(self, rank):
@@ -74,11 +76,18 @@ def end_group(process):
 def hosts():
     with lock_ranks(fcntl.LOCK_SH), Hosts() as made:
         yield made
+        print(*(product.log() for product in made.products), sep="\n")
 
 
 def pages(pager):
     wait_for(lambda: pager.requests and pager.requests[-1].json["status"] == "resolved", 60)
     return [each.json["summary"] for each in pager.requests if each.json["status"] == "firing"]
+
+
+def wait_until_whole(head):
+    """A stand-in may serve before its worker has reported."""
+    head.wait_state("healthy")
+    wait_for(lambda: len(head.status()["evidence"]["processes"]) == 3)
 
 
 def health(product):
@@ -94,7 +103,7 @@ def test_a_restart_covers_both_hosts_and_the_page_names_the_first_to_fail(hosts,
             hosts.prefixed(0, "--webhook", pager.url, "--mode", "repair"),
             hosts.prefixed(1),
         )
-        head.wait_state("healthy")
+        wait_until_whole(head)
         reply = {"content": STORY, "piece": 2, "delay": 0.03, "resumes": True}
         Simulator(port=head.port).script(reply)
         stream, old = Stream(head.url, HELLO).begun(), [hosts.rank(0), hosts.rank(1)]
@@ -112,7 +121,7 @@ def test_a_restart_covers_both_hosts_and_the_page_names_the_first_to_fail(hosts,
 def test_a_restart_waits_for_a_host_that_is_away_and_says_so(hosts):
     with Receiver() as pager:
         head, worker = hosts.prefixed(0, "--webhook", pager.url), hosts.prefixed(1)
-        head.wait_state("healthy")
+        wait_until_whole(head)
         assert "a worker that answers" in head.cli("doctor").stdout
         assert worker.cli("doctor").returncode == worker.cli("status").returncode == 0
         os.kill(serving := worker.pid, signal.SIGSTOP)
@@ -145,36 +154,79 @@ def test_a_blocked_start_says_by_what_and_is_no_load_time(hosts):
         wait_for(lambda: "the head has another token" in stranger.cli("status").stdout)
     began = psutil.Process(hosts.prefixed(1).process.pid).create_time()
     waited = began - psutil.Process(head.pid).create_time()
-    head.wait_state("healthy")
+    wait_until_whole(head)
     wait_for(lambda: head.status()["recovery"]["decision_code"] == "nothing_wrong")
     assert (head.status()["recovery"]["load_time"] or 0) < waited
 
 
 def test_a_worker_ends_the_old_ranks_when_a_new_head_comes(hosts):
     head, worker = hosts.prefixed(0), hosts.prefixed(1)
-    head.wait_state("healthy")
+    wait_until_whole(head)
     (old := hosts.rank(1)).suspend()
     head.process.kill()
     head.process.wait()
-    head.start().wait_state("healthy")
+    wait_until_whole(head.start())
     assert is_gone(old) and worker.process.poll() is None
+
+
+def test_a_stopped_rank_from_before_the_first_contact_is_named_and_replaced(hosts):
+    worker = hosts.prefixed(1)
+    (old := wait_for(lambda: hosts.rank(1))).suspend()
+    head = hosts.prefixed(0)
+    wait_for(lambda: f"scheduler_TP1 on {HOST} is stopped" in head.status()["reason"])
+    wait_until_whole(head)
+    assert is_gone(old) and worker.process.poll() is None
+
+
+def test_a_worker_that_is_replaced_brings_a_restart_at_once(hosts):
+    head, worker = hosts.prefixed(0, "--restart-after", "1h"), hosts.prefixed(1)
+    wait_until_whole(head)
+    hosts.rank(0).suspend()  # So it stays, as a rank does that waits for a host which has gone.
+    assert head.post("/api/pause", json={}).is_success
+    worker.process.kill()
+    worker.process.wait()
+    worker.start()
+    Simulator(port=head.port).wedge()
+    wait_for(lambda: f"scheduler_TP1 on {HOST} is dead" in head.status()["reason"])
+    head.post("/api/resume").raise_for_status()
+    head.wait_metric("restarts_total", 1, 60, outcome="recovered")
+
+
+def test_a_stop_of_both_hosts_lets_an_open_stream_finish(hosts):
+    head, worker = hosts.prefixed(0), hosts.prefixed(1)
+    wait_until_whole(head)
+    Simulator(port=head.port).script({"content": STORY, "piece": 2, "delay": 0.03})
+    stream = Stream(head.url, HELLO).begun()
+    for product in worker, head:
+        product.process.terminate()
+    assert stream.text() == STORY and worker.process.wait(30) == head.process.wait(30) == 0
+
+
+def test_another_program_on_the_engines_port_is_not_taken_for_the_child(tmp_path):
+    gate = tmp_path / "exit"
+    command = ["sh", "-c", f"until [ -e {gate} ]; do sleep 0.1; done"]
+    with Simulator() as other, Product(other.url, command=command, config=QUICK) as product:
+        product.wait_state("healthy")
+        gate.touch()
+        [incident] = wait_for(product.incidents)
+        assert "another program answers on its port" in incident["summary"]
 
 
 def test_a_launch_that_fails_on_the_other_host_is_named_and_tried_again(hosts, tmp_path):
     head = hosts.prefixed(0)
     worker = hosts.prefixed(1, FAIL_IF=str(broken := tmp_path / "broken"))
-    head.wait_state("healthy")
+    wait_until_whole(head)
     broken.touch()
     head.post("/api/restart").raise_for_status()
     wait_for(lambda: f"On {HOST} it exited with status 3" in str(head.incidents()), 60)
     broken.unlink()
-    head.wait_state("healthy")
+    wait_until_whole(head)
     assert worker.process.poll() is None
 
 
 def test_both_watchdogs_are_killed_and_upgraded_and_the_ranks_stay(hosts):
     both = head, worker = hosts.prefixed(0), hosts.prefixed(1)
-    head.wait_state("healthy")
+    wait_until_whole(head)
     ranks = [hosts.rank(0), hosts.rank(1)]
     for product in both:
         os.kill(product.pid, signal.SIGKILL)
@@ -198,8 +250,13 @@ def test_under_serve_a_worker_sees_and_kills_only_its_own_engines_ranks(hosts, t
         "restart": {"command": "true", "kill_first": True},
     }
     url = f"http://127.0.0.1:{hosts.ports[0]}"
-    with Product(url, config=settings, env=TOKEN) as head:
-        head.wait_state("healthy")
+    other_url = f"http://127.0.0.1:{other.ports[0]}"
+    with (
+        Product(url, config=settings, env=TOKEN) as head,
+        Product(other_url, config={"workers": settings["workers"]}, env=TOKEN) as other_head,
+    ):
+        wait_until_whole(head)
+        wait_for(lambda: len(other_head.status()["evidence"]["processes"]) == 3)
 
         def seen():
             return {each["name"]: each["pid"] for each in head.status()["evidence"]["processes"]}

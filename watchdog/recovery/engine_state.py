@@ -66,6 +66,7 @@ class EngineRecovery:
         self.holding = False
         """Whether an action keeps new requests waiting in the relay."""
         self.drained = False
+        self.child_ended_at: float | None = None
         self.failed_since: float | None = None
         self._polled_at = -math.inf
         self._poll: asyncio.Task[None] | None = None

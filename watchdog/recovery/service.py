@@ -225,6 +225,14 @@ class Recovery:
         exit_is_handled = target.has_served or target.acting or self._stopping
         if child and child.pid is None and not exit_is_handled:
             raise EngineExited(child.status or 0)
+        if child and child.pid is None and target.assessment.works and not target.acting:
+            monitor = target.engine.monitor
+            # Whatever has answered since the child's end is not its engine.
+            target.child_ended_at = target.child_ended_at or time.monotonic()
+            if monitor.assessment.answered_at > target.child_ended_at:
+                monitor.launch_failed()
+        else:
+            target.child_ended_at = None
 
     async def _step(self, target: EngineRecovery) -> None:
         name, now = target.name, time.monotonic()

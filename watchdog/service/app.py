@@ -163,7 +163,7 @@ class App:
     def for_other_hosts(self) -> FastAPI:
         assert self._node
         if self.worker:
-            return worker_app(self.worker, self._token, self._node.rendezvous)
+            return worker_app({self._node.rendezvous: self.worker}.get, self._token)
         (engine,) = self.engines.values()
         return head_app(engine.monitor.workers, self._token)
 

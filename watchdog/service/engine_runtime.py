@@ -93,6 +93,8 @@ class EngineRuntime:
         """That of the engine which last answered. It outlasts a restart."""
         self._judge = Judge(config.inspection, lambda _: self.served_model())
         self._state_log = StateLog()
+        self.open_port: Callable[[], None] = lambda: None
+        """A taken port must be open before anybody hears that the engine serves."""
         self._saving: asyncio.Task[None] | None = None
 
         metrics = EngineMetrics(services.relay_metrics, own.name)
@@ -313,6 +315,8 @@ class EngineRuntime:
         return [router.monitor.assessment for router in self.routers]
 
     def _on_change(self, assessment: Assessment) -> None:
+        if assessment.ready:
+            self.open_port()
         if (skipped := self._state_log.admit(assessment, monotonic())) is not None:
             level = log.error if assessment.state in FAILED_STATES else log.info
             level(

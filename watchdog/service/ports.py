@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from functools import partial
 
 from fastapi import FastAPI
 
@@ -26,6 +27,9 @@ class Ports:
             AdminServer(probes_app(app.config.engines[0].upstream or "")) if app.worker else None
         )
         self._stopped = False
+        for name, runtime in app.engines.items():
+            if (bound := holdings.relays.get(name)) and not is_open(bound):
+                runtime.open_port = partial(self._open, bound)
 
     async def run(self) -> None:
         """It returns after `stop`. The relays are closed by their own listeners."""
@@ -40,6 +44,10 @@ class Ports:
         for server in filter(None, (*self._servers.values(), self._probes)):
             server.stop()
 
+    def _open(self, bound: socket.socket) -> None:
+        if bound.fileno() >= 0 and not is_open(bound):  # A shutdown closes it.
+            open_port(bound)
+
     async def _relay(self, engine: EngineConfig, bound: socket.socket) -> None:
         while not is_open(bound):
             if self._stopped:
@@ -47,7 +55,7 @@ class Ports:
             if await port_is_closed(engine.upstream or ""):
                 await asyncio.sleep(_POLL)
             else:
-                open_port(bound)
+                self._open(bound)
         if self._probes:
             await self._probes.run_on(bound)
         else:

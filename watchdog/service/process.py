@@ -80,7 +80,7 @@ async def _serve(
     checkpoint = supervisor.checkpoint
     with predecessor.preparing() if predecessor else contextlib.nullcontext():
         app = App(config, holdings.state_dir, sources.engine_command(config), node)
-        duties = Duties(app, lambda: checkpoint.save(carried.state_of(app, with_requests=False)))
+        duties = Duties(app, lambda: checkpoint.save(carried.state_of(app)))
         upgrader = Upgrader(app, duties, holdings, supervisor)
         signals = _Signals(app, sources, supervisor)
         ports = Ports(app, holdings, app.admin(upgrader.upgrade))
@@ -130,7 +130,7 @@ async def _begin(
 ) -> None:
     """Go on from the process before this one, whether it lives or has crashed, or start afresh."""
     if predecessor:
-        carried.restore(app, await predecessor.take_over(app))
+        carried.restore(app, await predecessor.take_over(app, supervisor.checkpoint))
         app.older_pids = lambda: predecessor.pids
         return
     await app.incidents.start()
@@ -148,6 +148,8 @@ async def _begin(
 async def _shut_down(app: App, predecessor: Predecessor | None, hurry: asyncio.Event) -> None:
     app.recovery.begin_shutdown()
     ending = [engine.listener.shut_down(hurry) for engine in app.engines.values()]
+    if app.worker:
+        ending.append(app.worker.wait_for_requests(app.config.relay.shutdown_grace, hurry))
     if predecessor:
         ending.append(predecessor.stop(app.config.relay.shutdown_grace + 1, hurry))
     await asyncio.gather(*ending)

@@ -6,9 +6,11 @@ from typing import Any
 import msgspec
 
 from ...common.http import ConnectionFailure
+from ...engine.layout import ranks_among
 from ...engine.roles import Role
 from ...engine.stacks import GRANT
 from .probes.launch import Launch
+from .rules.group import name_ranks
 
 
 def evidence_of(launch: Launch, now: float) -> dict[str, Any]:
@@ -54,7 +56,7 @@ def evidence_of(launch: Launch, now: float) -> dict[str, Any]:
 def _unseen(launch: Launch) -> str:
     if not (count := launch.sampler.unseen(launch.tree)):
         return ""
-    here = ", ".join(launch.tree.ranks)
+    here = name_ranks(ranks_among(launch.sampler.names(launch.tree)))
     return f"{count} of {launch.context.layout.ranks}" + (f": all but {here}" if here else "")
 
 

@@ -121,6 +121,8 @@ class Facts:
     starting_until: float = NEVER
     """The last time at which it had not yet served. No stall begins earlier."""
     launch_failed: bool = False
+    is_child: bool = False
+    """The watchdog has started it, so no other engine can take its place unasked."""
     ranks: dict[int, Rank] = field(default_factory=lambda: {0: Rank()})
     traffic: Traffic = field(default_factory=Traffic)
     connection_failure: ConnectionFailure | None = None
@@ -156,6 +158,8 @@ class Facts:
     """The host of each process. It is empty for an engine on one host."""
     blocked_at: float = NEVER
     """When another host last kept it from starting."""
+    stopped_since: float | None = None
+    """Since when a process on another host has been stopped."""
     is_follower: bool = False
     """What is watched is a further host of an engine, which serves no API."""
     died_first: tuple[str, ...] = ()

@@ -10,7 +10,9 @@ import select
 import socket
 
 import msgspec
+from msgspec.structs import replace
 
+from ...relay.overlap import RelayReport
 from .messages import Handover
 
 _MAX_BYTES, _MAX_FILES = 1 << 20, 64
@@ -27,7 +29,9 @@ class Checkpoint:
 
     def save(self, state: Handover) -> None:
         """The new packet goes in before the old one is dropped, so that there always is one."""
-        if (data := msgspec.msgpack.encode(state)) != self._saved:
+        # Open requests end with the process that has them.
+        engines = {name: replace(each, relay=RelayReport()) for name, each in state.engines.items()}
+        if (data := msgspec.msgpack.encode(replace(state, engines=engines))) != self._saved:
             socket.send_fds(self._ours, [data], state.files)
             while self._kept.recv(_MAX_BYTES, socket.MSG_PEEK) != data:
                 self._kept.recv(1)
@@ -42,7 +46,7 @@ class Checkpoint:
         state = msgspec.msgpack.decode(data, type=Handover)
         for name, engine in state.engines.items():
             if engine.child:
-                state.engines[name] = msgspec.structs.replace(engine, child=engine.child.on(files))
+                state.engines[name] = replace(engine, child=engine.child.on(files))
         return state
 
     def clear(self) -> None:

@@ -20,6 +20,7 @@ from ..app import RELEASE, App
 from ..config.model import Config
 from . import carried, messages
 from .channel import TICK, Channel, framed, read_frame
+from .checkpoint import Checkpoint
 from .fingerprint import CODE, settings_of
 
 log = structlog.get_logger()
@@ -72,7 +73,7 @@ class Predecessor:
         except UserError:
             pass  # A store that is missing, damaged or older is dealt with after the handover.
 
-    async def take_over(self, app: App) -> messages.Handover:
+    async def take_over(self, app: App, checkpoint: Checkpoint) -> messages.Handover:
         """It returns once the old process has let go."""
         channel = await Channel.over(self._connection.dup())
         channel.send(messages.Ready(RELEASE, CODE, settings_of(app.config), os.getpid()))
@@ -81,8 +82,10 @@ class Predecessor:
         await app.incidents.start()
         if (problem := app.incidents.status()["store"]["problem"]) and state.store_healthy:
             raise UserError(f"it cannot write to the store: {problem}")
+        checkpoint.save(state)  # The old process may let go at any moment after the next line.
         channel.send(messages.Serving())
         if not isinstance(first := await channel.receive(), messages.Remaining):
+            checkpoint.clear()
             raise UserError("the old process called the upgrade off")
         self.pids = state.pids
         self._connection.close()

@@ -124,7 +124,7 @@ class Upgrader:
             await history.save()
         if history.problem:
             raise UserError(f"the restart history and a pause would be lost: {history.problem}")
-        successor.channel.send(carried.state_of(app, with_requests=True))
+        successor.channel.send(carried.state_of(app))
         await successor.expect(messages.Serving, HANDOVER_LIMIT)
         for name, child in app.children.items():
             if child.state() != successor.offer.children[name]:

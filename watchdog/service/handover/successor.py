@@ -90,6 +90,7 @@ class Successor:
     async def kill(self) -> None:
         """One that it has not yet named ends by itself, when it finds the channel closed."""
         with contextlib.suppress(psutil.Error):
+            self.process.suspend()  # Otherwise it could fork another meanwhile.
             for process in (self.process, *self.process.children()):
                 process.kill()
         await asyncio.to_thread(self._first.wait)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import signal
 import socket
+import uuid
 from collections.abc import Callable
 from time import monotonic
 
@@ -12,6 +13,7 @@ import structlog
 
 from ...checks.health.probes.worker_messages import (
     MAX_PROCESSES,
+    OUTLIVED_AFTER,
     NodeOrder,
     NodeProcess,
     NodeReport,
@@ -29,8 +31,9 @@ from ...recovery.settings import RestartSettings
 log = structlog.get_logger()
 
 _RETRY = 5.0
-_NOT_NEEDED_AFTER = 20.0
-"""A process whose death the engine has outlived by this long is no longer reported."""
+_FORGOTTEN_AFTER = 4.0
+_ORDER_LAG = 1.5
+"""What an order says of the head's requests may be this old."""
 
 
 class WorkerState(msgspec.Struct, frozen=True):
@@ -39,20 +42,25 @@ class WorkerState(msgspec.Struct, frozen=True):
     launch: str | None = None
     """That of its ranks. None until it has heard from the head."""
     has_served: bool = False
+    instance: str = ""
 
 
 class Worker:
     """With a `child`, it starts the engine's command too. Otherwise a supervisor must do that."""
 
     def __init__(self, settings: RestartSettings, child: Child | None, url: str | None) -> None:
-        self.child, self.state = child, WorkerState()
+        self.child, self.state = child, WorkerState(instance=uuid.uuid4().hex)
         self.ordered_at: float | None = None
         self.on_change: Callable[[], object] = tuple
         self._settings, self._url = settings, url
-        self._order = NodeOrder("", "")
+        self._order = NodeOrder()
         self._tree, self._deaths = ProcessTree(), Deaths(monotonic)
         self._wake, self._searching = asyncio.Event(), asyncio.Lock()
         self._replacing, self._problem = False, ""
+
+    @property
+    def is_joined(self) -> bool:
+        return self.ordered_at is not None and monotonic() - self.ordered_at < _FORGOTTEN_AFTER
 
     @property
     def ranks(self) -> list[EngineProcess]:
@@ -61,9 +69,13 @@ class Worker:
 
     async def obey(self, order: NodeOrder) -> NodeReport:
         self._order, self.ordered_at = order, monotonic()
-        if not self._replacing and not must_replace(self.state.launch, order):
+        is_other = self.state.launch is not None and order.launch not in ("", self.state.launch)
+        if is_other and order.has_served and not self.child:
+            # Something else has replaced the ranks. A child's are of their old launch for good.
+            self._tree, is_other = ProcessTree(), False
+        if not (self._replacing or is_other):
             served, self._problem = order.has_served or self.state.has_served, ""
-            self._go_on(WorkerState(order.launch or self.state.launch or "", served))
+            self._go_on(order.launch or self.state.launch or "", has_served=served)
             await self._keep_track(order)
         self._wake.set()
         return self.report()
@@ -90,8 +102,19 @@ class Worker:
         if self.child:
             await self.child.stop(signal_number, self._settings.stop_timeout)
 
-    def _go_on(self, state: WorkerState) -> None:
-        if state != self.state:
+    def close(self) -> None:
+        self._deaths.watch(())
+
+    async def wait_for_requests(self, limit: float, hurry: asyncio.Event) -> None:
+        """At a shutdown, keep the ranks for as long as the head says that requests need them."""
+        began = monotonic()
+        while not hurry.is_set() and self.is_joined and monotonic() - began < limit:
+            if (self.ordered_at or 0) > began + _ORDER_LAG and not self._order.has_requests:
+                return
+            await asyncio.sleep(0.05)
+
+    def _go_on(self, launch: str, *, has_served: bool) -> None:
+        if (state := WorkerState(launch, has_served, self.state.instance)) != self.state:
             self.state = state
             self.on_change()
 
@@ -110,7 +133,7 @@ class Worker:
             await asyncio.sleep(_RETRY)
         else:
             self._problem = ""
-            self._go_on(WorkerState(self._order.launch))
+            self._go_on(self._order.launch, has_served=False)
         finally:
             self._replacing = False
 
@@ -142,12 +165,12 @@ class Worker:
                 found = await asyncio.to_thread(process_tree, self.child.pid, is_child=True)
             else:
                 return
-            outlived = order.serving and min(deaths, default=0.0) > _NOT_NEEDED_AFTER
+            outlived = order.serving and min(deaths, default=0.0) > OUTLIVED_AFTER
             if found.processes or order.starting:
                 self._tree = found if outlived else found.keeping_vanished(self._tree)
             self._deaths.watch(self._tree.processes)
 
 
 def must_replace(own_launch: str | None, order: NodeOrder) -> bool:
-    """Ranks are kept at the first contact, and whenever the head's engine has served with them."""
+    """Ranks are kept at the first contact, and whenever the head's engine has served."""
     return own_launch is not None and order.launch not in ("", own_launch) and not order.has_served

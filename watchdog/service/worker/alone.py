@@ -9,13 +9,25 @@ from ..admin.server import AdminServer
 from .agent import Worker
 from .routes import worker_app
 
+_MAX_ENGINES = 64
+
 
 async def serve_alone(listener: socket.socket, token: str) -> None:
-    worker = Worker(RestartSettings(), None, None)
-    server = AdminServer(worker_app(worker, token))
+    """The host may have ranks of several engines, whose heads all ask here."""
+    workers: dict[str, tuple[Worker, asyncio.Task[None]]] = {}
+
+    def find(rendezvous: str) -> Worker:
+        if not (found := workers.pop(rendezvous, None)):
+            worker = Worker(RestartSettings(), None, None)
+            found = worker, asyncio.create_task(worker.run())
+        workers[rendezvous] = found
+        if len(workers) > _MAX_ENGINES:
+            forgotten, task = workers.pop(next(iter(workers)))
+            task.cancel()
+            forgotten.close()
+        return found[0]
+
+    server = AdminServer(worker_app(find, token))
     for number in signal.SIGTERM, signal.SIGINT:
         asyncio.get_running_loop().add_signal_handler(number, server.stop)
-    async with asyncio.TaskGroup() as group:
-        following = group.create_task(worker.run())
-        await server.run_on(listener)
-        following.cancel()
+    await server.run_on(listener)

@@ -2,7 +2,6 @@
 
 import asyncio
 import socket
-from time import monotonic
 
 import msgspec
 import structlog
@@ -15,7 +14,6 @@ from .agent import Worker
 log = structlog.get_logger()
 
 _INTERVAL, _TIME_LIMIT = 0.5, 3.0
-_FORGOTTEN_AFTER = 4.0
 _NO_ORDERS = "the head has been told of this worker, and has not reached it"
 
 
@@ -24,22 +22,17 @@ class Membership:
         self._worker, self._node, self._token = worker, node, token
         self._problem = "the head has not been asked yet"
 
-    @property
-    def is_joined(self) -> bool:
-        ordered_at = self._worker.ordered_at
-        return ordered_at is not None and monotonic() - ordered_at < _FORGOTTEN_AFTER
-
     def status(self) -> dict[str, object]:
         node, report = self._node, self._worker.report()
         summary = f"This is node {node.rank} of {node.nodes}, whose head is at {node.head.host}."
-        if not self.is_joined:
+        if not self._worker.is_joined:
             summary += f" It has not joined: {self._problem}."
         if trouble := report.problem or (report.ended and f"the engine {report.ended}"):
             summary += f" Here {trouble}."
         return {
             "node_rank": node.rank,
-            "joined": self.is_joined,
-            "ready": self.is_joined and not trouble,
+            "joined": self._worker.is_joined,
+            "ready": self._worker.is_joined and not trouble,
             "summary": summary,
             "processes": msgspec.to_builtins(report.processes),
         }
@@ -47,7 +40,7 @@ class Membership:
     async def run(self) -> None:
         logged = None
         while True:
-            problem = "" if self.is_joined else await self._announce()
+            problem = "" if self._worker.is_joined else await self._announce()
             self._problem = problem or self._problem
             if problem not in (logged, _NO_ORDERS):
                 head, logged = str(self._node.head), problem
@@ -58,8 +51,10 @@ class Membership:
             await asyncio.sleep(_INTERVAL)
 
     async def _announce(self) -> str:
-        node = self._node
-        joins = WorkerJoins(node.rank, socket.gethostname(), node.own_port, node.rendezvous)
+        node, instance = self._node, self._worker.state.instance
+        joins = WorkerJoins(
+            node.rank, socket.gethostname(), node.own_port, node.rendezvous, instance
+        )
         url, body = f"http://{node.head}{JOIN_ROUTE}", msgspec.to_builtins(joins)
         try:
             reply = await request("POST", url, body, timeout=_TIME_LIMIT, token=self._token)

@@ -1,7 +1,8 @@
 """The listeners between an engine's hosts, and the port that a worker takes from its engine."""
 
 import threading
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Annotated, TypeVar
 
 import msgspec
 from fastapi import Depends, FastAPI, HTTPException, Request, Response, params
@@ -64,24 +65,30 @@ def head_app(workers: Workers, token: str) -> FastAPI:
     return app
 
 
-def worker_app(worker: Worker, token: str, rendezvous: str | None = None) -> FastAPI:
-    """With `rendezvous`, it obeys no other engine's head, which may have known this address."""
+def worker_app(find: Callable[[str], Worker | None], token: str) -> FastAPI:
+    """`find` gives the worker of the engine with that rendezvous."""
     app, guard = _guarded(token)
     one_at_a_time, kernel_log = threading.Lock(), KernelLog()
 
+    async def worker_for(rendezvous: str = "") -> Worker:
+        if (worker := find(rendezvous)) is None:
+            raise HTTPException(409, "this worker belongs to another engine")
+        return worker
+
     @app.get(messages.NODE_ROUTE, dependencies=guard)
     async def report() -> JSONResponse:
-        return _answer(worker.report())
+        return _answer((await worker_for()).report())
 
     @app.post(messages.NODE_ROUTE, dependencies=guard)
     async def obey(request: Request) -> JSONResponse:
         order = await _read(request, messages.NodeOrder)
-        if rendezvous not in (None, order.rendezvous):
-            raise HTTPException(409, "this worker belongs to another engine")
+        worker = await worker_for(order.rendezvous)
         return _answer(await worker.obey(order))
 
     @app.get(messages.STACKS_ROUTE, dependencies=guard)
-    def sample(frames: bool = True, network: bool = False) -> JSONResponse:
+    def sample(
+        worker: Annotated[Worker, Depends(worker_for)], frames: bool = True, network: bool = False
+    ) -> JSONResponse:
         with one_at_a_time:
             found = stacks.sample(worker.ranks, frames=frames, network=network)
         return _answer(messages.HostStacks(found))

@@ -49,10 +49,11 @@ def _note_connection(launch: Launch, answer: Answer, began: float) -> None:
     # A router gives such a status for its workers, which says nothing about itself.
     by_proxy = answer.from_proxy and facts.role is not Role.ROUTER
     failure = ConnectionFailure.DROPPED if by_proxy else answer.failure
+    is_over = facts.is_child and facts.launch_failed
     if failure is ConnectionFailure.OWN:
         interval = context.settings().poll_interval
         facts.exclude_interval(began - interval, context.now() + interval)
-    elif not failure and launch.assessment.state is State.DOWN:
+    elif not failure and launch.assessment.state is State.DOWN and not is_over:
         # It answers again. If only the network or a proxy was down, the engine may have run on.
         ran_on = launch.assessment.reason in (HealthReason.UNREACHABLE, HealthReason.PROXY_ANSWERS)
         raise EngineReplaced(Launch(context, found_running=ran_on))

@@ -46,7 +46,7 @@ class Launch:
         self.context, self.pid, self.found_running = context, pid, found_running
         role = context.last_role or context.own.role
         now = context.now()
-        self.facts = Facts(now, role, log_events=context.log.log_events)
+        self.facts = Facts(now, role, log_events=context.log.log_events, is_child=bool(pid))
         self.facts.calls_count_from = context.calls_count_from if found_running else now
         self.recalled: Memory | None = None
         """What the last watchdog process knew, until it is clear that this is the same engine."""
@@ -214,6 +214,8 @@ class Launch:
         if not facts.has_served and any(host.blocks for host in facts.hosts):
             facts.blocked_at = now
         seen = workers.processes()
+        is_stopped = any(each.status is ProcessStatus.STOPPED for each in seen.values())
+        facts.stopped_since = (facts.stopped_since or now) if is_stopped else None
         self._deaths.watch(self.tree.processes if facts.hosts else ())
         for process in self.tree.processes:
             status = process.status()

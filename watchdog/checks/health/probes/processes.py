@@ -8,6 +8,7 @@ from ....engine.layout import Layout
 from ....engine.processes import SERVER, ProcessStatus, ProcessTree
 from ..assessment import HealthReason, State
 from .launch import EngineReplaced, Launch
+from .worker_messages import NodeOrder
 
 _SHOWN_BY_SAMPLES = (
     HealthReason.COMPILING,
@@ -39,9 +40,14 @@ async def poll(launch: Launch) -> float:
 
 async def ask_workers(launch: Launch) -> float:
     context, state = launch.context, launch.assessment.state
-    interval = context.settings().poll_interval
-    await context.workers.poll(context.layout, state, launch.facts.has_served and launch.served)
-    return interval
+    order = NodeOrder(
+        starting=state is State.STARTING,
+        has_served=launch.served,
+        serving=state is State.HEALTHY,
+        has_requests=bool(launch.facts.traffic.requests),
+    )
+    await context.workers.poll(context.layout, order)
+    return context.settings().poll_interval
 
 
 def _needs_samples(launch: Launch) -> bool:

@@ -17,6 +17,8 @@ NODE_ROUTE = "/api/node"
 STACKS_ROUTE = "/api/stacks"
 GPUS_ROUTE = "/api/gpus"
 MAX_PROCESSES = 256
+OUTLIVED_AFTER = 20.0
+"""A process whose death the engine has outlived by this long is no longer counted as dead."""
 
 _Name = Annotated[str, Meta(max_length=255, pattern=r"\A[ -~]*\Z")]
 
@@ -29,18 +31,21 @@ class WorkerJoins(Struct, frozen=True):
     port: Annotated[int, Meta(gt=0, lt=65536)]
     rendezvous: _Name
     """As its own command spells it. It takes only orders that repeat this."""
+    instance: _Name = ""
+    """It outlasts a crash and an upgrade, as the worker's ranks do."""
 
 
 class NodeOrder(Struct, frozen=True):
     """The head sends it every second. It says what should be, so a lost one does no harm."""
 
-    launch: _Name
+    launch: _Name = ""
     """It changes whenever the head's watchdog starts the engine. Empty if it never has."""
-    rendezvous: _Name
+    rendezvous: _Name = ""
     starting: bool = False
     has_served: bool = False
-    """This launch has served, so whatever ranks the worker has now are part of it."""
+    """This launch has served, so no rank is to be ended for it."""
     serving: bool = False
+    has_requests: bool = False
 
 
 class NodeProcess(Struct, frozen=True):

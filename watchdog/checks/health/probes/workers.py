@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
+from urllib.parse import urlencode
 
 import msgspec
 
@@ -13,10 +14,9 @@ from ....common.address import Address
 from ....common.http import HttpError, request
 from ....engine.layout import Layout, ranks_among
 from ....engine.processes import ProcessStatus
-from ..assessment import State
 from ..facts import RemoteHost
 from ..settings import EngineHealthSettings
-from .worker_messages import NODE_ROUTE, NodeOrder, NodeReport, WorkerJoins
+from .worker_messages import NODE_ROUTE, OUTLIVED_AFTER, NodeOrder, NodeReport, WorkerJoins
 
 _TIME_LIMIT, _ORDER_LIMIT = 8.0, 2.0
 _MAX_REPLY = 8 << 20
@@ -65,12 +65,16 @@ class Workers:
         self._patience, self._now = patience, clock
         self._known = {url.rstrip("/"): _Known(clock()) for url in own.workers}
         self._launch, self._layout = "", Layout()
+        self._has_served = False
+        self._gone: dict[str, SeenProcess] = {}
+        """The ranks of the present launch whose worker has been replaced."""
+        self._gone_at = 0.0
 
     def __len__(self) -> int:
         return len(self._known)
 
     def join(self, address: str, worker: WorkerJoins) -> None:
-        """Raises ValueError if the engine has no such node."""
+        """Raises ValueError if the engine has no such node, or another worker for it."""
         if not 0 < worker.node_rank <= self.joining:
             raise ValueError(f"this engine has {self.joining + 1} nodes")
         url = f"http://{Address(address, worker.port)}"
@@ -78,12 +82,26 @@ class Workers:
             return  # That it reaches the head does not show that the head reaches it.
         for other, known in list(self._known.items()):
             if known.joined and known.joined.node_rank == worker.node_rank:
-                del self._known[other]
+                self._displace(other, known, is_same_host=other == url)
         self._known[url] = _Known(self._now(), worker)
+
+    def _displace(self, url: str, old: _Known, *, is_same_host: bool) -> None:
+        """A worker's ranks end with it, and new ones cannot join a launch that has served."""
+        report = self._report(old)
+        answers = self._now() - old.heard_at < self._patience()
+        if answers and not is_same_host and (report or not self._has_served):
+            raise ValueError(f"that node has a worker already, on {self.name_of(url)}")
+        if report and self._has_served:
+            for name, each in self._processes_of(old, report).items():
+                ended_at = each.ended_at or old.heard_at
+                self._gone[name] = each._replace(status=ProcessStatus.DEAD, ended_at=ended_at)
+            self._gone_at = self._now()
+        del self._known[url]
 
     def order_new_launch(self) -> None:
         """Have each worker end its ranks, as soon as it can be reached, and start new ones."""
         self._launch = uuid.uuid4().hex
+        self._has_served, self._gone = False, {}
 
     def state(self) -> WorkersState:
         joined = {url: known.joined for url, known in self._known.items() if known.joined}
@@ -93,14 +111,15 @@ class Workers:
         self._launch = state.launch
         self._known |= {url: _Known(self._now(), each) for url, each in state.joined.items()}
 
-    async def poll(self, layout: Layout, state: State, has_served: bool) -> None:
-        self._layout, launch = layout, self._launch
+    async def poll(self, layout: Layout, order: NodeOrder) -> None:
+        """The launch and each worker's rendezvous are filled in here."""
+        self._layout, self._has_served, launch = layout, order.has_served, self._launch
+        if order.serving and self._now() - self._gone_at > OUTLIVED_AFTER:
+            self._gone = {}
 
         async def send(url: str, known: _Known) -> None:
-            rendezvous = (known.joined or layout.node).rendezvous
-            starting, serving = state is State.STARTING, state is State.HEALTHY
-            order = NodeOrder(launch, rendezvous, starting, has_served, serving)
-            await self._hear(url, known, msgspec.to_builtins(order))
+            own = msgspec.structs.replace(order, launch=launch, rendezvous=self._rendezvous(url))
+            await self._hear(url, known, msgspec.to_builtins(own))
 
         await asyncio.gather(*(send(url, known) for url, known in self._known.items()))
 
@@ -117,6 +136,8 @@ class Workers:
             known.report, known.heard_at = report, (began + self._now()) / 2
 
     async def ask(self, url: str, route: str, kind: type[_Reading]) -> _Reading | None:
+        """`route` has a query, to which the engine is added."""
+        route += f"&{urlencode({'rendezvous': self._rendezvous(url)})}"
         return (await self._call(url + route, None, kind, _TIME_LIMIT))[0]
 
     async def _call(
@@ -144,6 +165,16 @@ class Workers:
 
     def processes(self) -> dict[str, SeenProcess]:
         """From a worker that has fallen silent only deaths still hold."""
+        seen = {
+            name: each
+            for known in self._known.values()
+            if (report := self._report(known))
+            for name, each in self._processes_of(known, report).items()
+            if each.status is ProcessStatus.DEAD or not known.fails
+        }
+        return seen | self._gone
+
+    def _processes_of(self, known: _Known, report: NodeReport) -> dict[str, SeenProcess]:
         return {
             each.name: SeenProcess(
                 report.host,
@@ -151,11 +182,12 @@ class Workers:
                 each.status,
                 None if each.dead_for is None else known.heard_at - each.dead_for,
             )
-            for known in self._known.values()
-            if (report := self._report(known))
             for each in report.processes
-            if each.status is ProcessStatus.DEAD or not known.fails
         }
+
+    def _rendezvous(self, url: str) -> str:
+        known = self._known.get(url)
+        return ((known and known.joined) or self._layout.node).rendezvous
 
     def hosts(self, now: float) -> tuple[RemoteHost, ...]:
         hosts = [self._host(url, known, now) for url, known in self._known.items()]

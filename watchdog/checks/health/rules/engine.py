@@ -116,6 +116,10 @@ def _starting(facts: Facts, settings: HealthSettings, now: float) -> Assessment:
     able_from = facts.peers_out_at if facts.role is Role.ROUTER else NEVER
     waited, limit = facts.age(max(facts.launched_at, able_from), now), settings.startup_limit
     still = facts.age(max(group.still_since() or now, facts.launched_at), now)
+    stopped = facts.age(facts.stopped_since or now, now)
+    if stopped >= settings.wedged_after:  # It may be of an earlier launch, and holds its place.
+        summary = f"It cannot start.{blocks}"
+        return Assessment(State.WEDGED, HealthReason.STARTUP_STALLED, summary, True, stopped)
     if waited >= limit:
         reason, stalled = HealthReason.STARTUP_TIMEOUT, waited
         summary = f"It has not served in the {format_duration(limit)} since its launch.{where}"
@@ -131,6 +135,9 @@ def _starting(facts: Facts, settings: HealthSettings, now: float) -> Assessment:
 
 def _down(facts: Facts, settings: HealthSettings, now: float) -> Assessment | None:
     failure, dead = facts.connection_failure, facts.died_first
+    if facts.launch_failed and facts.is_child and not failure:
+        summary = "Its process has exited, and another program answers on its port."
+        return Assessment(State.DOWN, HealthReason.PROCESS_GONE, summary, proven=True)
     lasted = facts.age(max(facts.failing_since, facts.delivered_at), now)
     if failure is ConnectionFailure.UNREACHABLE and lasted >= settings.wedged_after:
         summary = "Its host cannot be reached."
