@@ -163,8 +163,7 @@ def test_a_worker_ends_the_old_ranks_when_a_new_head_comes(hosts):
     head, worker = hosts.prefixed(0), hosts.prefixed(1)
     wait_until_whole(head)
     (old := hosts.rank(1)).suspend()
-    head.process.kill()
-    head.process.wait()
+    head.kill()
     wait_until_whole(head.start())
     assert is_gone(old) and worker.process.poll() is None
 
@@ -183,8 +182,7 @@ def test_a_worker_that_is_replaced_brings_a_restart_at_once(hosts):
     wait_until_whole(head)
     hosts.rank(0).suspend()  # So it stays, as a rank does that waits for a host which has gone.
     assert head.post("/api/pause", json={}).is_success
-    worker.process.kill()
-    worker.process.wait()
+    worker.kill()
     worker.start()
     Simulator(port=head.port).wedge()
     wait_for(lambda: f"scheduler_TP1 on {HOST} is dead" in head.status()["reason"])

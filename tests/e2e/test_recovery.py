@@ -159,8 +159,7 @@ def test_killing_the_watchdog_resets_neither_budget_nor_pause_and_pages_nobody_t
         # The command reads the store, so what it shows survives the kill.
         stored = partial(product.cli, "incidents", "--json")
         wait_for(lambda: stored().stdout.count("firing page reached") == 2)
-        product.process.kill()
-        product.process.wait()
+        product.kill()
         product.start().wait_state("wedged")
         assert product.status()["recovery"]["paused"] and product.cli("resume").returncode == 0
         wait_for(lambda: product.status()["recovery"]["decision_code"] == "backing_off")

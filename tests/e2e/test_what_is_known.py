@@ -22,8 +22,7 @@ def test_probes_stay_off_after_two_failures_that_each_ended_the_watchdog_too():
         for _ in range(2):
             with engine:
                 wait_for(lambda: any(not each["ended_at"] for each in engine.integrity_probes()))
-            product.process.kill()
-            product.process.wait()
+            product.kill()
             product.start()
         with engine:
             product.wait_state("healthy")

@@ -1,6 +1,7 @@
 """The product as its own process, driven the way an operator drives it."""
 
 import os
+import select
 import subprocess
 import sys
 import tempfile
@@ -104,6 +105,14 @@ class Product:
             except subprocess.TimeoutExpired:
                 self.process.kill()
                 self.process.wait()
+
+    def kill(self):
+        """Kill its supervisor, and wait for the serving process to follow."""
+        serving = os.pidfd_open(self.pid)
+        self.process.kill()
+        self.process.wait()
+        assert select.select([serving], [], [], 30)[0], "it has outlived its supervisor"
+        os.close(serving)
 
     def _is_listening(self):
         assert self.process.poll() is None, f"the watchdog exited:\n{self.log()}"
