@@ -1,8 +1,9 @@
-"""Waits until a killed engine has let go of its processes, its port and its GPUs."""
+"""Kills an engine's processes, and waits until they, its port and its GPUs are free."""
 
 import asyncio
 import contextlib
 import math
+import signal
 import socket
 import time
 from collections.abc import Sequence
@@ -46,6 +47,20 @@ async def alive(processes: Sequence[EngineProcess]) -> list[EngineProcess]:
         return True
 
     return await asyncio.to_thread(lambda: list(filter(may_run, processes)))
+
+
+async def kill(process: EngineProcess, deadline: float) -> None:
+    while True:
+        try:
+            with contextlib.suppress(ProcessLookupError):
+                await asyncio.to_thread(process.send_signal, signal.SIGKILL)
+            return
+        except PermissionError:
+            raise RestartError(f"not allowed to kill {process.name}") from None
+        except OSError:  # Its identity could not be checked first, so try again.
+            if time.monotonic() >= deadline:
+                raise
+            await asyncio.sleep(POLL)
 
 
 def _mib_of_unknown_owner(gpu: Gpu) -> float:

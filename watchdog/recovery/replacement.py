@@ -1,17 +1,14 @@
 """Follows one engine through a restart, from the old processes to new ones that serve."""
 
 import asyncio
-import contextlib
-import signal
 import time
 
 from ..checks.health.assessment import FAILED_STATES, HealthReason, State
 from ..common.durations import format_duration
-from ..engine.processes import EngineProcess
 from .errors import RestartError
 from .interfaces import EngineHandles
 from .policy import Decision
-from .release import POLL, alive, port_is_closed, wait_until_released
+from .release import alive, kill, port_is_closed, wait_until_released
 
 _CHECK_INTERVAL = 0.1
 _NEVER_SERVED = (
@@ -125,7 +122,7 @@ class Replacement:
     async def kill_old(self) -> None:
         """Kill the old engine's confirmed processes, and wait for them to free the GPUs."""
         for process in await alive(self.old_processes):
-            await self._kill(process)
+            await kill(process, self.deadline)
         # Do not wait for the port, because a supervisor may have a new engine on it already.
         await self.wait_until_released(port=False)
 
@@ -133,16 +130,3 @@ class Replacement:
         """Wait until the old processes are dead and their GPUs free, and if asked, the port too."""
         url = self.engine.upstream if port else None
         await wait_until_released(self.old_processes, url, self.deadline)
-
-    async def _kill(self, process: EngineProcess) -> None:
-        while True:
-            try:
-                with contextlib.suppress(ProcessLookupError):
-                    await asyncio.to_thread(process.send_signal, signal.SIGKILL)
-                return
-            except PermissionError:
-                raise RestartError(f"not allowed to kill {process.name}") from None
-            except OSError:  # Its identity could not be checked first, so try again.
-                if time.monotonic() >= self.deadline:
-                    raise
-                await asyncio.sleep(POLL)

@@ -1,8 +1,6 @@
 """Keeps this host's ranks in step with the launch that the head names."""
 
 import asyncio
-import contextlib
-import signal
 import socket
 import uuid
 from collections.abc import Callable
@@ -24,7 +22,7 @@ from ...engine.followers import find_follower
 from ...engine.processes import SERVER, EngineProcess, ProcessTree, process_tree
 from ...recovery.child.process import Child, describe_exit
 from ...recovery.errors import RestartError
-from ...recovery.release import wait_until_released
+from ...recovery.release import kill, wait_until_released
 from ...recovery.service import EngineExited
 from ...recovery.settings import RestartSettings
 
@@ -69,7 +67,7 @@ class Worker:
 
     async def obey(self, order: NodeOrder) -> NodeReport:
         self._order, self.ordered_at = order, monotonic()
-        is_other = self.state.launch is not None and order.launch not in ("", self.state.launch)
+        is_other = _is_another_launch(self.state.launch, order)
         if is_other and order.has_served and not self.child:
             # Something else has replaced the ranks. A child's are of their old launch for good.
             self._tree, is_other = ProcessTree(), False
@@ -142,14 +140,10 @@ class Worker:
         deadline = monotonic() + limit
         if self.child:
             await self.child.end_launch(limit, had_served=self.state.has_served)
-        for process in () if self.child else old:
-            try:
-                with contextlib.suppress(ProcessLookupError):
-                    process.send_signal(signal.SIGKILL)
-            except PermissionError:
-                raise RestartError(f"the worker is not allowed to kill {process.name}") from None
-        if self.child:
             await wait_until_released(old, self._url, deadline)
+        else:
+            for process in old:
+                await kill(process, deadline)
 
     async def _keep_track(self, order: NodeOrder) -> None:
         """Once the engine has served, its processes are kept, as evidence of what has died."""
@@ -173,4 +167,8 @@ class Worker:
 
 def must_replace(own_launch: str | None, order: NodeOrder) -> bool:
     """Ranks are kept at the first contact, and whenever the head's engine has served."""
-    return own_launch is not None and order.launch not in ("", own_launch) and not order.has_served
+    return _is_another_launch(own_launch, order) and not order.has_served
+
+
+def _is_another_launch(own_launch: str | None, order: NodeOrder) -> bool:
+    return own_launch is not None and order.launch not in ("", own_launch)
