@@ -45,10 +45,13 @@ def _words_in(script: str) -> list[str]:
         return [script]
 
 
+def is_vllm(command: Sequence[str]) -> bool:
+    return any(re.search(r"\bvllm\b", word) for word in command[:3])
+
+
 def url_of(command: Sequence[str]) -> str:
     """Raises ValueError if the port is given in a way that cannot be read."""
-    is_vllm = any(re.search(r"\bvllm\b", word) for word in command[:3])
-    port = option(command, "--port") or ("8000" if is_vllm else "30000")
+    port = option(command, "--port") or ("8000" if is_vllm(command) else "30000")
     if not (port.isascii() and port.isdigit() and 0 < int(port) < 65536):
         raise ValueError(f"the engine's --port is {port!r}, which is no port")
     host = option(command, "--host") or ""

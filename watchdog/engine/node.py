@@ -10,7 +10,7 @@ from typing import NamedTuple
 import yaml
 
 from ..common.address import Address, parse_address
-from .command import engine_part, option
+from .command import engine_part, is_vllm, option
 
 _PLACING = ("--host", "--port", "--nnodes", "--node-rank", "--dist-init-addr", "--nccl-init-addr")
 _PORT = re.compile(r"""(?<!\S)--port(?:=|[\s\\]+)[^\s;&|)]+""")
@@ -55,7 +55,7 @@ def placing_options(command: Sequence[str]) -> list[str]:
         # The engine reports a file that is missing or broken.
         with contextlib.suppress(OSError, ValueError, TypeError, yaml.YAMLError):
             in_file = dict(yaml.safe_load(Path(path).read_bytes()))
-    words = list(command[:3]) if "vllm" in " ".join(command[:3]) else []
+    words = list(command[:3]) if is_vllm(command) else []
     for name in _PLACING:
         if (value := option(command, name) or in_file.get(name[2:])) is not None:
             words += name, str(value)

@@ -130,3 +130,14 @@ def test_a_command_that_cannot_be_placed_is_refused_with_the_cause(options, flag
 )
 def test_a_worker_ends_its_ranks_only_for_a_new_launch_that_has_not_served(own, order, replaced):
     assert must_replace(own, order) == replaced
+
+
+@pytest.mark.parametrize(
+    ("command", "listen"),
+    [
+        ("vllm serve m", "0.0.0.0:8000"),
+        ("/opt/vllm_env/bin/python -m sglang.launch_server", "127.0.0.1:30000"),
+    ],
+)
+def test_the_default_host_and_port_are_those_of_one_engine(command, listen):
+    assert str(Sources(None, {}, tuple(command.split()), True).load().engines[0].listen) == listen
