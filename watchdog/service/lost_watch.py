@@ -7,6 +7,7 @@ from ..checks.health.monitor import Monitor
 from ..checks.pace.lost import LostFinder
 from ..common.rate import Rate
 from ..common.traffic import LONG_SILENCE
+from ..engine.layout import dp_size
 from ..relay.backends.backend import Backend
 from ..relay.turn.generation import Generation
 
@@ -19,8 +20,7 @@ class LostWatch:
 
     def note_arguments(self, arguments: Mapping[str, Any]) -> None:
         """A pipeline counts one micro-batch, and a diffusion model has a queue of its own."""
-        ranks = arguments.get("dp_size")
-        self._ranks = ranks if type(ranks) is int else 1
+        self._ranks = dp_size(arguments) or 1
         is_pipeline = arguments.get("pp_size") not in (None, 1)
         self._counts_all = not (is_pipeline or arguments.get("dllm_algorithm"))
 
