@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ...recovery.remedies.applied import LASTING
 from ...recovery.settings import Remedy
+from ...relay.overlap import RelayReport
 from ..app import App
 from ..config.model import Config
 from .messages import EngineState, Handover, RemedyInForce
@@ -21,7 +22,7 @@ def fixed_settings(config: Config, state_dir: Path) -> dict[str, str]:
     return fixed
 
 
-def state_of(app: App) -> Handover:
+def state_of(app: App, *, with_requests: bool = False) -> Handover:
     engines = {
         name: EngineState(child=child.state(), as_worker=app.worker.state)
         for name, child in app.children.items()
@@ -35,7 +36,7 @@ def state_of(app: App) -> Handover:
             has_served=target.has_served,
             launch_has_served=runtime.monitor.has_served,
             drained=target.drained,
-            relay=overlap.report(),
+            relay=overlap.report() if with_requests else RelayReport(),
             remedies=tuple(
                 RemedyInForce(e.remedy, e.until or 0.0, e.limit, e.by_hand) for e in remedies
             ),

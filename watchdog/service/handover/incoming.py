@@ -32,11 +32,10 @@ class Predecessor:
     def __init__(self, connection: int) -> None:
         """Call it before any thread starts."""
         self._connection = socket.socket(fileno=connection)
-        self.offer = offer = msgspec.msgpack.decode(
-            read_frame(self._connection), type=messages.Offer
-        )
-        if offer.version > messages.VERSION:
+        data = read_frame(self._connection)
+        if msgspec.msgpack.decode(data, type=messages.Versioned).version > messages.VERSION:
             raise UserError("it is too old for the running watchdog; stop that, and start this one")
+        self.offer = offer = msgspec.msgpack.decode(data, type=messages.Offer)
         if os.fork():  # As an orphan, it becomes a child of the process that must wait for it.
             os._exit(0)
         self._connection.sendall(framed(messages.Hello(os.getpid())))

@@ -25,6 +25,12 @@ class Message(Struct, frozen=True, tag=True):
     """It is known on the wire by its `tag`, or else by its class's name."""
 
 
+class Versioned(Struct):
+    """The part of an `Offer` that no release may change."""
+
+    version: int
+
+
 class Offer(Message, frozen=True):
     version: int
     fixed: dict[str, str]

@@ -59,7 +59,10 @@ class Upgrader:
     async def _run(self) -> dict[str, Any]:
         self._check()
         log.info("starting the installed version")
-        app, successor = self._app, Successor(self._offer)
+        try:
+            app, successor = self._app, Successor(self._offer)
+        except OSError as error:
+            raise UserError(f"the new version cannot start: {error.strerror}") from None
         try:
             new = await successor.prepare(START_LIMIT)
             self._check()
@@ -69,7 +72,10 @@ class Upgrader:
             if app.handing_over:
                 self._take_back()
             raise
-        self._let_go(successor)
+        try:
+            self._let_go(successor)
+        finally:
+            self.successor.set_result(successor)
         reports = [each.overlap.report() for each in app.engines.values()]
         upgraded, own = (new.release, new.code) != (RELEASE, CODE), settings_of(app.config)
         # Another release has other defaults, which would look like changes.
@@ -124,7 +130,7 @@ class Upgrader:
             await history.save()
         if history.problem:
             raise UserError(f"the restart history and a pause would be lost: {history.problem}")
-        successor.channel.send(carried.state_of(app))
+        successor.channel.send(carried.state_of(app, with_requests=True))
         await successor.expect(messages.Serving, HANDOVER_LIMIT)
         for name, child in app.children.items():
             if child.state() != successor.offer.children[name]:
@@ -138,7 +144,6 @@ class Upgrader:
             runtime.listener.hand_over()
         for child in self._app.children.values():
             child.release()
-        self.successor.set_result(successor)
 
     def _take_back(self) -> None:
         for runtime in self._app.engines.values():

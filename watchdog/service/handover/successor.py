@@ -42,16 +42,13 @@ class Successor:
             self._connections.setblocking(False)
             self.offer = offer = make_offer(stderr, connections.fileno())
             self._socket.sendall(framed(offer))
-            try:
-                self._first = subprocess.Popen(
-                    [sys.executable, *sys.orig_argv[1:]],
-                    stdin=subprocess.DEVNULL,
-                    stderr=self._output,
-                    pass_fds=[channel.fileno(), stderr, *offer.passing, *offer.lasting],
-                    env=os.environ | {messages.CHANNEL_VARIABLE: str(channel.fileno())},
-                )
-            except OSError as error:
-                raise UserError(f"the new version cannot start: {error.strerror}") from None
+            self._first = subprocess.Popen(
+                [sys.executable, *sys.orig_argv[1:]],
+                stdin=subprocess.DEVNULL,
+                stderr=self._output,
+                pass_fds=[channel.fileno(), stderr, *offer.passing, *offer.lasting],
+                env=os.environ | {messages.CHANNEL_VARIABLE: str(channel.fileno())},
+            )
             ours.pop_all()
         self.process = psutil.Process(self._first.pid)
         """Its supervisor."""
