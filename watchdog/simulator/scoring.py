@@ -24,34 +24,48 @@ def words_of(text: str) -> list[str]:
     return text.replace(".", " .").split()
 
 
-def _copy(words: list[str], end: int, seen: dict[object, int], lost: range) -> tuple[str, float]:
-    """The word that the model expects after `words[:end]`, and its logprob."""
-    source = seen.get((words[end - 2], words[end - 1]), end)
-    source = source if source < end - 1 else seen.get(words[end - 1], end)
-    if source >= end - 1 or source in lost or source + 1 in lost:
-        return "the", _UNEXPECTED
-    match = 1
-    while match < min(3, source + 1) and words[source - match] == words[end - 1 - match]:
-        match += 1
-    return words[source + 1], _BY_MATCH[match]
+class _Context:
+    """The words so far. Prefill and decode both read from it, so they cannot disagree."""
+
+    def __init__(self, words: list[str]) -> None:
+        self._words: list[str] = []
+        self._first_places: dict[tuple[str, ...], int] = {}
+        """Where each word, and each pair of words, first ended."""
+        for word in words:
+            self.append(word)
+
+    def append(self, word: str) -> None:
+        place = len(self._words)
+        self._words.append(word)
+        self._first_places.setdefault((word,), place)
+        self._first_places.setdefault(tuple(self._words[-2:]), place)
+
+    def expected(self, lost: range) -> tuple[float, str]:
+        """The logprob of the word that the model expects next, and that word."""
+        words, last = self._words, len(self._words) - 1
+        source = self._first_places[tuple(words[-2:])]
+        source = source if source < last else self._first_places[(words[last],)]
+        if source == last or source in lost or source + 1 in lost:
+            return _UNEXPECTED, "the"
+        match = 1
+        while match < min(3, source + 1) and words[source - match] == words[last - match]:
+            match += 1
+        return _BY_MATCH[match], words[source + 1]
 
 
 def score(
     words: list[str], start: int, new_tokens: int, lost: range, lost_in_decode: range
 ) -> tuple[list[tuple[float, str]], list[tuple[float, str]]]:
     """The logprobs of the words after `start`, and the generated words with theirs."""
-    seen: dict[object, int] = {}
-    for place in reversed(range(len(words))):
-        seen[words[place]] = seen[words[place - 1], words[place]] = place
-    scored = []
-    for place in range(start + 1, len(words)):
-        expected, logprob = _copy(words, place, seen, lost)
-        scored.append((logprob if expected == words[place] else _UNEXPECTED, words[place]))
-    words, generated = list(words), []
+    context, scored, generated = _Context(words[: start + 1]), [], []
+    for word in words[start + 1 :]:
+        logprob, expected = context.expected(lost)
+        scored.append((logprob if expected == word else _UNEXPECTED, word))
+        context.append(word)
     for step in range(new_tokens):
-        word, logprob = _copy(words, len(words), seen, (step and lost_in_decode) or lost)
-        words.append(word)
+        logprob, word = context.expected((step and lost_in_decode) or lost)
         generated.append((logprob, word))
+        context.append(word)
     return scored, generated
 
 
