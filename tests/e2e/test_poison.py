@@ -4,7 +4,7 @@ import contextlib
 import json
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import openai
 import pytest
@@ -152,15 +152,23 @@ def test_restarts_that_were_asked_for_blame_no_request(poisonable):
 
 
 @pytest.mark.parametrize(
-    ("path", "fields"), [("/v1/embeddings", {}), (CHAT, {"bootstrap_room": 5})], ids=str
+    ("path", "fields", "retry_is_held"),
+    [("/v1/embeddings", {}, True), (CHAT, {"bootstrap_room": 5}, False)],
+    ids=str,
 )
-def test_a_culprit_that_the_relay_may_not_send_again_is_found_too(poisonable, path, fields):
+def test_a_culprit_that_the_relay_may_not_send_again_is_found_too(
+    poisonable, path, fields, retry_is_held
+):
     engine = poisonable()
     with guarded(engine) as (product, pool):
         others = [pool.submit(ask_chat, product.url, innocent(n), False) for n in range(3)]
         wait_for(lambda: len(engine.requests()) == len(others))
         time.sleep(0.5)
         request = saying(poison("crash"), **fields)
+        assert http.post(product.url + path, json=request).is_server_error
+        if not retry_is_held:
+            # It would race the others to the new engine, and beside one it costs a third failure.
+            wait(others, timeout=60)
         wait_for(lambda: http.post(product.url + path, json=request).status_code == 422, 60)
         assert [turn.result().content for turn in others] == [TEXT] * len(others)
         assert poisonable.failures() == 2
