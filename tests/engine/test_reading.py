@@ -88,6 +88,9 @@ def test_a_gauge_that_is_no_count_is_skipped(value):
         ("python --port=31000 --host 0.0.0.0", "http://127.0.0.1:31000"),
         ("x --host ::1 --port 1 --port 2", "http://[::1]:2"),
         ("vllm serve m", "http://127.0.0.1:8000"),
+        ("env A=1 B=2 python -m vllm.entrypoints.openai.api_server", "http://127.0.0.1:8000"),
+        ("/opt/vllm/bin/python -m sglang.launch_server", "http://127.0.0.1:30000"),
+        ("sglang serve --model-path=/models/vllm", "http://127.0.0.1:30000"),
     ],
 )
 def test_the_url_is_read_from_the_command(command, url):

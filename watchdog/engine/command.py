@@ -13,6 +13,7 @@ _ENGINE_COMMAND = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 """From the launcher to the first separator or comment that stands outside quotes."""
+_VLLM_LAUNCHER = re.compile(r"\bvllm(?:[ \t]+serve|\.entrypoints)\b")
 
 
 def engine_part(script: str) -> tuple[int, int] | None:
@@ -46,7 +47,8 @@ def _words_in(script: str) -> list[str]:
 
 
 def is_vllm(command: Sequence[str]) -> bool:
-    return any(re.search(r"\bvllm\b", word) for word in command[:3])
+    """Only its launcher shows that. The name alone may be that of a folder or an environment."""
+    return _VLLM_LAUNCHER.search(" ".join(command)) is not None
 
 
 def url_of(command: Sequence[str]) -> str:

@@ -55,7 +55,7 @@ def placing_options(command: Sequence[str]) -> list[str]:
         # The engine reports a file that is missing or broken.
         with contextlib.suppress(OSError, ValueError, TypeError, yaml.YAMLError):
             in_file = dict(yaml.safe_load(Path(path).read_bytes()))
-    words = list(command[:3]) if is_vllm(command) else []
+    words = ["vllm", "serve"] if is_vllm(command) else []
     for name in _PLACING:
         if (value := option(command, name) or in_file.get(name[2:])) is not None:
             words += name, str(value)
