@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from sglang_watchdog.engine.command import option, url_of
 from sglang_watchdog.engine.gpu import Gpu, read_gpus
+from sglang_watchdog.engine.layout import Layout
 from sglang_watchdog.engine.loads import Load, parse_loads, parse_metrics
 from sglang_watchdog.engine.processes import EngineProcess, ProcessTree
 from sglang_watchdog.engine.sites import site_of
@@ -95,6 +96,12 @@ def test_a_gauge_that_is_no_count_is_skipped(value):
 )
 def test_the_url_is_read_from_the_command(command, url):
     assert url_of(command.split()) == url
+
+
+@pytest.mark.parametrize("spelling", ["--dist-init-addr", "--nccl-init-addr"])
+def test_a_starting_engines_place_is_read_from_its_command(spelling):
+    command = f"sglang serve --nnodes 3 --node-rank 2 {spelling} gpu-01:5000".split()
+    assert Layout.from_command(command).node == (3, 2, "gpu-01:5000")
 
 
 def test_options_are_found_inside_a_shell_command():

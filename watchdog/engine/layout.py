@@ -1,5 +1,6 @@
 """How an engine is spread over ranks, from its arguments and its processes' titles. No I/O."""
 
+import contextlib
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -8,7 +9,7 @@ from typing import Any
 
 from .command import option
 from .loads import MAX_RANKS
-from .node import Node
+from .node import Node, node_of
 
 _RANK = re.compile(r"scheduler|Worker|EngineCore")
 _DP = re.compile(r"(?<!_MOE)_DP(\d+)")
@@ -18,8 +19,6 @@ _SIZE_OPTIONS = {
     "pp_size": ("--pp-size", "--pp", "--pipeline-parallel-size", "-pp"),
     "dp_size": ("--dp-size", "--dp", "--data-parallel-size", "-dp"),
     "attn_dp_size": ("--attn-dp-size",),
-    "nnodes": ("--nnodes",),
-    "node_rank": ("--node-rank",),
 }
 
 
@@ -68,11 +67,12 @@ class Layout:
             r"[0-9]{1,9}(\.[0-9]*)?", limit := option(command, "--watchdog-timeout") or ""
         ):
             arguments["watchdog_timeout"] = float(limit)
-        arguments["dist_init_addr"] = option(command, "--dist-init-addr")
         arguments["enable_dp_attention"] = "--enable-dp-attention" in " ".join(command)
         arguments["enable_memory_saver"] = bool(_RELEASES_MEMORY.search(" ".join(command)))
-        # A config file may hold any size, so until the engine answers, ranks may be missing.
         layout = cls.from_arguments(arguments)
+        with contextlib.suppress(ValueError):  # The engine reports an option that is no number.
+            layout = replace(layout, node=node_of(command))
+        # A config file may hold any size, so until the engine answers, ranks may be missing.
         return replace(layout, may_have_more_ranks=option(command, "--config") is not None)
 
     def ties_dp_ranks(self, titles: Collection[str]) -> bool:
