@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,7 @@ from ..common.errors import UserError
 from ..engine.node import Node
 from ..forensics.doctor.flag_checks import Findings
 from ..incidents.service import IncidentOptions, IncidentService
-from ..paging.settings import PagingSettings
 from ..recovery.child.process import Child
-from ..recovery.errors import RestartError
 from ..recovery.interfaces import EngineHandles, RecoveryEvent
 from ..recovery.metrics import RecoveryMetrics
 from ..recovery.service import Recovery
@@ -31,16 +29,14 @@ from .admin.app import build_app
 from .admin.auth import Guard
 from .admin.compare_subprocess import Comparer
 from .admin.metrics import ProcessMetrics
-from .config.model import Config
+from .config.model import Config, EngineConfig
 from .config.proofs import users_key
 from .degradation_watch import DegradationMetrics
-from .doctor import RunningFacts, check_membership, examine_setup
+from .doctor import RunningFacts, examine_setup
 from .engine_info import EngineInfo
 from .engine_runtime import EngineRuntime, Services
 from .placements import presumed_topology
-from .worker.agent import Worker
-from .worker.joining import Membership
-from .worker.routes import head_app, worker_app
+from .worker.routes import head_app
 
 log = structlog.get_logger()
 
@@ -48,13 +44,6 @@ RELEASE = version("sglang-watchdog")
 """Read now, because installing another version changes the answer while this one runs."""
 _RELOADABLE = {"api_key", "restart"}
 _SYNC_INTERVAL = 0.5
-
-
-def _options(config: Config, *, pages: bool) -> IncidentOptions:
-    """A worker sends no pages, and no heartbeat that would hide the head's end."""
-    paging = config.all_paging if pages else PagingSettings()
-    repairs = config.mode is Mode.REPAIR
-    return IncidentOptions(config.spikes, paging, config.captures, tuple(config.secrets), repairs)
 
 
 def _fixed(config: Config) -> dict[str, object]:
@@ -71,10 +60,13 @@ def _fixed(config: Config) -> dict[str, object]:
 class App:
     """Every part of a running watchdog. It must be constructed on the event loop."""
 
+    purpose = "watching"
+    """The log says this of each engine at the start."""
+
     def __init__(
         self, config: Config, state_dir: Path, command: tuple[str, ...], node: Node | None = None
     ) -> None:
-        """`node` is given if the engine's port is taken. A worker has no `engines` to watch."""
+        """`node` is given if the engine's port is taken."""
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.config = config
         self.handing_over = False
@@ -86,24 +78,16 @@ class App:
         self.registry = registry = CollectorRegistry()
         self.process_metrics = ProcessMetrics(registry)
         self.engines: dict[str, EngineRuntime] = {}
-        self.worker: Worker | None = None
-        self.membership: Membership | None = None
-        self.children: dict[str, Child] = {}
-        self._node, first = node, config.engines[0]
+        first = config.engines[0]
         self._token = first.worker_token.get_secret_value() if first.worker_token else ""
-        if node and node.rank:
-            self.children[first.name] = child = Child(command, lambda _: None)
-            self.worker = Worker(first.restart, child, first.upstream)
-            self.worker.on_change = self.changed.set
-            self.membership = Membership(self.worker, node, self._token)
-        watched = () if self.worker else config.engines
+        watched = self._watched(config)
         upstreams = {engine.name: engine.upstream or "" for engine in watched}
         comparer = Comparer(state_dir)
         self.topology = presumed_topology(config, state_dir)
         self.incidents = IncidentService(
             state_dir,
             upstreams,
-            _options(config, pages=not self.worker),
+            self._options(config),
             registry,
             self.topology,
             lambda engine, since: comparer.ask(engine, "all", since),
@@ -128,7 +112,7 @@ class App:
             engine.prober.sender.crash_file = CrashFile(state_dir, own.name)
             self.incidents.watch_probes(own.name, engine.prober)
             self.incidents.watch_pace(own.name, engine.degradation.detector)
-        self.children |= {name: each.child for name, each in self.engines.items() if each.child}
+        self.children: dict[str, Child] = {n: e.child for n, e in self.engines.items() if e.child}
         for child in self.children.values():
             child.on_change = self.changed.set
         registry.register(EngineInfo(self.engines))
@@ -161,26 +145,19 @@ class App:
         return app
 
     def for_other_hosts(self) -> FastAPI:
-        assert self._node
-        if self.worker:
-            return worker_app({self._node.rendezvous: self.worker}.get, self._token)
         (engine,) = self.engines.values()
         return head_app(engine.monitor.workers, self._token)
 
     async def launch(self) -> None:
         await self.recovery.launch()
-        if self.worker and self.worker.child:
-            try:
-                await self.worker.child.start()
-            except RestartError as error:
-                raise UserError(str(error)) from None
+
+    async def finish_requests(self, hurry: asyncio.Event) -> None:
+        await asyncio.gather(*(each.listener.shut_down(hurry) for each in self.engines.values()))
 
     async def stop_engines(self, signal_number: int) -> None:
-        await (self.worker or self.recovery).stop(signal_number)
+        await self.recovery.stop(signal_number)
 
     def _readiness(self) -> dict[str, bool]:
-        if self.membership:
-            return dict.fromkeys(self.children, bool(self.membership.status()["ready"]))
         return {name: engine.ready for name, engine in self.engines.items()}
 
     def relaying(self) -> list[Coroutine[None, None, None]]:
@@ -189,8 +166,6 @@ class App:
 
     def watching(self) -> list[Coroutine[None, None, None]]:
         """What watches the engines and acts on them. It ends when an upgrade hands over."""
-        if self.worker and self.membership:
-            return [self.worker.run(), self.membership.run()]
         work = [self._sync_relays()]
         for engine in self.engines.values():
             work += engine.work()
@@ -199,7 +174,7 @@ class App:
     def status(self) -> dict[str, Any]:
         return {
             "engines": [engine.status() for engine in self.engines.values()],
-            "worker": self.membership.status() if self.membership else None,
+            "worker": None,
             "version": RELEASE,
             "pid": os.getpid(),
             "old_pids": self.older_pids(),
@@ -211,17 +186,22 @@ class App:
         before, after = _fixed(self.config), _fixed(config)
         if changed := [name for name in before if before[name] != after.get(name)]:
             raise UserError(f"{changed[0]} can change only with a new start")
-        for own in () if self.worker else config.engines:
+        for own in self._watched(config):
             self.engines[own.name].reconfigure(own, config)
-        self.incidents.reconfigure(_options(config, pages=not self.worker))
+        self.incidents.reconfigure(self._options(config))
         self.recovery.reconfigure(config.recovery, self._handles())
         self._guard.token = config.admin_token
         self.config, self.reloaded = config, True
         self.changed.set()
 
+    def _watched(self, config: Config) -> Sequence[EngineConfig]:
+        return config.engines
+
+    def _options(self, config: Config) -> IncidentOptions:
+        secrets, repairs = tuple(config.secrets), config.mode is Mode.REPAIR
+        return IncidentOptions(config.spikes, config.all_paging, config.captures, secrets, repairs)
+
     async def _examine(self, timeout: float) -> Findings:
-        if self.membership:
-            return [(None, check_membership(self.membership.status()))]
         restarters = {name: engine.restarter for name, engine in self.recovery.engines.items()}
         probers = {name: engine.prober for name, engine in self.engines.items()}
         running = RunningFacts(

@@ -12,6 +12,7 @@ from .admin.server import AdminServer
 from .app import App
 from .config.model import EngineConfig
 from .holdings import Holdings
+from .worker.app import WorkerApp
 from .worker.routes import probes_app
 
 _POLL = 0.1
@@ -23,9 +24,9 @@ class Ports:
         self._servers = {holdings.admin: AdminServer(admin)}
         if holdings.hosts:
             self._servers[holdings.hosts] = AdminServer(app.for_other_hosts())
-        self._probes = (
-            AdminServer(probes_app(app.config.engines[0].upstream or "")) if app.worker else None
-        )
+        self._probes: AdminServer | None = None
+        if isinstance(app, WorkerApp):
+            self._probes = AdminServer(probes_app(app.config.engines[0].upstream or ""))
         self._stopped = False
         for name, runtime in app.engines.items():
             if (bound := holdings.relays.get(name)) and not is_open(bound):

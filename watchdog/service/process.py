@@ -36,6 +36,7 @@ from .handover.retirement import retire
 from .handover.supervisor import Supervisor
 from .holdings import Holdings, acquire, inherit, state_dir_of
 from .ports import Ports
+from .worker.app import WorkerApp
 
 log = structlog.get_logger()
 
@@ -79,7 +80,8 @@ async def _serve(
 ) -> int:
     checkpoint = supervisor.checkpoint
     with predecessor.preparing() if predecessor else contextlib.nullcontext():
-        app = App(config, holdings.state_dir, sources.engine_command(config), node)
+        given = config, holdings.state_dir, sources.engine_command(config)
+        app = WorkerApp(*given, node) if node and node.rank else App(*given, node)
         duties = Duties(app, lambda: checkpoint.save(carried.state_of(app)))
         upgrader = Upgrader(app, duties, holdings, supervisor)
         signals = _Signals(app, sources, supervisor)
@@ -147,9 +149,7 @@ async def _begin(
 
 async def _shut_down(app: App, predecessor: Predecessor | None, hurry: asyncio.Event) -> None:
     app.recovery.begin_shutdown()
-    ending = [engine.listener.shut_down(hurry) for engine in app.engines.values()]
-    if app.worker:
-        ending.append(app.worker.wait_for_requests(app.config.relay.shutdown_grace, hurry))
+    ending = [app.finish_requests(hurry)]
     if predecessor:
         ending.append(predecessor.stop(app.config.relay.shutdown_grace + 1, hurry))
     await asyncio.gather(*ending)
@@ -160,7 +160,7 @@ def _log_ready(app: App, state_dir: Path) -> None:
     config = app.config
     for engine in config.engines:
         log.info(
-            "working for the head" if app.worker else "watching",
+            app.purpose,
             engine=engine.name,
             upstream=engine.upstream,
             listen=str(engine.listen or ""),

@@ -9,6 +9,7 @@ from ...recovery.settings import Remedy
 from ...relay.overlap import RelayReport
 from ..app import App
 from ..config.model import Config
+from ..worker.app import WorkerApp
 from .messages import EngineState, Handover, RemedyInForce
 
 
@@ -26,7 +27,7 @@ def state_of(app: App, *, with_requests: bool = False) -> Handover:
     engines = {
         name: EngineState(child=child.state(), as_worker=app.worker.state)
         for name, child in app.children.items()
-        if app.worker
+        if isinstance(app, WorkerApp)
     }
     for name, runtime in app.engines.items():
         target, overlap = app.recovery.engines[name], runtime.overlap
@@ -55,7 +56,7 @@ def restore(app: App, state: Handover) -> None:
     for name, child in app.children.items():
         if files := state.engines[name].child:
             child.adopt(files)
-        if app.worker:
+        if isinstance(app, WorkerApp):
             app.worker.state = state.engines[name].as_worker
     for name, runtime in app.engines.items():
         carried, target = state.engines[name], app.recovery.engines[name]

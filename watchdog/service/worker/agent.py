@@ -79,11 +79,7 @@ class Worker:
         return self.report()
 
     def report(self) -> NodeReport:
-        processes, now = [], monotonic()
-        for process in self.ranks:
-            ended_at = self._deaths.time_of(process, status := process.status())
-            dead_for = None if ended_at is None else now - ended_at
-            processes.append(NodeProcess(process.name, process.pid, status, dead_for))
+        processes = list(map(self._describe, self.ranks))
         code = self.child.status if self.child and not self._replacing else None
         ended = "" if code is None else describe_exit(code)
         return NodeReport(socket.gethostname(), self.state.launch, processes, ended, self._problem)
@@ -110,6 +106,11 @@ class Worker:
             if (self.ordered_at or 0) > began + _ORDER_LAG and not self._order.has_requests:
                 return
             await asyncio.sleep(0.05)
+
+    def _describe(self, process: EngineProcess) -> NodeProcess:
+        ended_at = self._deaths.time_of(process, status := process.status())
+        dead_for = None if ended_at is None else monotonic() - ended_at
+        return NodeProcess(process.name, process.pid, status, dead_for)
 
     def _go_on(self, launch: str, *, has_served: bool) -> None:
         if (state := WorkerState(launch, has_served, self.state.instance)) != self.state:
@@ -147,7 +148,7 @@ class Worker:
 
     async def _keep_track(self, order: NodeOrder) -> None:
         """Once the engine has served, its processes are kept, as evidence of what has died."""
-        deaths = [each.dead_for for each in self.report().processes if each.dead_for is not None]
+        deaths = [p.dead_for for p in map(self._describe, self.ranks) if p.dead_for is not None]
         if self._searching.locked() or not (
             order.starting or not self.ranks or (order.serving and deaths)
         ):
