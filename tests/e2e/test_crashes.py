@@ -109,3 +109,20 @@ def test_a_process_that_fails_before_it_has_served_is_not_replaced():
     done = subprocess.run(product.command, capture_output=True, text=True, timeout=60)
     product.__exit__(None)
     assert done.returncode == 2 and done.stderr.count("cannot start no-such-engine") == 1
+
+
+@pytest.mark.parametrize("replace", [kill, Upgradable.upgrade])
+def test_the_fallback_goes_on_serving_for_an_engine_that_is_down(replace):
+    with (
+        Simulator() as engine,
+        Simulator() as other,
+        Upgradable(engine.url, "--fallback", other.url) as product,
+    ):
+        wait_for(lambda: product.status()["relay"]["fallback"]["problem"] is None)
+        engine.stop()
+        product.wait_state("down")
+        replace(product)
+        checks = len(other.calls("/health"))
+        wait_for(lambda: len(other.calls("/health")) > checks, what="a check of the fallback")
+        assert http.post(product.url + CHAT, json=HELLO, timeout=20).status_code == 200
+        assert other.requests()

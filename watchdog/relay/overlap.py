@@ -87,8 +87,13 @@ class Overlap:
             if orders.fallback_given_up_at != before.fallback_given_up_at:
                 fallback.give_up(monotonic())
 
+    def idle_report(self) -> RelayReport:
+        """The part that outlasts this process's requests."""
+        fallback = self._context.fallback
+        return RelayReport(fallback=fallback.backend.url if fallback else None)
+
     def report(self) -> RelayReport:
-        backend, fallback = self._context.backend, self._context.fallback
+        backend = self._context.backend
         traffic = backend.traffic()
         return RelayReport(
             traffic.requests,
@@ -96,7 +101,7 @@ class Overlap:
             len(backend.gate.held),
             traffic.last_output,
             traffic.admin_calls,
-            fallback.backend.url if fallback else None,
+            self.idle_report().fallback,
         )
 
     def take_report(self, report: RelayReport) -> None:

@@ -1,16 +1,22 @@
 """What carries over to the next serving process: it is read from one `App` and put into another."""
 
+import contextlib
 import os
 import time
 from pathlib import Path
 
+import msgspec
+
+from ...engine.client import Identity
 from ...recovery.remedies.applied import LASTING
 from ...recovery.settings import Remedy
-from ...relay.overlap import RelayReport
 from ..app import App
 from ..config.model import Config
 from ..worker.app import WorkerApp
 from .messages import EngineState, Handover, RemedyInForce
+
+_MAX_IDENTITY = 8192
+"""A checkpoint is one packet, so what an engine says must not be able to fill it."""
 
 
 def fixed_settings(config: Config, state_dir: Path) -> dict[str, str]:
@@ -32,18 +38,20 @@ def state_of(app: App, *, with_requests: bool = False) -> Handover:
     for name, runtime in app.engines.items():
         target, overlap = app.recovery.engines[name], runtime.overlap
         remedies = app.recovery.remedies[name].in_force()
+        identity = msgspec.json.encode(runtime.identity)
         engines[name] = EngineState(
             ready=runtime.monitor.assessment.ready,
             has_served=target.has_served,
             launch_has_served=runtime.monitor.has_served,
             drained=target.drained,
-            relay=overlap.report() if with_requests else RelayReport(),
+            relay=overlap.report() if with_requests else overlap.idle_report(),
             remedies=tuple(
                 RemedyInForce(e.remedy, e.until or 0.0, e.limit, e.by_hand) for e in remedies
             ),
             child=runtime.child.state() if runtime.child else None,
             fallback_usable=overlap.fallback_usable,
             workers=runtime.monitor.workers.state(),
+            identity=identity if len(identity) <= _MAX_IDENTITY else b"",
         )
     healthy = app.incidents.status()["store"]["healthy"]
     return Handover(engines, healthy, (os.getpid(),), app.reloaded)
@@ -61,6 +69,8 @@ def restore(app: App, state: Handover) -> None:
     for name, runtime in app.engines.items():
         carried, target = state.engines[name], app.recovery.engines[name]
         target.has_served, target.drained = carried.has_served, carried.drained
+        with contextlib.suppress(msgspec.MsgspecError):
+            runtime.identity = msgspec.json.decode(carried.identity, type=Identity)
         runtime.overlap.outputs_count_from = 0.0 if carried.ready else now
         runtime.overlap.take_report(carried.relay)
         if carried.fallback_usable and runtime.overlap.shared_fallback:

@@ -30,7 +30,10 @@ class Checkpoint:
     def save(self, state: Handover) -> None:
         """The new packet goes in before the old one is dropped, so that there always is one."""
         # Open requests end with the process that has them.
-        engines = {name: replace(each, relay=RelayReport()) for name, each in state.engines.items()}
+        engines = {
+            name: replace(each, relay=RelayReport(fallback=each.relay.fallback))
+            for name, each in state.engines.items()
+        }
         if (data := msgspec.msgpack.encode(replace(state, engines=engines))) != self._saved:
             socket.send_fds(self._ours, [data], state.files)
             while self._kept.recv(_MAX_BYTES, socket.MSG_PEEK) != data:

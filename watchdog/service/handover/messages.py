@@ -94,6 +94,8 @@ class EngineState(Struct, frozen=True):
     fallback_usable: bool = False
     workers: WorkersState = WorkersState()
     as_worker: WorkerState = WorkerState()
+    identity: bytes = b""
+    """What the engine last said of its model, as JSON. One that is down cannot be asked again."""
 
 
 class Handover(Message, frozen=True, tag="State"):
