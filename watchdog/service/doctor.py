@@ -9,7 +9,6 @@ from typing import NamedTuple
 from ..checks.health.facts import RemoteHost
 from ..checks.health.probes.workers import Workers
 from ..common.errors import UserError
-from ..common.state_dir import default_state_dir
 from ..engine.topology import Topology
 from ..forensics.doctor.flag_checks import Check, Findings, Level
 from ..forensics.doctor.live_checks import Examination, examine
@@ -47,9 +46,8 @@ class RunningFacts(NamedTuple):
 async def examine_setup(
     config: Config, timeout: float, running: RunningFacts | None = None
 ) -> Findings:
-    port = (config.engines[0].listen or config.admin).port
-    state = running.state_dir if running else config.state_dir or default_state_dir(port)
-    topology = running.topology if running else presumed_topology(config, state.expanduser())
+    state = running.state_dir if running else config.own_state_dir
+    topology = running.topology if running else presumed_topology(config, state)
     proofs = stored_proofs(config, state)
     examined: dict[str, Examination] = {}
     # Routers come last, since their findings name the versions of the other engines.
@@ -58,11 +56,11 @@ async def examine_setup(
             raise UserError("give --admin, --upstream, or a --config that names the engine's URL")
         key = engine.api_key.get_secret_value() if engine.api_key else None
         behind = {name: examined[name].version for name in topology.behind(engine.name)}
-        load_time = stored_load_time(state.expanduser(), engine.name)
+        load_time = stored_load_time(state, engine.name)
         examined[engine.name] = await examine(
             engine.upstream, key, engine.role, timeout, behind, load_time, proofs
         )
-    found = corruptions(running.open_incidents if running else _stored(config, state.expanduser()))
+    found = corruptions(running.open_incidents if running else _stored(config, state))
     for engine in config.engines:
         name, checks = engine.name, examined[engine.name].checks
         workers = running.workers[name] if running else Workers(engine, float, monotonic)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..common import systemd
 from ..common.address import Address, listen_on
-from ..common.state_dir import default_state_dir, lock_state_dir
+from ..common.state_dir import lock_state_dir
 from ..engine.node import Node
 from .config.model import Config
 from .handover.messages import Offer
@@ -25,8 +25,7 @@ class Holdings:
 
 def state_dir_of(config: Config, node: Node | None) -> Path:
     """A worker has its own below the head's, since the hosts may share a file system."""
-    first = config.engines[0].listen or config.admin
-    shared = (config.state_dir or default_state_dir(first.port)).expanduser().absolute()
+    shared = config.own_state_dir
     if not (node and node.rank):
         return shared
     with contextlib.suppress(OSError):  # Locking the directory reports what is wrong.

@@ -14,6 +14,7 @@ from ...checks.pace.settings import DegradedSettings
 from ...checks.rates.settings import SpikeSettings
 from ...common.address import Address, ListenAddress
 from ...common.setting_types import Secret, SecretUrl, Section, Url
+from ...common.state_dir import default_state_dir
 from ...inspection.settings import InspectionSettings
 from ...paging.links import status_url_of
 from ...paging.settings import PagingSettings, ReceiverSettings
@@ -117,6 +118,12 @@ class Config(Section):
                 known = ", ".join(names)
                 raise ValueError(f"recovery.groups names {name}, but the engines are {known}")
         return self
+
+    @property
+    def own_state_dir(self) -> Path:
+        """`state_dir`, or else the default one for the first port."""
+        first = self.engines[0].listen or self.admin
+        return (self.state_dir or default_state_dir(first.port)).expanduser().absolute()
 
     @property
     def all_paging(self) -> PagingSettings:
