@@ -276,6 +276,19 @@ def test_doctor_reports_a_host_without_a_worker(tmp_path):
         assert done.returncode == 1 and "does not answer" in done.stdout
 
 
+def test_several_hosts_without_a_worker_are_counted_and_named_once():
+    missing = "No worker is set up for 2 of its hosts."
+    with (
+        Simulator("--server-info", '{"tp_size": 3, "nnodes": 3}') as engine,
+        Product(engine.url, config=QUICK) as product,
+    ):
+        product.wait_metric("workers_missing", 2)
+        assert product.status()["notes"].count(missing) == 1
+        engine.wedge()
+        [incident] = wait_for(product.incidents)
+        assert incident["summary"].count(missing) == 1
+
+
 def test_a_sidecar_on_a_further_host_is_not_ready_and_restarts_nothing(hosts):
     hosts.bare(0), hosts.bare(1)
     settings = {"health": {"wedged_after": "1s", "startup_limit": "1s"}}

@@ -82,7 +82,7 @@ def _probe_problem(launch: Launch) -> str | None:
 def notes_on(launch: Launch) -> tuple[str, ...]:
     facts, context = launch.facts, launch.context
     notes = [problem for problem in (_probe_problem(launch), context.log.problem) if problem]
-    notes += [host.missing for host in facts.hosts if host.missing and facts.has_served]
+    notes += facts.missing_workers if facts.has_served else []
     if (
         facts.is_follower
         or not launch.searched

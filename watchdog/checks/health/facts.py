@@ -194,6 +194,11 @@ class Facts:
         return max(self.output_at, *(rank.canary_ok_at for rank in self.ranks.values()))
 
     @property
+    def missing_workers(self) -> list[str]:
+        """Sentences. The hosts for which none is set up share one."""
+        return list(dict.fromkeys(host.missing for host in self.hosts if host.missing))
+
+    @property
     def is_silent(self) -> bool:
         """Whether its HTTP server accepts connections, and answers none of them."""
         return self.connection_failure is ConnectionFailure.SILENT

@@ -92,7 +92,7 @@ def _follows_peer(facts: Facts, found: Assessment) -> bool:
 def _missing_hosts(facts: Facts, found: Assessment) -> str:
     if found.state not in (*FAILED_STATES, State.SUSPECT):
         return ""
-    return "".join(f" {h.missing}" for h in facts.hosts[:8] if h.missing not in found.summary)
+    return "".join(f" {each}" for each in facts.missing_workers[:8] if each not in found.summary)
 
 
 def _gpu_faults(facts: Facts, found: Assessment) -> str:
