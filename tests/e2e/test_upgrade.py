@@ -7,6 +7,7 @@ import shutil
 import signal
 import sqlite3
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -188,6 +189,10 @@ def test_the_old_one_goes_on_whatever_is_wrong_with_the_new_one(installed):
             with closing(sqlite3.connect(product.state_dir / FILE_NAME)) as store:
                 assert not store.execute("PRAGMA table_info(added)").fetchall()
 
+            with (package / "service/handover/messages.py").open("a") as source:
+                source.write("VERSION = 0\nclass Offer(Message, frozen=True): renamed: int\n")
+            assert "too old for the running watchdog" in refusal(product)
+
             (package / "recovery/child/subreaper.py").write_text("import a_missing_library")
             assert "No module named 'a_missing_library'" in refusal(product)
         assert set(outcomes) == {200} and engine.state()["pid"] == before
@@ -196,6 +201,21 @@ def test_the_old_one_goes_on_whatever_is_wrong_with_the_new_one(installed):
         engine.wedge()
         product.wait_metric("restarts_total", 1, 60, outcome="recovered")
         assert len(json.loads(product.cli("incidents", "--json").stdout)) == 1
+
+
+def test_the_old_one_goes_on_if_its_interpreter_is_gone(tmp_path):
+    for name in "lib", "pyvenv.cfg":
+        (tmp_path / name).symlink_to(os.path.join(sys.prefix, name))
+    (tmp_path / "bin").mkdir()
+    (interpreter := tmp_path / "bin/python").symlink_to(sys.executable)
+    with Simulator() as engine:
+        product = Upgradable(engine.url)
+        product.command[0] = interpreter
+        with product:
+            product.wait_state("healthy")
+            interpreter.unlink()
+            assert "cannot start: No such file or directory" in refusal(product)
+            assert Stream(product.url, HELLO).text()
 
 
 def test_the_store_is_migrated_and_new_settings_apply(installed):

@@ -80,6 +80,7 @@ async def test_in_observe_mode_a_stream_that_has_begun_ends_in_an_error():
     [
         pytest.param({"pp_size": 2}, {}, False, id="a pipeline"),
         pytest.param({"dp_size": 2}, {}, False, id="a rank without counts"),
+        pytest.param({"dp_size": 1, "attn_dp_size": 2}, {}, False, id="one under DP attention"),
         pytest.param({}, {"lora_path": "a"}, False, id="an adapter that loads"),
         pytest.param({}, {}, True, id="a blocked client"),
     ],
