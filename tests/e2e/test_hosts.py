@@ -3,6 +3,7 @@
 import fcntl
 import os
 import re
+import shlex
 import signal
 import socket
 import subprocess
@@ -208,6 +209,24 @@ def test_another_program_on_the_engines_port_is_not_taken_for_the_child(tmp_path
         gate.touch()
         [incident] = wait_for(product.incidents)
         assert "another program answers on its port" in incident["summary"]
+
+
+def test_an_engine_that_a_script_puts_on_another_port_is_named_and_not_restarted(hosts, tmp_path):
+    python, *arguments = hosts.command(0)
+    script = tmp_path / "start.sh"
+    script.write_text(shlex.join([python, "-X", "sglang.launch_server", *arguments]))
+    config = QUICK | {"health": {"startup_limit": "8s"}}
+    with Receiver() as pager:
+        command, flags = (
+            ["sh", script, "--port", str(port := free_port())],
+            ["--webhook", pager.url],
+        )
+        product = hosts.enter_context(Prefixed(command, port, *flags, config=config))
+        wait_for(lambda: f"has the port {hosts.ports[0]}" in product.log())
+        rank = hosts.rank(0)
+        assert "pass its arguments on" in pager.wait_for_page("wedge")["summary"]
+        assert product.status()["recovery"]["decision_code"] == "fault_elsewhere"
+        assert rank.is_running()
 
 
 def test_a_launch_that_fails_on_the_other_host_is_named_and_tried_again(hosts, tmp_path):

@@ -9,7 +9,7 @@ from collections import defaultdict
 import psutil
 
 from .node import node_of
-from .processes import EngineProcess, ProcessTree, _command_of, _titled, process_tree
+from .processes import EngineProcess, ProcessTree, command_of, process_tree, titled_among
 
 
 def find_follower(rendezvous: str) -> ProcessTree:
@@ -19,11 +19,11 @@ def find_follower(rendezvous: str) -> ProcessTree:
     exactly one. Those can be watched, but nothing shows that they may be killed.
     """
     unnamed: dict[int, list[EngineProcess]] = defaultdict(list)
-    for rank in _titled(list(psutil.process_iter())):
+    for rank in titled_among(list(psutil.process_iter())):
         with contextlib.suppress(psutil.Error, ValueError, StopIteration):
             above = psutil.Process(rank.pid).parents()
-            launcher = next(p for p in above if not _titled([p]))
-            node = node_of(_command_of(launcher))
+            launcher = next(p for p in above if not titled_among([p]))
+            node = node_of(command_of(launcher))
             if rendezvous and node.rendezvous == rendezvous and node.rank:
                 return process_tree(launcher.pid)
             if not (rendezvous and node.rendezvous):

@@ -79,6 +79,14 @@ class ProcessTree:
         """The names of the processes that run the model."""
         return ranks_among([process.name for process in self.processes])
 
+    @property
+    def port(self) -> int | None:
+        """The one that its launcher has been told to listen on, once that has started ranks."""
+        if self.ranks and _is_launcher(self.launcher) and not option(self.launcher, "--config"):
+            with contextlib.suppress(ValueError):
+                return address_of(url_of(self.launcher))[1]
+        return None
+
     def keeping_vanished(self, earlier: "ProcessTree") -> "ProcessTree":
         """Add the same server's processes that have vanished since, as evidence of what died."""
         if self.processes[:1] != earlier.processes[:1]:
@@ -115,7 +123,7 @@ def _cgroup_of(pid: int) -> str:
     return ""
 
 
-def _command_of(process: psutil.Process) -> tuple[str, ...]:
+def command_of(process: psutil.Process) -> tuple[str, ...]:
     with contextlib.suppress(psutil.Error):
         return tuple(process.cmdline())
     return ()
@@ -132,10 +140,10 @@ def _launches(command: tuple[str, ...], url: str) -> bool:
     return False
 
 
-def _titled(processes: list[psutil.Process]) -> list[EngineProcess]:
+def titled_among(processes: list[psutil.Process]) -> list[EngineProcess]:
     found = []
     for process in processes:
-        title = _TITLE.match(" ".join(_command_of(process)[:1]))
+        title = _TITLE.match(" ".join(command_of(process)[:1]))
         # The HTTP server replaces its own workers, so the exit of one proves nothing.
         if title and not title[1].startswith(("tokenizer_worker", "APIServer")):
             found.append(EngineProcess(title[1][:80], process.pid, _stat(process.pid)[1]))
@@ -151,7 +159,7 @@ def process_tree(pid: int, *, is_child: bool = False) -> ProcessTree:
         return ProcessTree()
     if os.getpid() in (pid, *(process.pid for process in below)):
         return ProcessTree()
-    titled, commands = _titled(below), [command, *map(_command_of, below)]
+    titled, commands = titled_among(below), [command, *map(command_of, below)]
     launcher = next((each for each in reversed(commands) if _is_launcher(each)), command)
     confirmed = is_child or bool(titled) or _is_launcher(command)
     processes = (EngineProcess(SERVER, pid, _stat(pid)[1]), *titled)
@@ -184,7 +192,7 @@ def find_engine(url: str) -> ProcessTree:
 
 def _launcher_above(process: psutil.Process) -> psutil.Process:
     """A tokenizer worker may hold the port, and under SGLang's Rust server a scheduler does."""
-    while _BELOW_A_LAUNCHER.match(" ".join(_command_of(process))):
+    while _BELOW_A_LAUNCHER.match(" ".join(command_of(process))):
         parent = process.parent()
         # An orphan's parent is init or a supervisor, whose other children are not the engine's.
         if not (parent and _is_one_program(parent, process)):
@@ -213,7 +221,7 @@ def find_successor(old: ProcessTree, url: str) -> ProcessTree:
     once it holds the port.
     """
     for process in _newer_than(old):
-        command = _command_of(process)
+        command = command_of(process)
         is_repeated = bool(old.confirmed and command and command == old.command)
         if not (is_repeated or _launches(command, url)):
             continue
@@ -253,7 +261,7 @@ def may_be_starting(old: ProcessTree, url: str, engine: str) -> bool:
     for process in _newer_than(old):
         if process.pid in daemons or (_in_another_network(process.pid) and not old.isolated):
             continue
-        command = _command_of(process)
+        command = command_of(process)
         if command and (command == old.command or _may_listen_on(url, command, old.isolated)):
             return True
         with contextlib.suppress(psutil.Error):

@@ -123,6 +123,8 @@ class Facts:
     launch_failed: bool = False
     is_child: bool = False
     """The watchdog has started it, so no other engine can take its place unasked."""
+    misplaced: tuple[int, int] | None = None
+    """The port in such an engine's command and the one at which it is asked, if they differ."""
     ranks: dict[int, Rank] = field(default_factory=lambda: {0: Rank()})
     traffic: Traffic = field(default_factory=Traffic)
     connection_failure: ConnectionFailure | None = None

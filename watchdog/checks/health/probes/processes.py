@@ -4,6 +4,7 @@ from asyncio import to_thread
 
 from ....engine import processes
 from ....engine.client import Identity
+from ....engine.command import address_of
 from ....engine.layout import Layout
 from ....engine.processes import SERVER, ProcessStatus, ProcessTree
 from ..assessment import HealthReason, State
@@ -91,6 +92,8 @@ async def _keep_track(launch: Launch) -> None:
 async def _find(launch: Launch) -> None:
     if launch.pid:
         tree = await to_thread(processes.process_tree, launch.pid, is_child=True)
+        given, asked = tree.port, address_of(launch.context.client.url)[1]
+        launch.facts.misplaced = (given, asked) if given and given != asked else None
     else:
         tree = await to_thread(processes.find_engine, launch.context.client.url)
     launch.searched = True

@@ -14,6 +14,11 @@ from .maintenance import lasting_maintenance, may_have_released
 from .rank import judge_rank
 from .rank_view import RankView
 
+_MISPLACED = (
+    " Its own command line has the port {}, but the watchdog expects it on {}."
+    " A script that starts it must be given --port, and pass its arguments on."
+)
+
 _WORST_FIRST = (State.WEDGED, State.SUSPECT, State.BUSY, State.HEALTHY)
 _PORT_GRACE = 0.4
 """How long the port must stay closed, since one refused connection may be a passing fault."""
@@ -111,6 +116,9 @@ def _starting(facts: Facts, settings: HealthSettings, now: float) -> Assessment:
     restartable = facts.connection_failure is not ConnectionFailure.DROPPED
     group = Group(facts, None, facts.launched_at)
     blocks = "".join([f" {host.blocks}" for host in facts.hosts if host.blocks][:8])
+    if facts.misplaced and facts.connection_failure is ConnectionFailure.REFUSED:
+        # It may well serve on that other port, and a restart would change nothing.
+        blocks, restartable = blocks + _MISPLACED.format(*facts.misplaced), False
     where = blocks + group.whereabouts()
     # A router cannot serve before its engines do.
     able_from = facts.peers_out_at if facts.role is Role.ROUTER else NEVER
