@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "[::1]", "": "127.0.0.1"}
 _ENGINE_COMMAND = re.compile(
-    r"""(?:sglang\.launch_server\b|\b(?:sglang|vllm)[ \t]+serve\b)
+    r"""(?:-m[ \t]*sglang\.launch_server\b|\b(?:sglang|vllm)[ \t]+serve\b)
     (?:\\.|"(?:\\.|[^"\\])*"|'[^']*'|>&|&>|\$\([^)]*\)+|(?![ \t]+\#)[^;&|)\n"'\\])*+""",
     re.VERBOSE | re.DOTALL,
 )
@@ -17,9 +17,21 @@ _VLLM_LAUNCHER = re.compile(r"\bvllm(?:[ \t]+serve|\.entrypoints)\b")
 
 
 def engine_part(script: str) -> tuple[int, int] | None:
-    """Where the engine's own command begins and ends in a shell script, if it is seen there."""
+    """Where the engine's own command begins and ends in a shell script, if it is seen there.
+
+    One in quotes may be a message, so it counts only if there is no other, as in `su -c '...'`.
+    """
     found = list(_ENGINE_COMMAND.finditer(script))
+    found = [each for each in found if not _ends_in_quotes(script[: each.start()])] or found
     return found[-1].span() if found else None
+
+
+def _ends_in_quotes(script: str) -> bool:
+    try:
+        shlex.split(script, comments=True)
+    except ValueError:
+        return True
+    return False
 
 
 def option(command: Sequence[str], name: str) -> str | None:

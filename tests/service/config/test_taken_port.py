@@ -72,6 +72,9 @@ def test_it_listens_where_the_engine_would_and_a_reload_keeps_the_ports():
         (f'{LAUNCH} --json \'{{"a": ";"}}\' \\\n\t--port=8000 2>&1 | tee log', 8000),
         (f"exec {LAUNCH} --name $(hostname) $ARGS", 8001),
         ("./start.sh --port 8002; true", 8002),
+        ('echo "starting sglang.launch_server"; ./start.sh --port 8003', 8003),
+        (f'{LAUNCH} --port 8004 || echo "{LAUNCH} failed"', 8004),
+        (f"su engine -c '{LAUNCH} --port 8005'", 8005),
     ],
 )
 def test_the_port_is_the_one_that_the_shell_would_give_the_engine(script, port):
