@@ -49,12 +49,15 @@ def node_of(command: Sequence[str]) -> Node:
 
 
 def placing_options(command: Sequence[str]) -> list[str]:
-    """The options of this process's own engine, with its `--config` and variables looked up."""
+    """The options of this process's own engine, with its `--config` and variables looked up.
+
+    Raises OSError if that file cannot be read, since the engine may be able to read it.
+    """
     in_file, command = {}, [os.path.expandvars(word) for word in command]
     if path := option(command, "--config"):
-        # The engine reports a file that is missing or broken.
-        with contextlib.suppress(OSError, ValueError, TypeError, yaml.YAMLError):
-            in_file = dict(yaml.safe_load(Path(path).read_bytes()))
+        text = Path(os.path.expanduser(path)).read_bytes()
+        with contextlib.suppress(ValueError, TypeError, yaml.YAMLError):  # The engine reports it.
+            in_file = dict(yaml.safe_load(text))
     words = ["vllm", "serve"] if is_vllm(command) else []
     for name in _PLACING:
         if (value := option(command, name) or in_file.get(name[2:])) is not None:

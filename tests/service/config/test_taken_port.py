@@ -101,6 +101,8 @@ def test_the_place_is_read_from_variables_and_from_the_engines_own_file(tmp_path
     (file := tmp_path / "engine.yaml").write_text("nnodes: 3\nport: 8000\nnccl-init-addr: a:1")
     given = sources(f"--config {file} --node-rank 2", worker_token="shared")
     assert given.node == Node(3, 2, "a:1") and given.load().engines[0].listen.port == 8000
+    os.environ["HOME"] = str(tmp_path)
+    assert Sources(None, {}, ("sh", "-c", f"{LAUNCH} --config ~/engine.yaml"), True).node.nodes == 3
 
 
 @pytest.mark.parametrize(
@@ -111,6 +113,7 @@ def test_the_place_is_read_from_variables_and_from_the_engines_own_file(tmp_path
         ("--nnodes 2 --dist-init-addr head", {}, "and not 'head'"),
         ("--nnodes 2 --node-rank 2", {}, "--node-rank 2, but --nnodes 2"),
         ("--nnodes 2 --node-rank $UNSET", {}, "is '.UNSET', which is no number"),
+        ("--config elsewhere.yaml", {}, "cannot read the engine's --config elsewhere.yaml"),
         ("--port http", {}, "which is no port"),
         ("", {"upstream": "http://a:1"}, "remove listen and upstream"),
     ],

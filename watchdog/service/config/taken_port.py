@@ -21,7 +21,7 @@ ports differ get different ones, even if they start at the same moment."""
 
 
 def take_port(config: Config, command: tuple[str, ...]) -> Config:
-    (engine,), options = config.engines, placing_options(command)
+    (engine,), options = config.engines, _options_in(command)
     if engine.upstream or engine.listen not in (None, DEFAULT_LISTEN):
         raise UserError(
             "--take-port reads the addresses from the command; remove listen and upstream"
@@ -53,7 +53,7 @@ def take_port(config: Config, command: tuple[str, ...]) -> Config:
 
 def node_in(command: tuple[str, ...]) -> Node:
     try:
-        node = node_of(placing_options(command))
+        node = node_of(_options_in(command))
     except ValueError as error:
         raise UserError(f"{error}; give it as a number or a plain variable") from None
     if node.rank >= node.nodes:
@@ -65,6 +65,16 @@ def node_in(command: tuple[str, ...]) -> Node:
         pass
     given = f", and not {node.rendezvous!r}" if node.rendezvous else ""
     raise UserError(f"an engine on several hosts needs --dist-init-addr HOST:PORT{given}")
+
+
+def _options_in(command: tuple[str, ...]) -> list[str]:
+    try:
+        return placing_options(command)
+    except OSError as error:
+        raise UserError(
+            f"cannot read the engine's --config {error.filename}, which may name its port and "
+            f"hosts: {error.strerror}; give the full path of a file that exists at the start"
+        ) from None
 
 
 def _first_free(host: str, ports: Iterable[int]) -> int:
