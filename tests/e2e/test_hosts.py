@@ -191,6 +191,13 @@ def test_a_worker_that_is_replaced_brings_a_restart_at_once(hosts):
     head.wait_metric("restarts_total", 1, 60, outcome="recovered")
 
 
+def test_a_worker_refuses_the_commands_of_its_head(hosts):
+    worker = hosts.prefixed(1)
+    for command in "restart", "drain", "drain --undo", "pause", "resume", "remedy bypass_cache":
+        done = worker.cli(*command.split())
+        assert done.returncode == 2 and "give the command to the head" in done.stderr
+
+
 def test_a_stop_of_both_hosts_lets_an_open_stream_finish(hosts):
     head, worker = hosts.prefixed(0), hosts.prefixed(1)
     wait_until_whole(head)

@@ -62,10 +62,17 @@ def _select_engines(recovery: Recovery, name: str | None, *, only_one: bool = Fa
     return known if name is None else [name]
 
 
+async def _refuse_on_a_worker(recovery: Recovery) -> None:
+    if not recovery.engines:
+        raise HTTPException(409, "this is a worker; give the command to the head, on node 0")
+
+
 def router(recovery: Recovery, guard: Guard) -> APIRouter:
     routes = APIRouter()
 
     select_engines = partial(_select_engines, recovery)
+
+    checks = [Depends(guard.change), Depends(partial(_refuse_on_a_worker, recovery))]
 
     async def apply(action: str, name: str, options: ControlRequest) -> None:
         if action == "pause":
@@ -89,13 +96,9 @@ def router(recovery: Recovery, guard: Guard) -> APIRouter:
 
     body = _described(ControlRequest)
     for action in ("pause", "resume", "restart", "drain", "undrain"):
-        routes.post(
-            f"/api/{action}", name=action, dependencies=[Depends(guard.change)], openapi_extra=body
-        )(control)
+        routes.post(f"/api/{action}", name=action, dependencies=checks, openapi_extra=body)(control)
 
-    @routes.post(
-        "/api/remedy", dependencies=[Depends(guard.change)], openapi_extra=_described(RemedyRequest)
-    )
+    @routes.post("/api/remedy", dependencies=checks, openapi_extra=_described(RemedyRequest))
     async def remedy(request: Request) -> dict[str, Any]:
         options = await _read(request, RemedyRequest)
         [name], chosen = select_engines(options.engine, only_one=True), Remedy(options.remedy)
