@@ -191,6 +191,21 @@ def test_a_worker_that_is_replaced_brings_a_restart_at_once(hosts):
     head.wait_metric("restarts_total", 1, 60, outcome="recovered")
 
 
+def test_a_worker_that_is_told_to_stop_is_named_and_waited_for(hosts):
+    with Receiver() as pager:
+        head, worker = hosts.prefixed(0, "--webhook", pager.url), hosts.prefixed(1)
+        wait_until_whole(head)
+        worker.process.terminate()
+        assert worker.process.wait(30) == 0
+        wait_for(lambda: head.status()["recovery"]["decision_code"] == "host_away")
+        assert head.status()["recovery"]["restarts_in_window"] == 0
+        worker.start()
+        head.wait_metric("restarts_total", 1, 60, outcome="recovered")
+        [page] = pages(pager)
+        assert f"scheduler_TP1 on {HOST}" in page and "scheduler_TP0" not in page
+        assert "was told to stop" in page
+
+
 def test_a_worker_refuses_the_commands_of_its_head(hosts):
     worker = hosts.prefixed(1)
     for command in "restart", "drain", "drain --undo", "pause", "resume", "remedy bypass_cache":

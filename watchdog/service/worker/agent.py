@@ -1,6 +1,7 @@
 """Keeps this host's ranks in step with the launch that the head names."""
 
 import asyncio
+import math
 import socket
 import uuid
 from collections.abc import Callable
@@ -55,6 +56,7 @@ class Worker:
         self._tree, self._deaths = ProcessTree(), Deaths(monotonic)
         self._wake, self._searching = asyncio.Event(), asyncio.Lock()
         self._replacing, self._problem = False, ""
+        self._stopping_since, self._leaving = math.inf, False
 
     @property
     def is_joined(self) -> bool:
@@ -75,6 +77,7 @@ class Worker:
             served, self._problem = order.has_served or self.state.has_served, ""
             self._go_on(order.launch or self.state.launch or "", has_served=served)
             await self._keep_track(order)
+        self._leaving |= monotonic() > self._stopping_since + _ORDER_LAG and not order.has_requests
         self._wake.set()
         return self.report()
 
@@ -82,7 +85,8 @@ class Worker:
         processes = list(map(self._describe, self.ranks))
         code = self.child.status if self.child and not self._replacing else None
         ended = "" if code is None else describe_exit(code)
-        return NodeReport(socket.gethostname(), self.state.launch, processes, ended, self._problem)
+        host, launch = socket.gethostname(), self.state.launch
+        return NodeReport(host, launch, processes, ended, self._problem, self._leaving)
 
     async def run(self) -> None:
         while True:
@@ -101,9 +105,9 @@ class Worker:
 
     async def wait_for_requests(self, limit: float, hurry: asyncio.Event) -> None:
         """At a shutdown, keep the ranks for as long as the head says that requests need them."""
-        began = monotonic()
+        self._stopping_since = began = monotonic()
         while not hurry.is_set() and self.is_joined and monotonic() - began < limit:
-            if (self.ordered_at or 0) > began + _ORDER_LAG and not self._order.has_requests:
+            if self._leaving:
                 return
             await asyncio.sleep(0.05)
 

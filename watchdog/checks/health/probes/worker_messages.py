@@ -64,6 +64,8 @@ class NodeReport(Struct, frozen=True):
     """How the engine's command has ended, if the worker started it."""
     problem: _Name = ""
     """Why it has not yet replaced its ranks."""
+    leaving: bool = False
+    """This is its last report. It was told to stop, and now ends these ranks."""
 
 
 class HostStacks(Struct, frozen=True):

@@ -51,6 +51,10 @@ class _Known:
     problem: str = "does not answer"
     fails: bool = False
 
+    @property
+    def has_left(self) -> bool:
+        return bool(self.report and self.report.leaving)
+
 
 class Workers:
     """It outlives a launch. Each worker is known by its URL."""
@@ -88,7 +92,7 @@ class Workers:
     def _displace(self, url: str, old: _Known, *, is_same_host: bool) -> None:
         """A worker's ranks end with it, and new ones cannot join a launch that has served."""
         report = self._report(old)
-        answers = self._now() - old.heard_at < self._patience()
+        answers = self._now() - old.heard_at < self._patience() and not old.has_left
         if answers and not is_same_host and (report or not self._has_served):
             raise ValueError(f"that node has a worker already, on {self.name_of(url)}")
         if report and self._has_served:
@@ -132,7 +136,7 @@ class Workers:
         began = self._now()
         report, status = await self._call(url + NODE_ROUTE, order, NodeReport, _ORDER_LIMIT)
         known.fails, known.problem = not report, _REFUSALS.get(status, "does not answer")
-        if report:
+        if report and not (report.leaving and known.has_left):
             known.report, known.heard_at = report, (began + self._now()) / 2
 
     async def ask(self, url: str, route: str, kind: type[_Reading]) -> _Reading | None:
@@ -175,15 +179,15 @@ class Workers:
         return seen | self._gone
 
     def _processes_of(self, known: _Known, report: NodeReport) -> dict[str, SeenProcess]:
-        return {
-            each.name: SeenProcess(
-                report.host,
-                each.pid,
-                each.status,
-                None if each.dead_for is None else known.heard_at - each.dead_for,
+        seen = {}
+        for each in report.processes:
+            status = ProcessStatus.DEAD if report.leaving else each.status
+            ended_at = known.heard_at - (each.dead_for or 0)
+            is_dead = status is ProcessStatus.DEAD
+            seen[each.name] = SeenProcess(
+                report.host, each.pid, status, ended_at if is_dead else None
             )
-            for each in report.processes
-        }
+        return seen
 
     def _rendezvous(self, url: str) -> str:
         known = self._known.get(url)
@@ -209,10 +213,11 @@ class Workers:
 
     def _host(self, url: str, known: _Known, now: float) -> RemoteHost:
         name, last, silent_for = self.name_of(url), known.report, now - known.heard_at
-        if known.fails and (silent_for >= self._patience() or not last):
+        if known.has_left or (known.fails and (silent_for >= self._patience() or not last)):
             ranks = ranks_among([each.name for each in last.processes] if last else [])
             has = f", which has {', '.join(ranks[:8])}," if ranks else ""
-            missing = f"The worker on {name}{has} {known.problem}."
+            problem = "was told to stop" if known.has_left else known.problem
+            missing = f"The worker on {name}{has} {problem}."
             if known.joined:
                 return RemoteHost(name, missing, silent_for, blocks=missing)
             return RemoteHost(name, missing)
