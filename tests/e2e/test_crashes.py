@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+import time
 
 import psutil
 import pytest
@@ -126,3 +127,27 @@ def test_the_fallback_goes_on_serving_for_an_engine_that_is_down(replace):
         wait_for(lambda: len(other.calls("/health")) > checks, what="a check of the fallback")
         assert http.post(product.url + CHAT, json=HELLO, timeout=20).status_code == 200
         assert other.requests()
+
+
+def test_an_engine_that_something_else_starts_after_a_kill_is_left_to_load(tmp_path):
+    restarted = tmp_path / "restarted"
+    hook, config = ("--restart-command", f"touch {restarted}"), {"recovery": {"down_grace": "1h"}}
+    with (
+        Simulator("--load-delay", "8") as engine,
+        Upgradable(engine.url, *hook, config=config) as product,
+    ):
+        product.wait_state("healthy")
+        wait_for(lambda: product.status()["evidence"]["processes"])
+        engine.stop()
+        product.wait_state("down")
+        serving = psutil.Process(product.pid)
+        time.sleep(1)  # For the next checkpoint.
+        serving.kill()
+        wait_for(lambda: "and was replaced" in product.log())
+        product.wait_state("down")
+        assert product.status()["notes"] == []
+        engine.start(wait=False)
+        product.wait_state("starting")
+        assert engine.state() is None
+        product.wait_state("healthy")
+    assert not restarted.exists()

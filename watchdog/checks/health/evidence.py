@@ -9,6 +9,7 @@ from ...common.http import ConnectionFailure
 from ...engine.layout import ranks_among
 from ...engine.roles import Role
 from ...engine.stacks import GRANT
+from .assessment import State
 from .probes.launch import Launch
 from .rules.group import name_ranks
 
@@ -88,6 +89,7 @@ def notes_on(launch: Launch) -> tuple[str, ...]:
         or not launch.searched
         or not facts.has_served
         or facts.role is Role.ROUTER
+        or launch.assessment.state is State.DOWN
     ):
         return tuple(notes)
     no_counters = all(r.heartbeat_at is None and r.running is None for r in facts.ranks.values())

@@ -14,7 +14,8 @@ from ...common.aio import sleep_or_wake
 from ...common.logs import describe_fault
 from ...common.traffic import RankCount, Traffic
 from ...engine.client import EngineClient, Identity
-from ...engine.processes import EngineProcess, may_be_starting
+from ...engine.layout import Layout
+from ...engine.processes import EngineProcess, ProcessStatus, ProcessTree, may_be_starting
 from .assessment import Assessment, State
 from .evidence import evidence_of, notes_on
 from .facts import DecodeSteps
@@ -160,6 +161,18 @@ class Monitor:
     def launched(self, pid: int | None) -> None:
         """The old engine is gone, and a new one is starting."""
         self._switch_to(Launch(self._context, pid))
+
+    @property
+    def last_tree(self) -> ProcessTree:
+        return self._context.last_tree
+
+    def recall_processes(self, tree: ProcessTree) -> None:
+        """Take another watchdog's `last_tree`, by which a successor is known while it loads.
+
+        An engine that still lives is found afresh.
+        """
+        if tree.confirmed and tree.processes[0].status() is ProcessStatus.DEAD:
+            self._context.last_tree, self._context.layout = tree, Layout.from_command(tree.launcher)
 
     def take_over(self, pid: int | None, *, ready: bool, has_served: bool) -> None:
         """Watch an engine that another watchdog has watched until now, and found `ready` or not."""

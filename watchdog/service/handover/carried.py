@@ -7,15 +7,14 @@ from pathlib import Path
 
 import msgspec
 
-from ...engine.client import Identity
 from ...recovery.remedies.applied import LASTING
 from ...recovery.settings import Remedy
 from ..app import App
 from ..config.model import Config
 from ..worker.app import WorkerApp
-from .messages import EngineState, Handover, RemedyInForce
+from .messages import EngineState, Handover, LastKnown, RemedyInForce
 
-_MAX_IDENTITY = 8192
+_MAX_KNOWN = 16_384
 """A checkpoint is one packet, so what an engine says must not be able to fill it."""
 
 
@@ -38,7 +37,6 @@ def state_of(app: App, *, with_requests: bool = False) -> Handover:
     for name, runtime in app.engines.items():
         target, overlap = app.recovery.engines[name], runtime.overlap
         remedies = app.recovery.remedies[name].in_force()
-        identity = msgspec.json.encode(runtime.identity)
         engines[name] = EngineState(
             ready=runtime.monitor.assessment.ready,
             has_served=target.has_served,
@@ -51,10 +49,17 @@ def state_of(app: App, *, with_requests: bool = False) -> Handover:
             child=runtime.child.state() if runtime.child else None,
             fallback_usable=overlap.fallback_usable,
             workers=runtime.monitor.workers.state(),
-            identity=identity if len(identity) <= _MAX_IDENTITY else b"",
+            last_known=_encoded(LastKnown(runtime.identity, runtime.monitor.last_tree)),
         )
     healthy = app.incidents.status()["store"]["healthy"]
     return Handover(engines, healthy, (os.getpid(),), app.reloaded)
+
+
+def _encoded(known: LastKnown) -> bytes:
+    with contextlib.suppress(UnicodeError):  # A command line may hold any bytes.
+        if len(data := msgspec.json.encode(known)) <= _MAX_KNOWN:
+            return data
+    return b""
 
 
 def restore(app: App, state: Handover) -> None:
@@ -70,7 +75,9 @@ def restore(app: App, state: Handover) -> None:
         carried, target = state.engines[name], app.recovery.engines[name]
         target.has_served, target.drained = carried.has_served, carried.drained
         with contextlib.suppress(msgspec.MsgspecError):
-            runtime.identity = msgspec.json.decode(carried.identity, type=Identity)
+            known = msgspec.json.decode(carried.last_known, type=LastKnown)
+            runtime.identity = known.identity
+            runtime.monitor.recall_processes(known.processes)
         runtime.overlap.outputs_count_from = 0.0 if carried.ready else now
         runtime.overlap.take_report(carried.relay)
         if carried.fallback_usable and runtime.overlap.shared_fallback:

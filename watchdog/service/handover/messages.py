@@ -13,6 +13,8 @@ Times are readings of `time.monotonic`, which all processes share. Files are inh
 from msgspec import Struct
 
 from ...checks.health.probes.workers import WorkersState
+from ...engine.client import Identity
+from ...engine.processes import ProcessTree
 from ...recovery.child.process import ChildState
 from ...relay.overlap import ForwardedOrders, RelayReport
 from ..worker.agent import WorkerState
@@ -81,6 +83,13 @@ class RemedyInForce(Struct, frozen=True):
     by_hand: bool = False
 
 
+class LastKnown(Struct, frozen=True):
+    """What cannot be found out again about an engine that is down."""
+
+    identity: Identity | None = None
+    processes: ProcessTree = ProcessTree()
+
+
 class EngineState(Struct, frozen=True):
     """What the state directory does not hold."""
 
@@ -94,8 +103,8 @@ class EngineState(Struct, frozen=True):
     fallback_usable: bool = False
     workers: WorkersState = WorkersState()
     as_worker: WorkerState = WorkerState()
-    identity: bytes = b""
-    """What the engine last said of its model, as JSON. One that is down cannot be asked again."""
+    last_known: bytes = b""
+    """A `LastKnown` in JSON. One that this release cannot read costs nothing else."""
 
 
 class Handover(Message, frozen=True, tag="State"):
