@@ -52,7 +52,8 @@ def lock_state_dir(state_dir: Path) -> int:
     except UserError:
         os.close(directory)
         raise
-    record_owner(state_dir)
+    with contextlib.suppress(OSError):  # It names an earlier watchdog, until this one serves.
+        (state_dir / _PID_FILE).unlink()
     return directory
 
 
