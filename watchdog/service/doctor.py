@@ -27,7 +27,8 @@ from .placements import presumed_topology
 _NO_RESTART_FIX = "Give --restart-command, or fill in the `restart` section."
 _NO_WORKER_FIX = (
     "A restart cannot cover a host without a worker. Use `run --take-port` with one token on every "
-    "host, or under `serve` list each `sglang-watchdog worker` in `workers`."
+    "host, and with --nnodes in its command and not in a script. Under `serve`, list each "
+    "`sglang-watchdog worker` in `workers`."
 )
 
 

@@ -84,7 +84,7 @@ def _unreachable(answer: Answer, url: str) -> Check:
         ConnectionFailure.OWN: "its certificate is not trusted",
     }
     cause = causes.get(answer.failure or ConnectionFailure.DROPPED, "the connection fails")
-    fix = "Check --upstream, and that the engine has started."
+    fix = "Check that the engine has started at that address. `status` may say why it has not."
     return Check("engine", Level.ERROR, f"{url} cannot be used: {cause}.", fix)
 
 

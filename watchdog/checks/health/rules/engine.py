@@ -33,7 +33,7 @@ _FOLLOWER = Assessment(
     State.STARTING,
     HealthReason.NOT_THE_HEAD,
     "This is not the engine's first host, so it serves no API. Run a worker here, as "
-    "`run --take-port` does.",
+    "`run --take-port` does if --nnodes and --node-rank are in its command and not in a script.",
 )
 
 
