@@ -3,6 +3,7 @@
 import contextlib
 import socket
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from ..common import systemd
@@ -10,6 +11,7 @@ from ..common.address import Address, listen_on
 from ..common.state_dir import lock_state_dir
 from ..engine.node import Node
 from .config.model import Config
+from .config.taken_port import choose_admin
 from .handover.messages import Offer
 
 
@@ -42,7 +44,10 @@ def acquire(config: Config, state_dir: Path, node: Node | None) -> Holdings:
     # A taken port opens when the engine's does, since platforms take that for readiness.
     later = node is not None
     relays = {e.name: bind(e.listen, "the relay", later=later) for e in config.engines if e.listen}
-    admin, hosts = bind(config.admin, "the admin listener"), None
+    bind_admin = partial(bind, purpose="the admin listener")
+    may_move = node is not None and "admin" not in config.model_fields_set
+    admin = choose_admin(config, bind_admin) if may_move else bind_admin(config.admin)
+    hosts = None
     if node and node.nodes > 1:
         # The head's name may not resolve yet, so its address is not known.
         everywhere = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"

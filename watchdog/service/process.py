@@ -27,6 +27,7 @@ from ..recovery.service import EngineExited
 from .app import App
 from .config.model import Config
 from .config.sources import Sources
+from .config.taken_port import with_chosen_admin
 from .duties import Duties
 from .handover import carried
 from .handover.incoming import Predecessor
@@ -57,6 +58,7 @@ def run(sources: Sources) -> int:
             predecessor.check(config, state_dir)
         offer = predecessor.offer if predecessor else None
         holdings = inherit(offer, state_dir) if offer else acquire(config, state_dir, node)
+        config = with_chosen_admin(config) if node else config
     _freeze_heap()  # Then the two processes share most of their memory.
     supervisor = Supervisor(offer.supervisor if offer else None)
     supervisor.fork(predecessor.files if predecessor else ())

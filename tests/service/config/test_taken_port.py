@@ -9,10 +9,11 @@ from sglang_watchdog.checks.health.probes.worker_messages import NodeOrder
 from sglang_watchdog.common.address import Address
 from sglang_watchdog.common.errors import UserError
 from sglang_watchdog.engine.node import Node, with_port
-from sglang_watchdog.service.config import taken_port
 from sglang_watchdog.service.config.sources import Sources
+from sglang_watchdog.service.holdings import acquire
 from sglang_watchdog.service.worker.agent import must_replace
 from support.shared import ROOT
+from support.waiting import free_port
 
 LAUNCH = "python -m sglang.launch_server"
 SECOND = "--nnodes 2 --node-rank 1 --dist-init-addr head:5000"
@@ -60,7 +61,7 @@ def test_it_listens_where_the_engine_would_and_a_reload_keeps_the_ports():
     assert inner < 32768 and "0.0.0.0" in given.engine_command(config)
     with socket.create_server(("127.0.0.1", inner)):
         assert given.load() == config
-        del os.environ["SGLANG_WATCHDOG_CHOSEN_PORTS"]
+        del os.environ["SGLANG_WATCHDOG_CHOSEN_ENGINE_PORT"]
         assert given.load().engines[0].upstream != engine.upstream
 
 
@@ -88,10 +89,15 @@ def test_the_readmes_command_is_taken():
     assert str(Sources(None, {}, command, True).load().engines[0].listen) == "127.0.0.1:30000"
 
 
-def test_an_admin_port_is_never_one_that_a_loading_engine_may_need(monkeypatch):
+def test_an_admin_port_taken_at_the_last_moment_is_replaced_by_none_that_an_engine_needs(tmp_path):
+    given = sources(f"--port {free_port()}")
+    config = given.load()
     with socket.create_server(("127.0.0.1", 0)) as used:
-        monkeypatch.setattr(taken_port, "DEFAULT_ADMIN", Address(*used.getsockname()))
-        assert 18000 <= sources("--port 30001").load().admin.port < 20000
+        vars(config)["admin"] = Address(*used.getsockname())  # As if it were the default.
+        held = acquire(config, tmp_path, given.node)
+    os.close(held.lock)
+    with held.admin, held.relays["sglang"]:
+        assert 18000 <= given.load().admin.port == held.admin.getsockname()[1] < 20000
 
 
 def test_the_place_is_read_from_variables_and_from_the_engines_own_file(tmp_path):

@@ -18,7 +18,7 @@ from ...engine.command import address_of, option, url_of
 from ...engine.node import Node, with_port
 from .layers import Key, Layer, from_environment, from_file, merge
 from .model import DEFAULT_LISTEN, Config, EngineConfig
-from .taken_port import CHOSEN_PORTS, node_in, take_port
+from .taken_port import CHOSEN_ADMIN_PORT, CHOSEN_ENGINE_PORT, node_in, take_port
 from .variables import PREFIX, is_service_link, misspelling
 
 SHORTHANDS = {
@@ -28,8 +28,8 @@ SHORTHANDS = {
     "keep_prompts": ("captures", "keep_prompts"),
 }
 _TOP_LEVEL = {*Config.model_fields, *EngineConfig.model_fields, *SHORTHANDS}
-_NO_SETTINGS = ("CONFIG", "HANDOVER_FD", CHOSEN_PORTS)
-"""The variable behind `--config`, and those that an upgrade passes on."""
+_PASSED_ON = {PREFIX + name for name in ("HANDOVER_FD", CHOSEN_ADMIN_PORT, CHOSEN_ENGINE_PORT)}
+"""The variables that an upgrade passes on. No user sets them, so none is suggested."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,11 +109,11 @@ def load_admin(path: Path | None, flag: str | None) -> tuple[str, str | None]:
 def check_variables(path: Path | None) -> None:
     """Refuse a variable that would set nothing, since its author believes that it does."""
     layers = [_environment(), *([from_file(path)] if path else [])]
-    secrets = {name for layer in layers for name in _secrets_named(layer.values)}
+    known = _PASSED_ON.union(*(_secrets_named(layer.values) for layer in layers))
     settings = {"__".join(key).upper(): field for key, field in _settings_below(())}
-    names = [*settings, *map(str.upper, SHORTHANDS), *_NO_SETTINGS]
+    names = [*settings, *map(str.upper, SHORTHANDS), "CONFIG"]
     mappings = [name for name in settings if typing.get_origin(settings[name].annotation) is dict]
-    others = {name: text for name, text in os.environ.items() if name not in secrets}
+    others = {name: text for name, text in os.environ.items() if name not in known}
     if problem := misspelling(others, names, mappings):
         raise UserError(problem)
 

@@ -1,23 +1,26 @@
 """`run --take-port`: the settings that follow from the engine's own command."""
 
 import os
-from collections.abc import Iterable
+import socket
+from collections.abc import Callable, Iterable
+from functools import partial
 from urllib.parse import urlsplit
 
 from ...common.address import Address, listen_on
 from ...common.errors import UserError
 from ...engine.command import is_vllm, option, url_of
 from ...engine.node import Node, node_of, placing_options, with_port
-from .model import DEFAULT_ADMIN, DEFAULT_LISTEN, Config
+from .model import DEFAULT_LISTEN, Config
 from .variables import PREFIX
 
-CHOSEN_PORTS = "CHOSEN_PORTS"
-"""The variable in which they stay the same for a reload and for an upgrade."""
+CHOSEN_ENGINE_PORT, CHOSEN_ADMIN_PORT = "CHOSEN_ENGINE_PORT", "CHOSEN_ADMIN_PORT"
+"""The variables in which they stay the same for a reload and for an upgrade."""
 _ADMIN_SPAN = 2000
 """Admin listeners stay below the engines' ports, which are not held while an engine loads."""
 _FIRST, _SPAN, _SHIFT, _STEP = 20000, 12000, 1517, 37
 """The engine's new port is below those that Linux gives to outgoing connections. Engines whose
 ports differ get different ones, even if they start at the same moment."""
+_Bind = Callable[[Address], socket.socket]
 
 
 def take_port(config: Config, command: tuple[str, ...]) -> Config:
@@ -35,20 +38,33 @@ def take_port(config: Config, command: tuple[str, ...]) -> Config:
         raise UserError(f"{error}; give it as a number or a plain variable") from None
     host = option(options, "--host") or ("0.0.0.0" if is_vllm(command) else "127.0.0.1")
     listen = Address(host.strip("[]"), port)
-    if PREFIX + CHOSEN_PORTS not in os.environ:
+    if PREFIX + CHOSEN_ENGINE_PORT not in os.environ:
         moved = (_FIRST + (port + _SHIFT + _STEP * tries) % _SPAN for tries in range(100))
-        inner = _first_free(listen.host, moved)
-        # Engines that share a host's network cannot all have the usual admin port.
-        others = (_FIRST - 1 - (port + _STEP * tries) % _ADMIN_SPAN for tries in range(100))
-        admin = _first_free(DEFAULT_ADMIN.host, (DEFAULT_ADMIN.port, *others))
-        os.environ[PREFIX + CHOSEN_PORTS] = f"{inner} {admin}"
-    inner, admin = map(int, os.environ[PREFIX + CHOSEN_PORTS].split())
-    upstream = url_of(with_port(options, inner))
+        with _first_free(partial(listen_on, purpose="the engine"), listen.host, moved) as free:
+            os.environ[PREFIX + CHOSEN_ENGINE_PORT] = str(free.getsockname()[1])
+    upstream = url_of(with_port(options, int(os.environ[PREFIX + CHOSEN_ENGINE_PORT])))
     own = {"listen": listen, "upstream": upstream, "worker_token": token}
-    update: dict[str, object] = {"engines": (engine.model_copy(update=own),)}
-    if "admin" not in config.model_fields_set:
-        update["admin"] = DEFAULT_ADMIN._replace(port=admin)
-    return config.model_copy(update=update)
+    update = {"engines": (engine.model_copy(update=own),)}
+    return with_chosen_admin(config.model_copy(update=update))
+
+
+def choose_admin(config: Config, bind: _Bind) -> socket.socket:
+    """Engines that share a host's network cannot all have the usual admin port.
+
+    The port is chosen by binding it for good, since they may start at the same moment.
+    """
+    port = (config.engines[0].listen or DEFAULT_LISTEN).port
+    others = (_FIRST - 1 - (port + _STEP * tries) % _ADMIN_SPAN for tries in range(100))
+    bound = _first_free(bind, config.admin.host, (config.admin.port, *others))
+    os.environ[PREFIX + CHOSEN_ADMIN_PORT] = str(bound.getsockname()[1])
+    return bound
+
+
+def with_chosen_admin(config: Config) -> Config:
+    port = os.environ.get(PREFIX + CHOSEN_ADMIN_PORT)
+    if port is None or "admin" in config.model_fields_set:
+        return config
+    return config.model_copy(update={"admin": config.admin._replace(port=int(port))})
 
 
 def node_in(command: tuple[str, ...]) -> Node:
@@ -77,12 +93,10 @@ def _options_in(command: tuple[str, ...]) -> list[str]:
         ) from None
 
 
-def _first_free(host: str, ports: Iterable[int]) -> int:
+def _first_free(bind: _Bind, host: str, ports: Iterable[int]) -> socket.socket:
     for port in ports:
         try:
-            listen_on(Address(host, port), "the engine").close()
+            return bind(Address(host, port))
         except UserError as error:
             problem = error
-        else:
-            return port
     raise problem
