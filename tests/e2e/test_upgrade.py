@@ -314,6 +314,15 @@ def test_a_release_without_the_route_is_named_as_such():
     assert done.returncode == 2 and "a release that cannot hand over" in done.stderr
 
 
+def test_the_answer_of_an_earlier_build_of_the_same_version_is_understood():
+    answer = {"old": {"pid": 1, "version": "0.2.0"}, "new": {"pid": 2, "version": "0.2.0"}}
+    answer |= {"open_requests": 0, "grace": 3600.0}
+    replies = Reply(body=b'{"engines": []}'), Reply(body=json.dumps(answer).encode())
+    with Receiver(*replies) as earlier_build:
+        done = cli("upgrade", "--admin", earlier_build.url)
+    assert done.returncode == 0 and "another build of that version" in done.stdout
+
+
 def test_an_engine_whose_server_is_frozen_is_still_restarted_afterwards():
     with running(*QUICK) as (engine, product):
         frozen = engine.state()["pid"]

@@ -30,7 +30,9 @@ async def _ask(api: AdminApi) -> dict[str, Any]:
 
 def upgrade(admin: Admin = None, config: ConfigFile = None, as_json: AsJson = False) -> None:
     """Replace the running watchdog with the installed version. No request or engine is stopped."""
-    done = asyncio.run(_ask(AdminApi(*load_admin(config, admin))))
+    answer = asyncio.run(_ask(AdminApi(*load_admin(config, admin))))
+    # The process that is replaced answers. If it leaves these out, it is of other code than this.
+    done: dict[str, Any] = {"upgraded": True, "changed_settings": None} | answer
     old, new, count = done["old"], done["new"], done["open_requests"]
     if as_json:
         print_json(done)
