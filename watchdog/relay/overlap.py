@@ -52,10 +52,13 @@ class Overlap:
         return bool(self._context.fallback and self._context.fallback.usable)
 
     @property
+    def fallback_url(self) -> str | None:
+        return self._context.fallback.backend.url if self._context.fallback else None
+
+    @property
     def shared_fallback(self) -> Fallback | None:
         """What is found out about a fallback holds for the older relay only at the same address."""
-        fallback = self._context.fallback
-        return fallback if fallback and fallback.backend.url == self.older.fallback else None
+        return self._context.fallback if self.fallback_url == self.older.fallback else None
 
     def give_up_unchecked(self, hung_after: float) -> None:
         """Requests stay at a fallback that nobody checks only for as long as it sends output."""
@@ -87,11 +90,6 @@ class Overlap:
             if orders.fallback_given_up_at != before.fallback_given_up_at:
                 fallback.give_up(monotonic())
 
-    def idle_report(self) -> RelayReport:
-        """The part that outlasts this process's requests."""
-        fallback = self._context.fallback
-        return RelayReport(fallback=fallback.backend.url if fallback else None)
-
     def report(self) -> RelayReport:
         backend = self._context.backend
         traffic = backend.traffic()
@@ -101,7 +99,7 @@ class Overlap:
             len(backend.gate.held),
             traffic.last_output,
             traffic.admin_calls,
-            self.idle_report().fallback,
+            self.fallback_url,
         )
 
     def take_report(self, report: RelayReport) -> None:

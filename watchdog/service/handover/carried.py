@@ -9,6 +9,7 @@ import msgspec
 
 from ...recovery.remedies.applied import LASTING
 from ...recovery.settings import Remedy
+from ...relay.overlap import RelayReport
 from ..app import App
 from ..config.model import Config
 from ..worker.app import WorkerApp
@@ -42,7 +43,7 @@ def state_of(app: App, *, with_requests: bool = False) -> Handover:
             has_served=target.has_served,
             launch_has_served=runtime.monitor.has_served,
             drained=target.drained,
-            relay=overlap.report() if with_requests else overlap.idle_report(),
+            relay=overlap.report() if with_requests else RelayReport(fallback=overlap.fallback_url),
             remedies=tuple(
                 RemedyInForce(e.remedy, e.until or 0.0, e.limit, e.by_hand) for e in remedies
             ),
