@@ -16,6 +16,7 @@ from ..common.setting_types import (
     Url,
     check_url,
 )
+from ..engine.roles import Role
 
 
 def _split_command(value: object) -> object:
@@ -117,6 +118,11 @@ class Remedy(StrEnum):
     BYPASS_CACHE = "bypass_cache"
     CAP_CONCURRENCY = "cap_concurrency"
     RESTART = "restart"
+
+
+def names_a_pair(group: tuple[str, ...]) -> bool:
+    """Whether a group is that of the two roles, which holds across watchdogs too."""
+    return set(group) == {Role.PREFILL, Role.DECODE}
 
 
 class RecoverySettings(Section):

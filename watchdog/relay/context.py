@@ -1,6 +1,7 @@
 """What all the requests on one listener share, whichever backend serves them."""
 
 import asyncio
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from ..common.slices import JobQueue
@@ -15,6 +16,9 @@ from .repair.retry_budget import RetryBudget
 from .repair.settings import RepairSettings
 from .settings import RelaySettings
 from .timing import RelayTiming
+
+OwnRoute = Callable[[bytes], tuple[int, bytes]]
+"""Takes a request's body, and gives a status and JSON."""
 
 
 @dataclass(slots=True)
@@ -33,6 +37,8 @@ class RelayContext:
     """The watchdog is shutting down."""
     handed_over: bool = False
     """A newer process accepts the connections, and this one finishes the requests that it has."""
+    own_routes: Mapping[str, OwnRoute] = field(default_factory=dict)
+    """The paths that the watchdog answers itself."""
     proofs: Proofs = field(default_factory=Proofs)
     timing: RelayTiming = field(default_factory=RelayTiming)
     retry_budget: RetryBudget = field(default_factory=RetryBudget)

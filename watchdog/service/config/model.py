@@ -18,7 +18,7 @@ from ...common.state_dir import default_state_dir
 from ...inspection.settings import InspectionSettings
 from ...paging.links import status_url_of
 from ...paging.settings import PagingSettings, ReceiverSettings
-from ...recovery.settings import RecoverySettings, RestartSettings
+from ...recovery.settings import RecoverySettings, RestartSettings, names_a_pair
 from ...relay.repair.settings import RepairSettings
 from ...relay.settings import Mode, RelaySettings
 from ...store.settings import CaptureSettings
@@ -113,7 +113,7 @@ class Config(Section):
         for engine in self.engines:
             for peer in set(engine.peers or ()) - set(names):
                 raise ValueError(f"{engine.name} names the peer {peer}, which is no engine here")
-        for name in chain.from_iterable(self.recovery.groups):
+        for name in chain.from_iterable(g for g in self.recovery.groups if not names_a_pair(g)):
             if name not in names:
                 known = ", ".join(names)
                 raise ValueError(f"recovery.groups names {name}, but the engines are {known}")
