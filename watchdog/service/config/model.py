@@ -15,6 +15,7 @@ from ...checks.rates.settings import SpikeSettings
 from ...common.address import Address, ListenAddress
 from ...common.setting_types import Secret, SecretUrl, Section, Url
 from ...common.state_dir import default_state_dir
+from ...common.tls import TlsSettings
 from ...inspection.settings import InspectionSettings
 from ...paging.links import status_url_of
 from ...paging.settings import PagingSettings, ReceiverSettings
@@ -89,6 +90,7 @@ class Config(Section):
     """Holds incidents, captures and restarts; by default `~/.local/state/sglang-watchdog/PORT`."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """`debug`, `info`, `warning` or `error`."""
+    tls: TlsSettings = TlsSettings()
     relay: RelaySettings = RelaySettings()
     inspection: InspectionSettings = InspectionSettings()
     repair: RepairSettings = RepairSettings()
