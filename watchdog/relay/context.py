@@ -12,6 +12,7 @@ from .backends.suspects import Suspects
 from .inspection_queue import InspectionQueue
 from .kept_bodies import KeptBodies
 from .metrics import EngineMetrics
+from .record import BeginTrace
 from .repair.retry_budget import RetryBudget
 from .repair.settings import RepairSettings
 from .settings import RelaySettings
@@ -39,6 +40,8 @@ class RelayContext:
     """A newer process accepts the connections, and this one finishes the requests that it has."""
     own_routes: Mapping[str, OwnRoute] = field(default_factory=dict)
     """The paths that the watchdog answers itself."""
+    begin_trace: BeginTrace | None = None
+    """Set if tracing is on."""
     proofs: Proofs = field(default_factory=Proofs)
     timing: RelayTiming = field(default_factory=RelayTiming)
     retry_budget: RetryBudget = field(default_factory=RetryBudget)

@@ -38,6 +38,8 @@ _RAW = frozenset(api for api in ApiFormat if api.raw)
 
 OnJudgement = Callable[[Judgement, bytes, RequestMeta], None]
 """Takes each judgement with its request's body."""
+Judged = Callable[[Judgement | None], None]
+"""Called once for a response, with None if it could not be judged."""
 
 
 class ResponseCopy(Struct):
@@ -56,6 +58,7 @@ class ResponseCopy(Struct):
 class _End(Struct, gc=False):
     complete: bool
     meta: RequestMeta
+    then: Judged
 
 
 def pace(jobs: int, waiting: int) -> tuple[float, float]:
@@ -112,22 +115,24 @@ class InspectionQueue:
             if len(copy.compressed) >= MAX_COMPRESSED:
                 self._queue_compressed(copy)
 
-    def close(self, copy: ResponseCopy, complete: bool, meta: RequestMeta) -> None:
+    def close(self, copy: ResponseCopy, complete: bool, meta: RequestMeta, then: Judged) -> None:
         if copy.compressed:
             self._queue_compressed(copy)
-        if self._queue(copy, bytes(copy.pending), _End(complete, meta)):
+        if self._queue(copy, bytes(copy.pending), _End(complete, meta, then)):
             self._requests_waiting += len(copy.request)
         else:
             self.skip(copy.dropped or SkipReason.OVERLOAD)
+            then(None)
 
     def skip(self, reason: SkipReason) -> None:
         self._metrics.not_inspected[reason].inc()
 
-    def conclude(self, judgement: Judgement, request: bytes, meta: RequestMeta) -> None:
+    def conclude(self, judgement: Judgement, request: bytes, meta: RequestMeta) -> Judgement:
         if meta.api not in _RAW:
             judgement = self._empty_answers.rejudge(judgement)
         self._metrics.count(judgement, meta.concurrency)
         self._on_judgement(judgement, request, meta)
+        return judgement
 
     def fault(self, error: Exception) -> None:
         self._metrics.inspection_errors.inc()
@@ -185,6 +190,7 @@ class InspectionQueue:
             self._pieces.popleft()
 
     def _inspect(self, copy: ResponseCopy, data: bytes, end: _End | None) -> None:
+        final = None
         try:
             observer = copy.observer
             if observer is None and not copy.dropped:
@@ -200,7 +206,7 @@ class InspectionQueue:
                 pause_point()
                 if judgement.repairable:
                     self._metrics.repairable.inc()
-                self.conclude(judgement, copy.request, end.meta)
+                final = self.conclude(judgement, copy.request, end.meta)
         except Exception as error:
             self.fault(error)
             self._drop(copy, SkipReason.ERROR)
@@ -209,3 +215,4 @@ class InspectionQueue:
             self._requests_waiting -= len(copy.request)
             if copy.dropped:
                 self.skip(copy.dropped)
+            end.then(final)

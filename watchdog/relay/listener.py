@@ -25,6 +25,7 @@ class Listener:
         context.metrics.connections.set_function(lambda: len(self._connections))
         context.metrics.in_flight.set_function(lambda: len(context.backend.gate.active))
         context.metrics.held.set_function(lambda: len(context.backend.gate.held))
+        context.metrics.available.set_function(lambda: not context.backend.is_out)
 
     async def listen(self, bound: socket.socket) -> None:
         if self._context.closing or self._context.handed_over:

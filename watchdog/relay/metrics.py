@@ -51,6 +51,18 @@ class RequestOutcome(StrEnum):
         return self in (RequestOutcome.ENGINE_ERROR, RequestOutcome.FAILED, RequestOutcome.REFUSED)
 
 
+class TurnResult(StrEnum):
+    """Whether a client could use its turn."""
+
+    CLEAN = "clean"
+    REPAIRED = "repaired"
+    BAD = "bad"
+    EXCUSED = "excused"
+    """It is not clean, but the finding is doubtful, or the request accounts for it."""
+    FAILED = "failed"
+    UNINSPECTED = "uninspected"
+
+
 class SkipReason(StrEnum):
     """The relay's own reasons for not inspecting a response."""
 
@@ -180,6 +192,21 @@ class RelayMetrics:
             "repairable_responses", "Turns that repair mode would have saved, in observe mode."
         )
         self.requests = make.counter("requests", "Finished client requests.", "route", "outcome")
+        self.turns = make.counter(
+            "turns",
+            "Generation requests by whether their client could use the answer. Of several "
+            "watchdogs on a request's way, only the first counts it.",
+            "result",
+        )
+        self.repaired_behind_router = make.counter(
+            "turns_repaired_behind_router",
+            "Turns that were repaired here, and so looked clean to the router's watchdog.",
+        )
+        self.available = make.gauge(
+            "engine_available",
+            "0 while the engine is stalled, wedged, down or being restarted. For a router, also "
+            "while it has no engine of a role that it needs.",
+        )
         self.resent = make.counter(
             "resent_requests", "Requests sent again after the engine lost them."
         )
@@ -243,6 +270,9 @@ class EngineMetrics:
             use: families.retry_bypasses.labels(engine, label) for use, label in _BYPASS.items()
         }
         self.requests = pairs(families.requests, ((r, o) for r in routes for o in RequestOutcome))
+        self.turns = each(families.turns, TurnResult)
+        self.repaired_behind_router = families.repaired_behind_router.labels(engine)
+        self.available = families.available.labels(engine)
         self.recent = RecentRequests(monotonic())
         self.refused = each(families.refused, _REFUSALS)
         self.continuations = each(families.continuations, (CONTINUED, *Obstacle))

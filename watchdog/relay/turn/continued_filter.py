@@ -9,6 +9,7 @@ from ..continuation.cut import Cut
 from ..continuation.joining import Joiner, Spent, joiner_for, replayed
 from ..continuation.obstacles import CannotContinue, Obstacle
 from ..continuation.remainder import Remainder, remainder_for
+from ..inspection_queue import Judged
 from ..steps import Ending, FastPath, NotContinued, Step
 from .filters import ResponseFilter
 
@@ -62,8 +63,8 @@ class ContinuedFilter(ResponseFilter):
     def for_retry(self) -> ResponseFilter:
         return ContinuedFilter(self._inner.for_retry(), self._cut, self._remainder)
 
-    def close(self, meta: RequestMeta, *, complete: bool) -> None:
-        self._inner.close(replace(meta, api=self._cut.api), complete=complete)
+    def close(self, meta: RequestMeta, then: Judged, *, complete: bool) -> None:
+        self._inner.close(replace(meta, api=self._cut.api), then, complete=complete)
 
     def _pass(self, frames: bytes) -> Step:
         step = self._inner.feed(frames)

@@ -72,6 +72,9 @@ class Delivery:
     model = ""
     """The model that began the client's stream."""
     first_output_at = 0.0
+    """Of the latest attempt."""
+    stream_output_at: float | None = None
+    """When the stream had its first output, from whichever attempt."""
     passed_error = False
     """The engine's own error event has gone to the client."""
     aborted = shed = False
@@ -441,6 +444,7 @@ class Delivery:
             attempt.note_output(now := monotonic(), data.count(b"data:"), shows_work=not at_once)
             if last is None:
                 if stream and not self.first_output_at:
+                    self.stream_output_at = now
                     metrics.first_token.observe(now - self.arrived_at)
                 self.first_output_at, self._owner.hold_until = now, None
             elif stream and goes_on:

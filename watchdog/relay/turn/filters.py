@@ -2,7 +2,7 @@
 
 from ...common.traffic import RequestMeta
 from ...wire.text_batching import FrameBatcher, TextBatcher
-from ..inspection_queue import InspectionQueue, ResponseCopy
+from ..inspection_queue import InspectionQueue, Judged, ResponseCopy
 from ..repair.base import Repairer
 from ..steps import BATCH, Ending, ErrorAnswer, FastPath, Step
 
@@ -42,8 +42,9 @@ class ResponseFilter:
         """The filter of a retry's response. Only one that reports a `BadTurn` needs this."""
         raise NotImplementedError
 
-    def close(self, meta: RequestMeta, *, complete: bool) -> None:
+    def close(self, meta: RequestMeta, then: Judged, *, complete: bool) -> None:
         """Count the response. One that another attempt replaces is never closed."""
+        then(None)
 
 
 class ErrorFilter(ResponseFilter):
@@ -93,5 +94,5 @@ class ObserveFilter(ResponseFilter):
         self._queue.add(self._copy, batch, dense=dense)
         return Step(then=None if self._text and not dense else self._fast_path)
 
-    def close(self, meta: RequestMeta, *, complete: bool) -> None:
-        self._queue.close(self._copy, complete, meta)
+    def close(self, meta: RequestMeta, then: Judged, *, complete: bool) -> None:
+        self._queue.close(self._copy, complete, meta, then)

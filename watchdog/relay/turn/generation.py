@@ -29,11 +29,12 @@ from ..gated_exchange import GatedExchange
 from ..http.messages import HttpRequest, RelayError, stream_head
 from ..http.upstream_connection import UpstreamFailure
 from ..metrics import Moved, RequestOutcome
+from ..record import GAVE_UP, EndTrace, Purpose, SentAttempt
 from ..repair.actions import Action
 from ..steps import BadTurn, NotContinued
 from .continued_filter import ContinuedFilter
 from .continuing import find_rest, join, plan_at
-from .counting import count_turn
+from .counting import count_turn, record_of
 from .delivery import Delivery
 from .machine import (
     DONE,
@@ -85,6 +86,9 @@ class Generation(GatedExchange):
     _asking_since: float | None = None
     _shedding: asyncio.Task[None] | None = None
     _heard_at = _commented_at = 0.0
+    _error: str | None = None
+    """The code of the error with which the relay ends the request."""
+    _end_trace: EndTrace | None = None
     was_dropped = False
     """The engine's counts have shown one of its attempts to be gone."""
 
@@ -101,6 +105,9 @@ class Generation(GatedExchange):
         self._turn_request = turn_request = TurnRequest(request, api, context.proofs)
         self._delivery = delivery = Delivery(context, self, client, turn_request, response)
         self._turn = Turn(delivery.arrived_at)
+        self._sent: list[SentAttempt] = []
+        if context.begin_trace and not turn_request.marks.replayed:
+            self._end_trace = context.begin_trace(request, api)
         if delivery.repair:
             context.retry_budget.note_request(delivery.arrived_at)
 
@@ -254,6 +261,8 @@ class Generation(GatedExchange):
             return
         if self.attempt and self.attempt.connection and not self._backend.is_fallback:
             self._backend.note_hang_up()
+        if self._backend.is_out or self.hold_until:
+            self._error = GAVE_UP
         super().client_left()
 
     # What the gate and health ask.
@@ -373,7 +382,15 @@ class Generation(GatedExchange):
             stream_begun=self.response.is_stream,
             continues=self._context.proofs if continues else None,
             moved=self._backend.is_fallback,
+            to_router=self._backend.orders.is_router,
         )
+
+    def _purpose(self) -> Purpose:
+        if not self._sent:
+            return Purpose.FIRST
+        if self._turn.past.second_answer:
+            return Purpose.SECOND_ANSWER
+        return Purpose.CONTINUATION if self._turn.past.continued else Purpose.RESEND
 
     def _send(self, *, fresh: bool = False) -> None:
         backend, request, planned = self._backend, self._turn_request, self._planned
@@ -385,6 +402,7 @@ class Generation(GatedExchange):
             fresh |= self.hold_until is not None
             if body and request.peek().dp_rank is not None:
                 body = without_rank(body)
+        self._sent.append(SentAttempt(monotonic(), self._purpose(), backend.is_fallback))
         self.attempt = Attempt(self._delivery, backend, self._head(), body)
         self._delivery.expect(self.attempt, continued)
         self.attempt.start(fresh=fresh)
@@ -507,6 +525,7 @@ class Generation(GatedExchange):
             self.response.close_final_frame()  # Only the last bytes of the framing were lost.
             self.end(self._delivery.head)
         else:
+            self._error = error.code if outcome.is_failure else str(error.status)
             super().end_with(error, outcome)
 
     def _finish(self, outcome: RequestOutcome) -> None:
@@ -521,6 +540,8 @@ class Generation(GatedExchange):
             answered = stay.streamed or delivery.as_the_client_sees(outcome) is RequestOutcome.OK
             self._backend.ended_stays.append(stay if answered else stay._replace(output=None))
         self._backend.leave(self)
-        count_turn(self._context, self._backend, delivery, self._turn.past, outcome)
+        past, held = self._turn.past, self._turn.held
+        record = record_of(delivery, outcome, self._error, held, self._sent)
+        count_turn(self._context, self._backend, delivery, past, outcome, record, self._end_trace)
         delivery.close()
         super()._finish(outcome)

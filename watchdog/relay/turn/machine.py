@@ -135,25 +135,32 @@ def _on(
 
 
 class Turn:
-    __slots__ = ("_delay", "_setback", "_since", "past", "phase")
+    __slots__ = ("_delay", "_setback", "_since", "held", "past", "phase")
 
     def __init__(self, now: float) -> None:
         self.phase, self._since = READING, now
         self.past = _NO_HISTORY
+        self.held = 0.0
+        """Seconds that it has spent at a gate, or waiting to go there again."""
 
     def handle(
         self, event: TurnEvent, now: float, facts: TurnFacts | None = None
     ) -> TurnCommand | None:
         """`facts` must come with a setback, `Examined` and `TimeUp`."""
         if type(event) is Ended:  # It may come in any phase.
-            self.phase = DONE
+            self._enter(DONE, now)
             return None
         handler, leads_to = TRANSITIONS[self.phase, type(event)]
         phase, command = handler(self, event, now, facts)
         assert phase in leads_to
         if command is not None:
-            self.phase, self._since = phase, now
+            self._enter(phase, now)
         return command
+
+    def _enter(self, phase: TurnPhase, now: float) -> None:
+        if self.phase is QUEUED or self.phase is BACKING_OFF:
+            self.held += now - self._since
+        self.phase, self._since = phase, now
 
     def deadline(self, *, heard_at: float, hold_until: float, hold_for: float) -> float:
         """When `TimeUp` is due. `heard_at` is the time of the engine's last output."""

@@ -5,6 +5,7 @@ from functools import partial
 
 from ...common.traffic import RequestMeta
 from ..context import RelayContext
+from ..inspection_queue import Judged
 from ..metrics import SkipReason
 from ..repair.base import Repairer
 from ..steps import Ending, Step
@@ -43,18 +44,20 @@ class RepairFilter(ResponseFilter):
     def for_retry(self) -> ResponseFilter:
         return RepairFilter(self._context, self.repairer.for_retry(), self._request)
 
-    def close(self, meta: RequestMeta, *, complete: bool) -> None:
-        inspection = self._context.inspection
+    def close(self, meta: RequestMeta, then: Judged, *, complete: bool) -> None:
+        inspection, final = self._context.inspection, None
         if self._crashed:
             inspection.skip(SkipReason.ERROR)
+            then(None)
             return
         try:
             for action in self.repairer.actions:
                 self._context.metrics.repairs[action].inc()
             if judgement := self.repairer.judgement:
-                inspection.conclude(judgement, self._request, meta)
+                final = inspection.conclude(judgement, self._request, meta)
         except Exception as error:
             inspection.fault(error)
+        then(final)
 
     def _guarded(self, work: Callable[[], Step]) -> Step:
         try:

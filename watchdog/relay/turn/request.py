@@ -14,6 +14,8 @@ from ..http.messages import HttpRequest
 from .preparation import needs_preparation
 
 _RANK_HEADER = b"x-data-parallel-rank"
+_COUNTED_HEADER = b"x-request-id-watchdog-counted"
+"""The watchdog before a router counts this turn. SGLang's router passes such a name on."""
 _NO_ID = {"rid": None, "request_id": None}
 """The first request's id may still be live at the engine, which refuses a duplicate."""
 
@@ -55,6 +57,10 @@ class TurnRequest:
         return hidden or self.peek().has_bootstrap_room
 
     @property
+    def counted_at_router(self) -> bool:
+        return _COUNTED_HEADER in self.http.fields
+
+    @property
     def movable(self) -> bool:
         """Whether another engine could answer it, and the relay is free to send it there."""
         tied = self.http.body is None or self.marks.moved or self.paired
@@ -84,7 +90,9 @@ class TurnRequest:
             with contextlib.suppress(Unreadable):
                 self.http.body = with_fields(body, _NO_ID)
 
-    def head(self, *, stream_begun: bool, continues: Proofs | None, moved: bool) -> HttpRequest:
+    def head(
+        self, *, stream_begun: bool, continues: Proofs | None, moved: bool, to_router: bool
+    ) -> HttpRequest:
         """The head for an attempt. One that `continues` a stream carries that proof."""
         head = self.http
         if stream_begun:  # The client's stream has begun uncompressed.
@@ -94,4 +102,6 @@ class TurnRequest:
             head = head.rewritten((CONTINUED_HEADER, continues.value), without=(CONTINUED_HEADER,))
         if moved:
             head = head.rewritten((MOVED_HEADER, b"0"), without=(_RANK_HEADER,))
+        if to_router:
+            head = head.rewritten((_COUNTED_HEADER, b"1"))
         return head

@@ -12,6 +12,7 @@ from ...wire.decoding import MAX_DOCUMENT
 from ...wire.preamble import carries_output
 from ...wire.routes import ApiFormat
 from ..continuation.cut import Cut
+from ..inspection_queue import Judged
 from ..metrics import EngineMetrics
 from ..repair.actions import Action, RepairOutcome
 from ..steps import Ending, FastPath, Step, StopEngine
@@ -71,8 +72,8 @@ class SecondAnswerFilter(ResponseFilter):
     def ending(self) -> Ending:
         return self._winner.ending() if self._winner else Ending(whole=False)
 
-    def close(self, meta: RequestMeta, *, complete: bool) -> None:
-        self._first.close(meta, complete=complete)
+    def close(self, meta: RequestMeta, then: Judged, *, complete: bool) -> None:
+        self._first.close(meta, then, complete=complete)
 
     def _release(self, data: bytes) -> bytes:
         if not self._is_stream:
