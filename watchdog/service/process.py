@@ -16,6 +16,9 @@ import psutil
 import structlog
 import uvloop
 
+from .tracing import propagators  # noqa: F401
+
+# isort: split
 from ..common import systemd
 from ..common.allocator import map_large_blocks
 from ..common.errors import UserError
@@ -37,6 +40,7 @@ from .handover.retirement import retire
 from .handover.supervisor import Supervisor
 from .holdings import Holdings, acquire, inherit, state_dir_of
 from .ports import Ports
+from .tracing.switch import start_tracing
 from .worker.app import WorkerApp
 
 log = structlog.get_logger()
@@ -88,6 +92,7 @@ async def _serve(
         upgrader = Upgrader(app, duties, holdings, supervisor)
         signals = _Signals(app, sources, supervisor)
         ports = Ports(app, holdings, app.admin(upgrader.upgrade))
+        end_tracing = start_tracing(app)
         _freeze_heap()  # Now, while this pause delays no request.
         await _begin(app, supervisor, predecessor, signals)
     duties.start()
@@ -126,6 +131,8 @@ async def _serve(
         await runtime.monitor.client.close()
     if not upgrader.successor.done():
         await app.incidents.close()
+    if end_tracing:
+        await asyncio.to_thread(end_tracing)
     return status
 
 

@@ -1,0 +1,1 @@
+"""Sends a span for each generation request over OTLP. It needs the extra `otel`."""
