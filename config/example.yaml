@@ -12,7 +12,13 @@ mode: observe                     # or repair, which rewrites bad responses
 
 # A secret is the value itself, {file: PATH} or {env: NAME}.
 # api_key: {file: /etc/sglang/api-key}   # the engine's key, for the watchdog's own probes
-# admin_token: {env: ADMIN_TOKEN}        # needed for the controls, unless `admin` is on loopback
+# admin_token: {env: ADMIN_TOKEN}        # needed for the API, unless `admin` is on loopback
+
+# tls:                            # for the admin listener, and between an engine's hosts
+#   cert: /etc/sglang-watchdog/tls.crt
+#   key: /etc/sglang-watchdog/tls.key
+#   ca: /etc/sglang-watchdog/ca.crt
+#   server_name: sglang-watchdog  # the name in the certificate
 
 relay:
   continue_streams: true          # a stream that a restart cuts goes on where it stopped

@@ -1,8 +1,11 @@
 # SGLang, the watchdog, Prometheus, Alertmanager and Grafana. From this folder:
 #
+#     export SGLANG_WATCHDOG_ADMIN_TOKEN=$(openssl rand -hex 16)
 #     MODEL=deepseek-ai/DeepSeek-V4-Flash DOCKER_GID=$(stat -c %g /var/run/docker.sock) docker compose up -d
 #
 # Every port is published on loopback only. Grafana is at http://127.0.0.1:3000.
+# The status page at http://127.0.0.1:30081 asks for the token. Without one, all else works, and
+# so does `docker compose exec watchdog sglang-watchdog status`.
 name: sglang
 
 services:
@@ -60,7 +63,7 @@ services:
     environment:
       NVIDIA_DRIVER_CAPABILITIES: utility
       SGLANG_WATCHDOG_CONFIG: /etc/sglang-watchdog/config.yaml
-      SGLANG_WATCHDOG_ADMIN_TOKEN: # from your shell; the controls and captured text need it
+      SGLANG_WATCHDOG_ADMIN_TOKEN: # from your shell; the status page and the API need it
     restart: unless-stopped
     stop_grace_period: 45s
     read_only: true

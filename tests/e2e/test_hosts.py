@@ -6,71 +6,24 @@ import re
 import shlex
 import signal
 import socket
-import subprocess
-import sys
-from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
-from support import split_engine
 from support.clients import HELLO, http
 from support.hangs import lock_ranks
-from support.product import COMMAND, Prefixed, Product, cli
+from support.hosts import QUICK, TOKEN, Hosts, wait_until_whole
+from support.product import Prefixed, Product, cli
 from support.receiver import Receiver
 from support.simulator import Simulator
 from support.upgrading import Stream, is_gone
-from support.waiting import free_port, free_ports, wait_for
+from support.waiting import free_port, wait_for
 
 pytestmark = pytest.mark.slow
 
-TOKEN = {"SGLANG_WATCHDOG_WORKER_TOKEN": "a-token-for-this-test"}
-QUICK = {"health": {"wedged_after": "4s"}, "recovery": {"restart_after": "5s", "min_interval": 1}}
 HOST = socket.gethostname()
 STORY = " ".join(f"Line {number} has {number * 37 % 101} words." for number in range(20))
-
-
-class Hosts(ExitStack):
-    def __init__(self):
-        super().__init__()
-        self.products = []
-        self.rendezvous, self.ports = f"127.0.0.1:{free_ports(84)}", [free_port(), free_port()]
-
-    def command(self, rank):
-        place = ["--tp", "2", "--nnodes", "2", "--node-rank", str(rank)]
-        place += ["--dist-init-addr", self.rendezvous, "--port", str(self.ports[rank])]
-        return [sys.executable, split_engine.__file__, *place]
-
-    def prefixed(self, rank, *flags, **variables):
-        command, port = self.command(rank), self.ports[rank]
-        product = Prefixed(command, port, *flags, config=QUICK, env=TOKEN | variables)
-        self.products.append(product)
-        return self.enter_context(product)
-
-    def bare(self, rank):
-        process = subprocess.Popen(self.command(rank), start_new_session=True)
-        self.callback(end_group, process)
-        wait_for(lambda: self.rank(rank))
-        return process
-
-    def rank(self, number):
-        for process in psutil.process_iter(["cmdline"]):
-            words = process.info["cmdline"] or [""]
-            if words[0] == f"sglang::scheduler_TP{number}" and self.rendezvous in words:
-                return process
-        return None
-
-    def worker(self):
-        command = [*COMMAND, "worker", "--listen", str(port := free_port())]
-        self.callback(end_group, subprocess.Popen(command, env=os.environ | TOKEN, process_group=0))
-        return f"127.0.0.1:{port}"
-
-
-def end_group(process):
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
 
 
 @pytest.fixture
@@ -83,12 +36,6 @@ def hosts():
 def pages(pager):
     wait_for(lambda: pager.requests and pager.requests[-1].json["status"] == "resolved", 60)
     return [each.json["summary"] for each in pager.requests if each.json["status"] == "firing"]
-
-
-def wait_until_whole(head):
-    """A stand-in may serve before its worker has reported."""
-    head.wait_state("healthy")
-    wait_for(lambda: len(head.status()["evidence"]["processes"]) == 3)
 
 
 def health(product):

@@ -77,6 +77,14 @@ class Product:
         """For a watchdog whose flags give `--admin` another address."""
         self.admin_url = self._http.base_url = url
 
+    def reach_with(self, *, token=None, verify=True, scheme="http"):
+        """For a watchdog that needs its token for everything, or has TLS."""
+        self._http.close()
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        self._http = httpx.Client(headers=headers, verify=verify, trust_env=False, timeout=60)
+        self.admin_at(f"{scheme}://127.0.0.1:{self.admin_port}")
+        return self
+
     def launch(self):
         with self._log.open("ab") as log:
             self.process = subprocess.Popen(

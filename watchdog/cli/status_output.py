@@ -75,7 +75,8 @@ def show_fleet(fleet: Sequence[StatusReply]) -> None:
                 _show_state(engine)
         elif answer.status:
             engines = sorted(answer.status["engines"], key=lambda e: (e["ready"], _is_well(e)))
-            show_status(answer.status | {"engines": engines}, f"http://{answer.admin}/")
+            url = answer.admin if "://" in answer.admin else f"http://{answer.admin}"
+            show_status(answer.status | {"engines": engines}, f"{url}/")
 
 
 def show_status(status: dict[str, Any], lister: str = "`sglang-watchdog incidents`") -> None:

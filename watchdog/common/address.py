@@ -21,10 +21,9 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     @property
-    def local_url(self) -> str:
-        """The URL at which a process on the same host reaches this address."""
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-        return f"http://{self._replace(host=host)}"
+    def local(self) -> "Address":
+        """Where a process on the same host reaches this address."""
+        return self._replace(host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host))
 
 
 def parse_address(value: object) -> Address:

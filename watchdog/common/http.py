@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import socket
 import ssl
 from collections.abc import AsyncIterator, Mapping
@@ -12,8 +13,15 @@ from typing import Any, NamedTuple
 
 import aiohttp
 
+from .tls import TlsSettings, describe_refusal
+
 MAX_REPLY = 16 << 20
 _LOCAL_ERRORS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS, errno.EADDRNOTAVAIL)
+_TLS_FIXES = {
+    "not trusted": "set tls.ca to its issuer",
+    "another name": "set tls.server_name to a name in it",
+    "not speak TLS": "set tls.cert there",
+}
 
 Response = aiohttp.ClientResponse
 
@@ -31,8 +39,8 @@ class ConnectionFailure(Enum):
 class HttpError(Exception):
     """A request got no complete response. The message never holds the URL."""
 
-    def __init__(self, error: Exception) -> None:
-        super().__init__(describe_error(error))
+    def __init__(self, error: Exception, advice: str = "") -> None:
+        super().__init__(describe_error(error) + advice)
         self.failure = _classify(error)
 
 
@@ -59,6 +67,8 @@ class HttpClient:
 
     It follows no redirect, which could carry secrets elsewhere and would turn a POST into a GET
     that succeeds. It uses the proxy that the environment names only if `use_proxy` is set.
+
+    For calls to watchdogs, give the `tls` settings. If any is set, an http URL is called as https.
     """
 
     def __init__(
@@ -66,14 +76,15 @@ class HttpClient:
         headers: Mapping[str, str] | None = None,
         *,
         unix_socket: str = "",
-        tls: ssl.SSLContext | bool = True,
+        tls: TlsSettings | ssl.SSLContext | bool = True,
         use_proxy: bool = False,
     ) -> None:
+        self._tls = tls
         # SGLang closes an idle connection after 5 s, so the pool must drop it sooner.
         connector = (
             aiohttp.UnixConnector(unix_socket)
             if unix_socket
-            else aiohttp.TCPConnector(ssl=tls, limit=0, keepalive_timeout=3)
+            else aiohttp.TCPConnector(limit=0, keepalive_timeout=3)
         )
         self._session = aiohttp.ClientSession(
             connector=connector, headers=headers, trust_env=use_proxy
@@ -109,6 +120,11 @@ class HttpClient:
         own = {"Authorization": f"Bearer {token}"} if token else {}
         if body is not None:
             own["Content-Type"] = "application/json"
+        tls, name = self._tls, None
+        if isinstance(tls, TlsSettings):
+            url = re.sub("(?i)^http:", "https:", url) if tls.is_set else url
+            name = tls.server_name
+            tls = tls.client_context() if tls.is_set else True
         try:
             async with self._session.request(
                 method,
@@ -118,10 +134,21 @@ class HttpClient:
                 # By default aiohttp rounds a time limit over 5 s up to a whole second.
                 timeout=aiohttp.ClientTimeout(total=timeout, ceil_threshold=3600),
                 allow_redirects=False,
+                ssl=tls,
+                server_hostname=name,
             ) as response:
                 yield response
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            raise HttpError(error) from None
+            advice = _advice(error, url) if isinstance(self._tls, TlsSettings) else ""
+            raise HttpError(error, advice) from None
+
+
+def _advice(error: Exception, url: str) -> str:
+    """The setting to look at, when the TLS of a watchdog and of its caller may not fit."""
+    said = describe_error(error)
+    if url.startswith("http:") and _classify(error) is ConnectionFailure.DROPPED:
+        return "; if it speaks TLS, set tls.ca here"
+    return next((f"; {fix}" for end, fix in _TLS_FIXES.items() if said.endswith(end)), "")
 
 
 async def read_reply(response: Response, limit: int = MAX_REPLY) -> Reply:
@@ -140,7 +167,7 @@ async def request(
     timeout: float,
     token: str | None = None,
     unix_socket: str = "",
-    tls: ssl.SSLContext | bool = True,
+    tls: TlsSettings | ssl.SSLContext | bool = True,
     limit: int = MAX_REPLY,
 ) -> Reply:
     """Make one request on a connection of its own. A failure raises `HttpError`."""
@@ -156,10 +183,12 @@ def describe_error(error: Exception) -> str:
     match error:
         case TimeoutError():
             return "no answer in time"
-        case ssl.SSLCertVerificationError():
-            return "its TLS certificate is not trusted"
-        case aiohttp.ClientSSLError() | ssl.SSLError():
-            return "the TLS handshake failed"
+        case (
+            aiohttp.ClientConnectorCertificateError(certificate_error=ssl.SSLError() as cause)
+            | aiohttp.ClientSSLError(os_error=ssl.SSLError() as cause)
+            | (ssl.SSLError() as cause)
+        ):
+            return describe_refusal(cause)
         case aiohttp.ClientConnectorDNSError() | socket.gaierror():
             return "its host name does not resolve"
         case aiohttp.ClientProxyConnectionError() | aiohttp.ClientHttpProxyError():

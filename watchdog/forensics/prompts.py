@@ -58,13 +58,15 @@ def _why(capture: Capture) -> str:
 
 
 def _ask_watchdog(store: Store, subject: str) -> str | None:
+    from ..common.holder import read_holder
     from ..common.http import ConnectionFailure, HttpError, request
 
-    if (holder := store.holder()) is None:
+    if (holder := read_holder(store._state_dir)) is None:
         return None
     url = f"{holder.url}/api/{subject}/request"
     try:
-        reply = asyncio.run(request("GET", url, timeout=_TIME_LIMIT, token=holder.key))
+        asked = request("GET", url, timeout=_TIME_LIMIT, token=holder.key, tls=holder.tls)
+        reply = asyncio.run(asked)
     except HttpError as error:
         refused = error.failure is ConnectionFailure.REFUSED
         state = "is not running" if refused else f"cannot be asked ({error})"

@@ -9,7 +9,7 @@ from .settings import PagingSettings
 _RUNBOOK_FILE = "docs/runbook.md"
 
 
-def status_url_of(admin: Address, hostname: str) -> str | None:
+def status_url_of(admin: Address, hostname: str, scheme: str) -> str | None:
     """The best guess at where on-call can open the admin listener.
 
     A wildcard address leads nowhere, so the host's name replaces it. A loopback address stays,
@@ -21,7 +21,7 @@ def status_url_of(admin: Address, hostname: str) -> str | None:
         is_wildcard = ipaddress.ip_address(admin.host).is_unspecified
     except ValueError:
         is_wildcard = False
-    return f"http://{admin._replace(host=hostname) if is_wildcard else admin}/"
+    return f"{scheme}://{admin._replace(host=hostname) if is_wildcard else admin}/"
 
 
 def runbook_url(settings: PagingSettings) -> str:

@@ -49,6 +49,7 @@ _SYNC_INTERVAL = 0.5
 def _fixed(config: Config) -> dict[str, object]:
     """The settings that a reload cannot change."""
     fixed: dict[str, object] = {"admin": config.admin, "state_dir": config.state_dir}
+    fixed["tls"] = config.tls
     fixed["engines"] = [engine.name for engine in config.engines]
     for engine in config.engines:
         fixed |= {
@@ -68,7 +69,7 @@ class App:
     ) -> None:
         """`node` is given if the engine's port is taken."""
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self.config = config
+        self.config, self._takes_port = config, node is not None
         self.handing_over = False
         """True once an upgrade has stopped this process's probes, recovery and paging."""
         self.reloaded = False
@@ -92,8 +93,7 @@ class App:
             self.topology,
             lambda engine, since: comparer.ask(engine, "all", since),
         )
-        self.incidents.held_requests.url = config.admin.local_url
-        self.incidents.ledger.admin = config.admin.local_url.removeprefix("http://")
+        self.incidents.ledger.admin = config.admin_url.removeprefix("http://")
         services = Services(
             RelayMetrics(registry),
             HealthMetrics(registry),
@@ -108,6 +108,7 @@ class App:
         for own in watched:
             self.engines[own.name] = engine = EngineRuntime(own, config, command, services)
             engine.director.answers_probes = node is not None
+            engine.monitor.workers.tls = config.tls
             engine.monitor.workers.joining = node.nodes - 1 if node else 0
             engine.prober.sender.crash_file = CrashFile(state_dir, own.name)
             self.incidents.watch_probes(own.name, engine.prober)
@@ -123,14 +124,14 @@ class App:
             RecoveryMetrics(registry),
             self._on_recovery,
         )
-        self._guard = Guard(
-            config.admin.host, config.admin_token, self.process_metrics.refusals.inc
-        )
+        key, count_refusal = self.incidents.held_requests.key, self.process_metrics.refusals.inc
+        self._guard = Guard(config.admin.host, config.admin_token, key, count_refusal)
         self._state_dir = state_dir
 
     def admin(self, start_upgrade: upgrade.Upgrade) -> FastAPI:
         engines = self.engines.items()
         app = build_app(self.registry, self._readiness, self.status)
+        app.add_middleware(self._guard.around)
         settled = upgrade.unless_handing_over(lambda: self.handing_over)
         app.include_router(controls.router(self.recovery, self._guard), dependencies=[settled])
         app.include_router(upgrade.router(start_upgrade, self._guard))
@@ -147,6 +148,21 @@ class App:
     def for_other_hosts(self) -> FastAPI:
         (engine,) = self.engines.values()
         return head_app(engine.monitor.workers, self._token)
+
+    def note_caller(self, mismatch: str) -> None:
+        """Of the last caller on the port for other hosts."""
+        for engine in self.engines.values():
+            engine.monitor.workers.last_caller = mismatch
+
+    def announce(self) -> None:
+        """Tell this host's commands where to ask, and warn of who cannot. This call blocks."""
+        config, held = self.config, self.incidents.held_requests
+        try:
+            held.serve_at(config.admin_url, config.tls, takes_port=self._takes_port)
+        except OSError as error:
+            log.warning("commands need --admin: holder.json cannot be written", why=error.strerror)
+        for warning in config.access_warnings():
+            log.warning(warning)
 
     async def launch(self) -> None:
         await self.recovery.launch()

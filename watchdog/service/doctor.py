@@ -66,6 +66,7 @@ async def examine_setup(
         name, checks = engine.name, examined[engine.name].checks
         workers = running.workers[name] if running else Workers(engine, float, monotonic)
         if not running:
+            workers.tls = config.tls
             await workers.look(examined[name].layout)
         checks += _check_hosts(workers.hosts(monotonic()))
         if running and config.probes_enabled:
@@ -122,6 +123,8 @@ async def _check_restarter(restarter: Restarter | None, fix: str) -> Check:
 
 def _check_settings(config: Config) -> list[Check]:
     checks = [] if config.probes_enabled else [PROBES_OFF]
+    for warning in config.access_warnings():
+        checks.append(Check("admin", Level.WARNING, f"Admin listener: {warning}."))
     if config.recovery.dry_run:
         summary = "Recovery is a dry run, so no engine is restarted."
         checks.append(Check("dry_run", Level.WARNING, summary, "Unset recovery.dry_run."))

@@ -21,9 +21,10 @@ _POLL = 0.1
 class Ports:
     def __init__(self, app: App, holdings: Holdings, admin: FastAPI) -> None:
         self._app, self._holdings = app, holdings
-        self._servers = {holdings.admin: AdminServer(admin)}
+        tls = app.config.tls
+        self._servers = {holdings.admin: AdminServer(admin, tls)}
         if holdings.hosts:
-            self._servers[holdings.hosts] = AdminServer(app.for_other_hosts())
+            self._servers[holdings.hosts] = AdminServer(app.for_other_hosts(), tls, app.note_caller)
         self._probes: AdminServer | None = None
         if isinstance(app, WorkerApp):
             self._probes = AdminServer(probes_app(app.config.engines[0].upstream or ""))
@@ -37,8 +38,12 @@ class Ports:
         relays = self._holdings.relays
         await asyncio.gather(
             *(self._relay(e, relays[e.name]) for e in self._app.config.engines if e.listen),
-            *(server.run_on(bound) for bound, server in self._servers.items()),
+            self._serve(),
         )
+
+    async def _serve(self) -> None:
+        await asyncio.to_thread(self._app.announce)
+        await asyncio.gather(*(server.run_on(bound) for bound, server in self._servers.items()))
 
     def stop(self) -> None:
         self._stopped = True

@@ -3,15 +3,12 @@
 import secrets
 import threading
 from collections.abc import Collection
-from contextlib import suppress
 from pathlib import Path
 
-import msgspec
-
+from ..common.holder import Contact, own_holder, write_holder
 from ..common.masking import mask_bytes
-from ..common.private_files import write_private
+from ..common.tls import TlsSettings
 from . import text_files
-from .records import Holder
 
 MAX_HELD = 256
 MAX_HELD_BYTES = 32 << 20
@@ -20,17 +17,16 @@ MAX_HELD_BYTES = 32 << 20
 class HeldRequests:
     """Any thread may call it, and every call blocks.
 
-    Commands ask the admin listener for a request. They find its address, and a key that opens
-    nothing else, in the state directory. So whoever can read a capture can also replay it.
+    Commands ask the admin listener for a request. They find its address, and a key for this, in
+    the state directory. So whoever can read a capture can also replay it.
     """
 
     def __init__(self, state_dir: Path) -> None:
-        self.url = ""
-        """Where this machine reaches the admin listener."""
         self.key = secrets.token_hex(16)
         self._state_dir = state_dir
+        self._holder: Contact | None = None
         self._held: dict[str, tuple[bytes, Collection[str]]] = {}
-        self._lock = threading.Lock()
+        self._lock, self._announcing = threading.Lock(), threading.Lock()
 
     def add(self, capture_id: str, request: bytes, keys: Collection[str]) -> None:
         """`keys` are masked when the request is read."""
@@ -41,14 +37,16 @@ class HeldRequests:
                 size -= len(self._held.pop(next(iter(self._held)))[0])
         self.announce()
 
+    def serve_at(self, url: str, tls: TlsSettings, *, takes_port: bool) -> None:
+        """`url` is where this machine reaches the admin listener."""
+        self._holder = own_holder(url, self.key, tls, takes_port=takes_port)
+        self.announce()
+
     def announce(self) -> None:
-        """Tell commands where to ask for a request."""
-        path = self._state_dir / text_files.HOLDER
-        holder = msgspec.json.encode(Holder(self.url, self.key))
-        with suppress(FileNotFoundError):
-            if path.read_bytes() == holder:
-                return
-        write_private(path, holder)
+        """Tell commands where to ask."""
+        if self._holder:
+            with self._announcing:
+                write_holder(self._state_dir, self._holder)
 
     def read(self, capture_id: str) -> bytes | None:
         self.tidy()

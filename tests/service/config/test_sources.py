@@ -120,7 +120,7 @@ def test_a_secrets_reference_replaces_that_of_a_lower_layer(tmp_path, monkeypatc
         hook.token,
     )
     assert [secret.get_secret_value() for secret in secrets] == [url] * 4 + ["kept"]
-    assert load_admin(tmp_path / "c.yaml", None)[1] == url
+    assert load_admin(tmp_path / "c.yaml", None).admin_token.get_secret_value() == url
 
 
 CHOICES = """

@@ -14,11 +14,12 @@ import typer
 from ...checks.cache.audit import Audit, AuditOutcome
 from ...common.errors import UserError
 from ...service.config.model import Config
-from ...service.config.sources import load_admin, load_config
+from ...service.config.sources import load_config
 from ...store.reader import Store
 from ...store.records import Capture
 from ...wire.routes import ApiFormat
 from ..admin_api import AdminApi, AdminError
+from ..finding import find_watchdog
 from ..options import AsJson, ConfigFile, StateDir, option, state_dir_of
 from ..output import local_time, print_json, print_table, say
 from ..trial_options import base_url, engine_access
@@ -60,7 +61,7 @@ def audit(
         if not (url := url or settings.engines[0].upstream):
             raise UserError("give --upstream: the engine that gave this response, or its router")
         found = asyncio.run(_audit_at(url, turn, settings, state_dir)).to_json()
-    elif answer := _ask_watchdog(AdminApi(*load_admin(config, admin)), subject):
+    elif answer := _ask_watchdog(find_watchdog(config, admin), subject):
         found = answer
     else:
         with Store.open(state_dir_of(state_dir, config)) as store:
@@ -81,7 +82,7 @@ def _ask_watchdog(api: AdminApi, reference: str) -> dict[str, Any] | None:
     try:
         return asyncio.run(api.call(path, {}, keys={"outcome"}, timeout=_TIME_LIMIT))
     except AdminError as error:
-        if error.status in (None, 404):
+        if error.is_absent or error.status == 404:
             return None
         raise
 

@@ -10,8 +10,9 @@ import typer
 
 from ...common.errors import UserError
 from ...forensics.doctor.flag_checks import Check, Findings, findings_json
-from ...service.config.sources import check_variables, load_admin, load_config
-from ..admin_api import AdminApi
+from ...service.config.sources import check_variables, load_config
+from ..admin_api import AdminApi, AdminError
+from ..finding import find_watchdog
 from ..options import AsJson, ConfigFile, option, seconds
 from ..output import print_json, say, word
 
@@ -31,12 +32,15 @@ def check_config(
     try:
         check_variables(file)
         config = load_config(file)
+        config.tls.check_files()
     except UserError as error:
         if as_json:
             print_json({"valid": False, "error": str(error)})
         raise
     names = [engine.name for engine in config.engines]
     receivers = len(config.all_paging.receivers)
+    for warning in config.access_warnings():
+        typer.echo(f"warning: {warning}", err=True)
     for name, receiver in config.all_paging.named_receivers().items():
         if receiver.has_plain_secret:
             typer.echo(f"warning: the signing_secret of {name} {_PLAIN_SECRET}", err=True)
@@ -51,6 +55,7 @@ def check_config(
 
 
 def doctor(
+    context: typer.Context,
     admin: Annotated[
         str | None, option("HOST:PORT", "Examine the running watchdog at this admin listener.")
     ] = None,
@@ -70,12 +75,26 @@ def doctor(
         raise UserError("--timeout must be more than 0")
     if admin is not None and any(flags.values()):
         raise UserError("--admin examines a running watchdog's own settings, so give no others")
-    settings = load_config(config, flags) if admin is None else None
-    # Under `run`, only the running watchdog knows the engine's URL.
-    if settings and (any(flags.values()) or all(each.upstream for each in settings.engines)):
-        found = asyncio.run(examine_setup(settings, limit))
-    else:
-        found = asyncio.run(_ask_watchdog(AdminApi(*load_admin(config, admin)), limit))
+    # The environment's settings are those of a watchdog that may be running, with other rights.
+    source = context.get_parameter_source("config")
+    has_file = source is not None and source.name == "COMMANDLINE"
+
+    def examine_here() -> Findings | None:
+        settings = load_config(config, flags)
+        # Under `run`, only the running watchdog knows the engine's URL.
+        if any(flags.values()) or all(each.upstream for each in settings.engines):
+            return asyncio.run(examine_setup(settings, limit))
+        return None
+
+    found = examine_here() if admin is None and (has_file or any(flags.values())) else None
+    if found is None:
+        api = find_watchdog(config, admin, any_here=not has_file)
+        try:
+            found = asyncio.run(_ask_watchdog(api, limit))
+            typer.echo(f"The watchdog at {api.url} has examined itself.", err=True)
+        except AdminError as error:
+            if admin is not None or not error.is_absent or (found := examine_here()) is None:
+                raise
     if as_json:
         print_json(findings_json(found))
     else:

@@ -1,6 +1,7 @@
 """`status`, `pause`, `resume`, `restart`, `drain` and `remedy`: talk to a running watchdog."""
 
 import asyncio
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
@@ -8,8 +9,8 @@ import typer
 
 from ...common.errors import UserError
 from ...recovery.settings import Remedy
-from ...service.config.sources import load_admin
 from ..admin_api import AdminApi, AdminError
+from ..finding import find_watchdog
 from ..options import AsJson, ConfigFile, Engine, seconds
 from ..output import print_json, say
 from ..status_output import StatusReply, is_usable, show_fleet, show_status, urgency
@@ -22,7 +23,9 @@ _STATUS_KEYS = {"engines", "receivers", "store"}
 Admin = Annotated[
     str | None,
     typer.Option(
-        "--admin", metavar="HOST:PORT", help="The watchdog's admin listener (127.0.0.1:30081)."
+        "--admin",
+        metavar="HOST:PORT",
+        help="An admin listener, or its URL; by default this host's.",
     ),
 ]
 Admins = Annotated[
@@ -30,7 +33,7 @@ Admins = Annotated[
     typer.Option(
         "--admin",
         metavar="HOST:PORT",
-        help="The watchdog's admin listener (127.0.0.1:30081). Repeat it to see a fleet.",
+        help="An admin listener, or its URL; by default this host's. Repeat it to see a fleet.",
     ),
 ]
 
@@ -47,25 +50,24 @@ def status(admin: Admins = None, config: ConfigFile = None, as_json: AsJson = Fa
 
 def _show(admins: list[str], config: Path | None, as_json: bool) -> bool:
     if len(admins) > 1:
-        fleet = sorted(asyncio.run(_ask_fleet(admins, config)), key=urgency)
+        apis = {api.url: api for api in (find_watchdog(config, admin) for admin in admins)}
+        fleet = sorted(asyncio.run(_ask_fleet(apis.values())), key=urgency)
         if as_json:
             print_json({"watchdogs": fleet})
         else:
             show_fleet(fleet)
         return all(each.status and is_usable(each.status) for each in fleet)
-    api = AdminApi(*load_admin(config, admins[0] if admins else None))
+    api = find_watchdog(config, admins[0] if admins else None)
     found = asyncio.run(api.call("/api/status", keys=_STATUS_KEYS))
     (print_json if as_json else show_status)(found)
     return is_usable(found)
 
 
-async def _ask_fleet(admins: list[str], config: Path | None) -> list[StatusReply]:
-    """The status needs no token, so none is sent around the fleet."""
-    urls = dict.fromkeys(load_admin(config, admin)[0] for admin in admins)
+async def _ask_fleet(apis: Iterable[AdminApi]) -> list[StatusReply]:
     slots = asyncio.Semaphore(FLEET_AT_ONCE)
 
-    async def ask(url: str) -> StatusReply:
-        admin, api = url.removeprefix("http://"), AdminApi(url)
+    async def ask(api: AdminApi) -> StatusReply:
+        admin = api.url.removeprefix("http://")
         try:
             async with slots:
                 found = await api.call(
@@ -75,14 +77,14 @@ async def _ask_fleet(admins: list[str], config: Path | None) -> list[StatusReply
             return StatusReply(admin, problem=f"{error}.")
         return StatusReply(admin, found)
 
-    return await asyncio.gather(*map(ask, urls))
+    return await asyncio.gather(*map(ask, apis))
 
 
 def _steer(
     action: str, body: object, admin: str | None, config: Path | None, as_json: bool, done: str
 ) -> None:
     """`done` is the sentence to print, with `{}` for the names of the engines."""
-    answer = asyncio.run(AdminApi(*load_admin(config, admin)).call(f"/api/{action}", body))
+    answer = asyncio.run(find_watchdog(config, admin).call(f"/api/{action}", body))
     if as_json:
         print_json(answer)
     else:
@@ -153,7 +155,7 @@ def remedy(
         raise UserError(f"NAME is one of {', '.join(known)}")
     body = {"engine": engine, "remedy": chosen, "undo": undo, "limit": limit}
     given = {} if duration is None else {"for": seconds(duration, "--for")}
-    api = AdminApi(*load_admin(config, admin))
+    api = find_watchdog(config, admin)
     answer = asyncio.run(
         api.call("/api/remedy", body | given, keys={"summary"}, timeout=_FLUSH_LIMIT)
     )

@@ -66,11 +66,13 @@ def worker(
     token_file: Annotated[
         Path | None, option("FILE", f"Holds the token; by default ${_WORKER_TOKEN} does.")
     ] = None,
+    config: ConfigFile = None,
 ) -> None:
     """Beside `serve`, on the engine's other hosts: report the ranks, and end them at a restart."""
     from ...common.address import listen_on, parse_address
     from ...common.logs import configure_logging
     from ...common.setting_types import read_secret
+    from ...service.config.sources import load_tls
     from ...service.worker.alone import serve_alone
 
     if token_file is None and _WORKER_TOKEN not in os.environ:
@@ -80,10 +82,14 @@ def worker(
         token = read_secret({"file": str(token_file)} if token_file else {"env": _WORKER_TOKEN})
     except ValueError as error:
         raise UserError(str(error)) from None
+    tls = load_tls(config)
+    if tls.is_set and not tls.cert:
+        raise UserError("a worker only listens, so TLS needs tls.cert and tls.key")
+    tls.server_context()
     listener = listen_on(address, "the worker")
     configure_logging("info")
-    typer.echo(f"Serving this host's ranks on {address}.", err=True)
-    asyncio.run(serve_alone(listener, str(token)))
+    typer.echo(f"Serving this host's ranks on {tls.scheme}://{address}.", err=True)
+    asyncio.run(serve_alone(listener, str(token), tls))
 
 
 def demo(

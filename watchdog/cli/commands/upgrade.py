@@ -5,8 +5,8 @@ from typing import Any
 
 from ...common.durations import describe_duration
 from ...common.errors import UserError
-from ...service.config.sources import load_admin
 from ..admin_api import AdminApi, AdminError
+from ..finding import find_watchdog
 from ..options import AsJson, ConfigFile
 from ..output import print_json, say
 from .controls import Admin
@@ -30,7 +30,7 @@ async def _ask(api: AdminApi) -> dict[str, Any]:
 
 def upgrade(admin: Admin = None, config: ConfigFile = None, as_json: AsJson = False) -> None:
     """Replace the running watchdog with the installed version. No request or engine is stopped."""
-    answer = asyncio.run(_ask(AdminApi(*load_admin(config, admin))))
+    answer = asyncio.run(_ask(find_watchdog(config, admin)))
     # The process that is replaced answers. If it leaves these out, it is of other code than this.
     done: dict[str, Any] = {"upgraded": True, "changed_settings": None} | answer
     old, new, count = done["old"], done["new"], done["open_requests"]

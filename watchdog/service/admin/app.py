@@ -1,5 +1,6 @@
 """The application of the admin listener, with its open routes."""
 
+import os
 import time
 from collections.abc import Callable, Collection, Mapping
 from importlib.metadata import version
@@ -9,6 +10,8 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
+
+from ...common.holder import identity
 
 
 def _readiness(ready: Mapping[str, bool], covered: Collection[str] = ()) -> JSONResponse:
@@ -32,6 +35,8 @@ def build_app(
     def openapi() -> JSONResponse:
         return JSONResponse(app.openapi())
 
+    alive = {"live": True, "process": identity(os.getppid())}
+
     # These handlers are async so that they run on the event loop, which owns the state they read.
 
     @app.get("/metrics")
@@ -42,7 +47,7 @@ def build_app(
     @app.get("/livez")
     @app.head("/livez")
     async def livez() -> JSONResponse:
-        return JSONResponse({"live": True})
+        return JSONResponse(alive)
 
     @app.get("/readyz")
     @app.head("/readyz")

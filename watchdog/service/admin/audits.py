@@ -14,7 +14,6 @@ from ...common.masking import mask_bytes
 from ...incidents.service import IncidentService
 from ...store.reader import Store
 from .auth import Guard
-from .prompts import reader_of_state
 
 TIME_LIMIT = 600.0
 
@@ -42,9 +41,7 @@ def router(probers: Mapping[str, Prober], incidents: IncidentService, guard: Gua
                     raise HTTPException(503, str(error) or "the engine did not answer") from None
         raise HTTPException(404, "that turn is no longer in memory")
 
-    admit = reader_of_state(incidents.held_requests, guard)
-
-    @routes.get("/incidents/{incident_id}/request", dependencies=[Depends(admit)])
+    @routes.get("/incidents/{incident_id}/request", dependencies=[Depends(guard.private)])
     async def wrong_request(incident_id: str) -> Response:
         """The latest request of that engine whose response an audit showed to be wrong."""
         found = incidents.ledger.get(incident_id) if incidents.keeps_text else None

@@ -25,7 +25,7 @@ class ProcessMetrics:
         )
         self.reload_success.set(1)
         self.refusals = make.counter(
-            "admin_refusals", "Requests for a control or for captured text that were not admitted."
+            "admin_refusals", "Requests to the admin listener that were not admitted."
         )
         self.crashes = make.counter(
             "crashes", "Times that the serving process crashed or was killed, and was replaced."

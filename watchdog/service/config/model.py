@@ -12,7 +12,7 @@ from ...checks.cache.settings import IntegritySettings
 from ...checks.health.settings import EngineHealthSettings, HealthSettings
 from ...checks.pace.settings import DegradedSettings
 from ...checks.rates.settings import SpikeSettings
-from ...common.address import Address, ListenAddress
+from ...common.address import Address, ListenAddress, is_loopback
 from ...common.setting_types import Secret, SecretUrl, Section, Url
 from ...common.state_dir import default_state_dir
 from ...common.tls import TlsSettings
@@ -81,7 +81,7 @@ class Config(Section):
     admin: ListenAddress = DEFAULT_ADMIN
     """Where the metrics, the API and the status page are served."""
     admin_token: Secret | None = None
-    """Needed for controls and text. Unset, root and the watchdog's user have them on loopback."""
+    """Needed for controls and text and, once `admin` is off loopback, for the whole API."""
     mode: Mode = Mode.OBSERVE
     """`observe` never changes a response; `repair` corrects those that are not clean."""
     webhook: SecretUrl | None = None
@@ -128,13 +128,27 @@ class Config(Section):
         return (self.state_dir or default_state_dir(first.port)).expanduser().absolute()
 
     @property
+    def admin_url(self) -> str:
+        """Where this host reaches the admin listener."""
+        return f"{self.tls.scheme}://{self.admin.local}"
+
+    def access_warnings(self) -> list[str]:
+        """Who cannot use the admin listener. It reads the TLS files."""
+        warnings = [self.tls.own_certificate_warning(self.admin.local.host)]
+        if self.admin_token is None and not is_loopback(self.admin.host):
+            warnings.append("without admin_token, other hosts get only metrics and probes")
+        return list(filter(None, warnings))
+
+    @property
     def all_paging(self) -> PagingSettings:
         """`paging`, with a receiver added for `webhook`, and `status_url` taken from `admin`."""
         receivers = self.paging.receivers
         if self.webhook is not None:
             url = self.webhook.get_secret_value()
             receivers += (ReceiverSettings.model_validate({"url": url}),)
-        status_url = self.paging.status_url or status_url_of(self.admin, socket.gethostname())
+        status_url = self.paging.status_url or status_url_of(
+            self.admin, socket.gethostname(), self.tls.scheme
+        )
         return self.paging.model_copy(update={"receivers": receivers, "status_url": status_url})
 
     @property

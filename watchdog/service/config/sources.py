@@ -14,6 +14,7 @@ from pydantic_core import ErrorDetails
 
 from ...common.errors import UserError
 from ...common.setting_types import types_in
+from ...common.tls import TlsSettings
 from ...engine.command import address_of, option, url_of
 from ...engine.node import Node, with_port
 from .layers import Key, Layer, from_environment, from_file, merge
@@ -55,6 +56,7 @@ class Sources:
     def load(self) -> Config:
         check_variables(self.path)
         config = load_config(self.path, self.flags)
+        config.tls.check_files()
         if self.command:
             if len(config.engines) > 1:
                 raise UserError("run starts one engine; watch several with serve")
@@ -93,17 +95,24 @@ def load_config(path: Path | None, flags: Mapping[str, object] | None = None) ->
     return _validate(merge(layers, _is_mapping))
 
 
-def load_admin(path: Path | None, flag: str | None) -> tuple[str, str | None]:
-    """A running watchdog's admin URL and token. Its other secrets need not be readable."""
+def load_admin(path: Path | None, flag: str | None) -> Config:
+    """Only what leads to a running watchdog. Its other secrets need not be readable."""
     flags = Layer()
     if flag is not None:
-        flags.put(("admin",), flag.removeprefix("http://").rstrip("/"), "--admin")
-    file = from_file(path) if path else Layer()
-    layer = merge([file, _environment(), flags], _is_mapping)
-    layer.values = {k: v for k, v in layer.values.items() if k in ("admin", "admin_token")}
-    config = _validate(layer)
-    token = config.admin_token.get_secret_value() if config.admin_token else None
-    return config.admin.local_url, token
+        flags.put(("admin",), flag, "--admin")
+    return _load_only(("admin", "admin_token", "state_dir", "tls"), path, flags)
+
+
+def load_tls(path: Path | None) -> TlsSettings:
+    """For `worker`, which has no other settings."""
+    check_variables(path)
+    return _load_only(("tls",), path, Layer()).tls
+
+
+def _load_only(keys: tuple[str, ...], path: Path | None, flags: Layer) -> Config:
+    layer = merge([from_file(path) if path else Layer(), _environment(), flags], _is_mapping)
+    layer.values = {key: value for key, value in layer.values.items() if key in keys}
+    return _validate(layer)
 
 
 def check_variables(path: Path | None) -> None:

@@ -32,6 +32,8 @@ def take_port(config: Config, command: tuple[str, ...]) -> Config:
     node, token = node_in(command), engine.worker_token or config.admin_token
     if node.nodes > 1 and token is None:
         raise UserError(f"the engine has several hosts: set {PREFIX}WORKER_TOKEN, the same on each")
+    if node.nodes > 1 and config.tls.is_set and not config.tls.cert:
+        raise UserError("the engine's hosts call each other, so TLS needs tls.cert on each")
     try:
         port = urlsplit(url_of(options)).port or 0
     except ValueError as error:

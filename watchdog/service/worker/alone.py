@@ -4,6 +4,7 @@ import asyncio
 import signal
 import socket
 
+from ...common.tls import TlsSettings
 from ...recovery.settings import RestartSettings
 from ..admin.server import AdminServer
 from .agent import Worker
@@ -12,7 +13,7 @@ from .routes import worker_app
 _MAX_ENGINES = 64
 
 
-async def serve_alone(listener: socket.socket, token: str) -> None:
+async def serve_alone(listener: socket.socket, token: str, tls: TlsSettings) -> None:
     """The host may have ranks of several engines, whose heads all ask here."""
     workers: dict[str, tuple[Worker, asyncio.Task[None]]] = {}
 
@@ -27,7 +28,7 @@ async def serve_alone(listener: socket.socket, token: str) -> None:
             forgotten.close()
         return found[0]
 
-    server = AdminServer(worker_app(find, token))
+    server = AdminServer(worker_app(find, token), tls)
     for number in signal.SIGTERM, signal.SIGINT:
         asyncio.get_running_loop().add_signal_handler(number, server.stop)
     await server.run_on(listener)

@@ -36,11 +36,14 @@ class WorkerApp(App):
         self.children[own.name] = self._child = Child(command, lambda _: None)
         self.worker = Worker(own.restart, self._child, own.upstream)
         self.worker.on_change = self._child.on_change = self.changed.set
-        self._membership = Membership(self.worker, node, self._token)
+        self._membership = Membership(self.worker, node, self._token, config.tls)
         self._rendezvous = node.rendezvous
 
     def for_other_hosts(self) -> FastAPI:
         return worker_app({self._rendezvous: self.worker}.get, self._token)
+
+    def note_caller(self, mismatch: str) -> None:
+        self._membership.last_caller = mismatch
 
     async def launch(self) -> None:
         try:

@@ -8,6 +8,7 @@ import structlog
 
 from ...checks.health.probes.worker_messages import JOIN_ROUTE, WorkerJoins
 from ...common.http import HttpError, request
+from ...common.tls import TlsSettings
 from ...engine.node import Node
 from .agent import Worker
 
@@ -18,8 +19,10 @@ _NO_ORDERS = "the head has been told of this worker, and has not reached it"
 
 
 class Membership:
-    def __init__(self, worker: Worker, node: Node, token: str) -> None:
-        self._worker, self._node, self._token = worker, node, token
+    def __init__(self, worker: Worker, node: Node, token: str, tls: TlsSettings) -> None:
+        self._worker, self._node, self._token, self._tls = worker, node, token, tls
+        self.last_caller = ""
+        """What that caller did, if it does not fit this host's TLS."""
         self._problem = "the head has not been asked yet"
 
     def status(self) -> dict[str, object]:
@@ -27,6 +30,7 @@ class Membership:
         summary = f"This is node {node.rank} of {node.nodes}, whose head is at {node.head.host}."
         if not self._worker.is_joined:
             summary += f" It has not joined: {self._problem}."
+            summary += f" The last caller here {self.last_caller}." if self.last_caller else ""
         if trouble := report.problem or (report.ended and f"the engine {report.ended}"):
             summary += f" Here {trouble}."
         return {
@@ -57,7 +61,9 @@ class Membership:
         )
         url, body = f"http://{node.head}{JOIN_ROUTE}", msgspec.to_builtins(joins)
         try:
-            reply = await request("POST", url, body, timeout=_TIME_LIMIT, token=self._token)
+            reply = await request(
+                "POST", url, body, timeout=_TIME_LIMIT, token=self._token, tls=self._tls
+            )
         except HttpError as error:
             return f"the head does not answer on port {node.head.port} ({error})"
         if reply.status == 401:

@@ -11,7 +11,8 @@ from urllib.parse import urlencode
 import msgspec
 
 from ....common.address import Address
-from ....common.http import HttpError, request
+from ....common.http import ConnectionFailure, HttpError, request
+from ....common.tls import TlsSettings
 from ....engine.layout import Layout, ranks_among
 from ....engine.processes import ProcessStatus
 from ..facts import RemoteHost
@@ -20,6 +21,7 @@ from .worker_messages import NODE_ROUTE, OUTLIVED_AFTER, NodeOrder, NodeReport, 
 
 _TIME_LIMIT, _ORDER_LIMIT = 8.0, 2.0
 _MAX_REPLY = 8 << 20
+_SILENT = "does not answer"
 _REFUSALS = {
     401: "refuses the token",
     404: "is of an older release, or is no worker",
@@ -48,7 +50,7 @@ class _Known:
     joined: WorkerJoins | None = None
     """None for one that the settings name."""
     report: NodeReport | None = None
-    problem: str = "does not answer"
+    problem: str = _SILENT
     fails: bool = False
 
     @property
@@ -65,6 +67,9 @@ class Workers:
         self.own_host = socket.gethostname()
         self.joining = 0
         """How many workers must join by themselves, as under `run --take-port`."""
+        self.tls = TlsSettings()
+        self.last_caller = ""
+        """What the last caller on the port for joining did, if it does not fit this host's TLS."""
         self._token = own.worker_token.get_secret_value() if own.worker_token else None
         self._patience, self._now = patience, clock
         self._known = {url.rstrip("/"): _Known(clock()) for url in own.workers}
@@ -134,8 +139,8 @@ class Workers:
 
     async def _hear(self, url: str, known: _Known, order: object) -> None:
         began = self._now()
-        report, status = await self._call(url + NODE_ROUTE, order, NodeReport, _ORDER_LIMIT)
-        known.fails, known.problem = not report, _REFUSALS.get(status, "does not answer")
+        report, problem = await self._call(url + NODE_ROUTE, order, NodeReport, _ORDER_LIMIT)
+        known.fails, known.problem = not report, problem
         if report and not (report.leaving and known.has_left):
             known.report, known.heard_at = report, (began + self._now()) / 2
 
@@ -146,15 +151,21 @@ class Workers:
 
     async def _call(
         self, url: str, body: object, kind: type[_Reading], limit: float
-    ) -> tuple[_Reading | None, int]:
+    ) -> tuple[_Reading | None, str]:
+        """The answer, or else what is wrong with the worker."""
         method = "GET" if body is None else "POST"
         try:
             reply = await request(
-                method, url, body, timeout=limit, token=self._token, limit=_MAX_REPLY
+                method, url, body, timeout=limit, token=self._token, tls=self.tls, limit=_MAX_REPLY
             )
-            return msgspec.json.decode(reply.body, type=kind) if reply.ok else None, reply.status
-        except (HttpError, msgspec.MsgspecError, ValueError, RecursionError):
-            return None, 0
+            if reply.ok:
+                return msgspec.json.decode(reply.body, type=kind), _SILENT
+            return None, _REFUSALS.get(reply.status, _SILENT)
+        except HttpError as error:
+            is_there = error.failure in (ConnectionFailure.OWN, ConnectionFailure.DROPPED)
+            return None, f"{_SILENT} ({error})" if is_there else _SILENT
+        except (msgspec.MsgspecError, ValueError, RecursionError):
+            return None, _SILENT
 
     def answering(self) -> list[str]:
         """Those whose processes are known to be of the present launch."""
@@ -198,6 +209,7 @@ class Workers:
         joined = {known.joined.node_rank for known in self._known.values() if known.joined}
         for rank in sorted(set(range(1, self.joining + 1)) - joined):
             missing = f"The worker of node {rank} has not joined."
+            missing += f" The last caller here {self.last_caller}." if self.last_caller else ""
             hosts.append(RemoteHost(f"node {rank}", missing, blocks=missing))
         unwatched = range(len(hosts) + 1, self._layout.node.nodes)
         missing = f"No worker is set up for {len(unwatched)} of its hosts."

@@ -1,7 +1,7 @@
 // Chooses the view from the address, and keeps it and the banner of trouble up to date.
 
 import { current } from "./address.js";
-import { get } from "./api.js";
+import { askForToken, get } from "./api.js";
 import { capture, captures } from "./captures.js";
 import { compare } from "./compare.js";
 import { h, show } from "./dom.js";
@@ -58,6 +58,18 @@ async function draw(status) {
   mine.drawing = false;
 }
 
+// The address stays, so a link from a page leads to its incident once the token is given.
+async function showRefusal(error) {
+  visit = { memory: {} };
+  show(byId("trouble"));
+  show(byId("outage"));
+  show(byId("view"), errorCard(error, refresh));
+  byId("view").ariaBusy = null;
+  byId("pulse").textContent = "Not signed in";
+  document.title = "Not signed in · sglang-watchdog";
+  if (error.status === 401 && !byId("sign-in").open && (await askForToken())) refresh();
+}
+
 async function refresh() {
   clearTimeout(timer);
   const thisRefresh = ++latestRefresh;
@@ -78,8 +90,14 @@ async function refresh() {
     draw(status);
   } catch (error) {
     if (thisRefresh !== latestRefresh) return;
-    show(byId("outage"), `${error.message} What is shown below is out of date.`);
-    document.title = "No answer · sglang-watchdog";
+    if (error.status === 401 || error.status === 403) {
+      showRefusal(error);
+      // Only a token ends a 401, and each further try would count as a refusal.
+      if (error.status === 401) return;
+    } else {
+      show(byId("outage"), `${error.message} What is shown below is out of date.`);
+      document.title = "No answer · sglang-watchdog";
+    }
   }
   // A hidden tab goes on, so that its title stays true. The browser slows its timers.
   timer = setTimeout(refresh, document.hidden ? 10 * REFRESH_MS : REFRESH_MS);
