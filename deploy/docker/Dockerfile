@@ -7,22 +7,24 @@ ARG PYTHON_IMAGE=python:3.11-slim-bookworm
 
 FROM ${PYTHON_IMAGE} AS build
 RUN pip install --no-cache-dir uv==0.13.15
-ENV UV_PROJECT_ENVIRONMENT=/opt/sglang-watchdog \
-    UV_COMPILE_BYTECODE=1 \
-    UV_NO_CACHE=1 \
+# Debian drops old package versions, so pinning them would break the build.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends patchelf \
+    && rm -rf /var/lib/apt/lists/*
+ENV UV_NO_CACHE=1 \
     UV_PYTHON_DOWNLOADS=never
 WORKDIR /src
-COPY pyproject.toml uv.lock README.md LICENSE ./
-RUN uv sync --frozen --no-dev --no-install-project
+COPY pyproject.toml uv.lock README.md LICENSE deploy/docker/bundle ./
 COPY watchdog watchdog
-RUN uv sync --frozen --no-dev --no-editable
+# An init container can copy this folder into any other image's pod; docs/kubernetes.md shows how.
+RUN ./bundle . /opt/sglang-watchdog
 
 FROM ${PYTHON_IMAGE}
 # A process that is not root loses the container's added capabilities as it starts, unless its
 # executable has them as file capabilities. `with-capabilities` is a copy of setpriv that has them,
 # and passes them on to the command that it runs. It can never gain more than the container was
-# given. docs/deployment.md shows its use.
-# Debian drops old package versions, so pinning them would break the build.
+# given. deploy/compose/compose.yaml shows its use.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends libcap2-bin procps \
