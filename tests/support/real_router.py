@@ -1,6 +1,8 @@
 """The real sglang-router as a process. It is light enough to stand before simulators."""
 
+import shutil
 import subprocess
+from pathlib import Path
 
 import httpx
 import pytest
@@ -9,10 +11,12 @@ from .clients import http
 from .real_engine import HOME
 from .waiting import free_port, wait_for
 
-_VENV = HOME / "venv"
+_ON_PATH = shutil.which("sglang-router")
+VENV = Path(_ON_PATH).resolve().parents[1] if _ON_PATH else HOME / "venv"
+ROUTER = [VENV / "bin/python", "-m", "sglang_router.launch_router"]
 NEEDS_ROUTER = pytest.mark.skipif(
-    not any(_VENV.glob("lib/*/site-packages/sglang_router")),
-    reason="sglang-router is missing; run tests/real_engine/run-sglang-cpu --install-only",
+    not any(VENV.glob("lib/*/site-packages/sglang_router")),
+    reason="sglang-router is missing; run .ci/install-tools",
 )
 
 
@@ -25,7 +29,7 @@ class RealRouter:
     def __init__(self, workers, *flags, check_every=1):
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
-        words = [_VENV / "bin/python", "-m", "sglang_router.launch_router", *flags]
+        words = [*ROUTER, *flags]
         words += ["--host", "127.0.0.1", "--port", port, "--log-level", "error"]
         words += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
         self.command = [*map(str, words), "--health-check-interval-secs", str(check_every)]
