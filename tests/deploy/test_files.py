@@ -46,8 +46,6 @@ def test_generated_files_are_up_to_date(tmp_path):
     output_of(sys.executable, ROOT / "dashboards/generate.py", tmp_path)
     for name in ("fleet.json", "engine.json", "quality.json"):
         assert (tmp_path / name).read_text() == (ROOT / "dashboards" / name).read_text()
-    committed = DEPLOY / "kubernetes/components/monitoring/prometheusrule.yaml"
-    assert output_of("sh", DEPLOY / "prometheus/for-operator") == committed.read_text()
 
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule["alert"])

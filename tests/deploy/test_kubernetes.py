@@ -1,253 +1,247 @@
-"""The manifests, and restarting by deleting the pod, against a real API server."""
+"""The chart and the manual's manifests, and restarting by deleting a pod, on a real API server."""
 
 import json
-import subprocess
+from importlib.metadata import version
 
 import pytest
-import trustme
 import yaml
 
 from sglang_watchdog.recovery.settings import RestartSettings
+from sglang_watchdog.service.config.sources import load_config
 from sglang_watchdog.service.doctor import check_restart
+from support.cluster import CHART, NAMESPACE, REAL_CRDS, Cluster, manual_manifests, render
+from support.kubelet import group_pods
 from support.product import Product
 from support.shared import ROOT
 from support.simulator import Simulator
-from support.tools import output_of, program, server
 from support.waiting import free_port, wait_for
 
 pytestmark = pytest.mark.tools
 
-
-def definition(kind):
-    """Define a kind of the Prometheus Operator. It has no schema, so its fields are unchecked."""
-    plural, schema = (
-        f"{kind.lower()}s",
-        {"type": "object", "x-kubernetes-preserve-unknown-fields": True},
-    )
-    version = {"name": "v1", "served": True, "storage": True, "schema": {"openAPIV3Schema": schema}}
-    spec = {
-        "group": "monitoring.coreos.com",
-        "scope": "Namespaced",
-        "names": {"kind": kind, "plural": plural},
-        "versions": [version],
-    }
-    return {
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{plural}.monitoring.coreos.com"},
-        "spec": spec,
-    }
-
-
-class Cluster:
-    def __init__(self, folder, port):
-        self.folder, self.url = folder, f"https://127.0.0.1:{port}"
-        self.command = [
-            program("kubectl"),
-            f"--server={self.url}",
-            "--token=root-token",
-            "--namespace=sglang",
-        ]
-        self.command += [
-            f"--certificate-authority={folder}/ca.crt",
-            f"--cache-dir={folder}/cache",
-            "--kubeconfig=/dev/null",
-        ]
-
-    def kubectl(self, *words, text=None):
-        return output_of(*self.command, *words, input=text)
-
-    def account(self, name):
-        """Settings for a watchdog that runs under this service account."""
-        folder = self.folder / name
-        folder.mkdir(exist_ok=True)
-        (folder / "token").write_text(self.kubectl("create", "token", name))
-        (folder / "namespace").write_text("sglang")
-        (folder / "ca.crt").write_bytes((self.folder / "ca.crt").read_bytes())
-        return {
-            "method": "delete_pod",
-            "pod": "sglang-0",
-            "api_server": self.url,
-            "service_account_dir": str(folder),
-        }
-
-    def accept(self, *components):
-        """What the API server would store for the base with these components, by kind."""
-        overlay = {
-            "resources": ["deploy/kubernetes/base"],
-            "components": [f"deploy/kubernetes/components/{name}" for name in components],
-        }
-        folder = self.folder / "-".join(("with", *components))
-        folder.mkdir(exist_ok=True)
-        (folder / "kustomization.yaml").write_text(yaml.safe_dump(overlay))
-        if not (folder / "deploy").exists():
-            (folder / "deploy").symlink_to(ROOT / "deploy")
-        options = ["--namespace=default", "--dry-run=server", "--validate=strict", "--output=json"]
-        stored = json.loads(self.kubectl("apply", *options, "--kustomize", folder))
-        return {item["kind"]: item for item in stored["items"]}
-
-    def add_pod(self):
-        """No controller runs here, so the StatefulSet's own template is made a pod by hand."""
-        owner = json.loads(self.kubectl("get", "statefulset", "sglang", "-o", "json"))
-        reference = {
-            "apiVersion": "apps/v1",
-            "kind": "StatefulSet",
-            "name": "sglang",
-            "uid": owner["metadata"]["uid"],
-            "controller": True,
-        }
-        spec = owner["spec"]["template"]["spec"]
-        spec["volumes"].append({"name": "state", "emptyDir": {}})
-        pod = {
-            "apiVersion": "v1",
-            "kind": "Pod",
-            "metadata": {"name": "sglang-0", "ownerReferences": [reference]},
-            "spec": spec,
-        }
-        self.kubectl("apply", "-f", "-", text=json.dumps(pod))
+EXAMPLES = sorted(path.stem for path in CHART.glob("examples/*.yaml"))
+TLS = {"secret": "certificate", "serverName": "watchdog.test"}
+EVERYTHING = {
+    "model": {"cache": {"hostPath": {"path": "/cache"}}},
+    "watchdog": {
+        "tls": TLS,
+        "tokenSecret": "ours",
+        "env": [{"name": "OTEL_SERVICE_NAME", "value": "sglang"}],
+        "envFrom": [{"secretRef": {"name": "keys"}}],
+        "state": {"persistent": False},
+    },
+    "engine": {
+        "pod": {"hostNetwork": True, "nodeSelector": {"gpu": "h200"}},
+        "podLabels": {"team": "serving"},
+        "podAnnotations": {"note": "one"},
+        "volumes": [{"name": "extra", "emptyDir": {}}],
+        "volumeMounts": [{"name": "extra", "mountPath": "/extra"}],
+        "resources": {"limits": {"memory": "900Gi"}},
+    },
+    "prefill": {"hosts": 2},
+    "decode": {"hosts": 4, "replicas": 2},
+    "router": {"replicas": 2},
+}
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    folder, authority = tmp_path_factory.mktemp("cluster"), trustme.CA()
-    authority.cert_pem.write_to_path(folder / "ca.crt")
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(
-        folder / "tls.pem"
-    )
-    (folder / "tokens").write_text("root-token,root,0,system:masters\n")
-    port, etcd, peers = (
-        free_port(),
-        f"http://127.0.0.1:{free_port()}",
-        f"http://127.0.0.1:{free_port()}",
-    )
-    storage = (
-        f"--data-dir={folder}/etcd --listen-client-urls={etcd} --advertise-client-urls={etcd} "
-        f"--listen-peer-urls={peers} --unsafe-no-fsync"
-    )
-    flags = (
-        f"--etcd-servers={etcd} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 "
-        f"--secure-port={port} "
-        "--endpoint-reconciler-type=none --authorization-mode=RBAC "
-        f"--token-auth-file={folder}/tokens "
-        f"--tls-cert-file={folder}/tls.pem --tls-private-key-file={folder}/tls.pem "
-        f"--service-account-key-file={folder}/tls.pem "
-        f"--service-account-signing-key-file={folder}/tls.pem "
-        "--service-account-issuer=test --service-cluster-ip-range=10.0.0.0/24"
-    )
-    found = Cluster(folder, port)
-    with (
-        server(program("etcd"), *storage.split()),
-        server(program("kube-apiserver"), *flags.split()),
-    ):
-        wait_for(
-            lambda: (
-                subprocess.run(
-                    [*found.command, "get", "--raw=/readyz"], capture_output=True
-                ).returncode
-                == 0
-            ),
-            120,
-        )
-        found.kubectl(
-            "apply",
-            "-f",
-            "-",
-            text=yaml.safe_dump_all(map(definition, ("PodMonitor", "PrometheusRule"))),
-        )
-        found.kubectl("wait", "--for=condition=established", "crd", "--all")
-        found.kubectl("apply", "--validate=strict", "-k", ROOT / "deploy/kubernetes")
-        (folder / "overlay").mkdir()
-        (folder / "overlay/deploy").symlink_to(ROOT / "deploy")
-        overlay = {
-            "namespace": "sglang",
-            "resources": ["deploy/kubernetes/base"],
-            "components": ["deploy/kubernetes/components/delete-pod"],
-        }
-        (folder / "overlay/kustomization.yaml").write_text(yaml.safe_dump(overlay))
-        found.kubectl(
-            "apply",
-            "--validate=strict",
-            "-f",
-            "-",
-            text=output_of(program("kubectl"), "kustomize", folder / "overlay"),
-        )
-        yield found
+def api_server(tmp_path_factory):
+    ports = [free_port() for _ in range(3)]
+    with Cluster(tmp_path_factory.mktemp("cluster"), "127.0.0.1", ports) as cluster:
+        yield cluster
 
 
-def test_the_manifests_are_accepted(cluster):
-    kinds = "statefulset,service,configmap,podmonitor,prometheusrule,role"
-    names = {
-        line.partition("/")[0].partition(".")[0]
-        for line in cluster.kubectl("get", kinds, "-o", "name").split()
-    }
-    assert names == set(kinds.split(","))
+@pytest.fixture
+def cluster(api_server):
+    yield api_server
+    api_server.clear()
 
 
-def test_kube_prometheus_stack_selects_the_monitor_and_the_rules(cluster):
-    selector = "--selector=release=kube-prometheus-stack"
-    found = cluster.kubectl("get", "podmonitor,prometheusrule,statefulset", selector, "-o", "name")
-    assert [name.partition(".")[0] for name in found.split()] == ["podmonitor", "prometheusrule"]
+def pod_of(workload):
+    spec = workload["spec"]
+    return (spec.get("template") or spec["leaderWorkerTemplate"]["leaderTemplate"])["spec"]
+
+
+def container_of(workload):
+    [container] = pod_of(workload)["containers"]
+    return container
+
+
+def settings_of(objects, role, folder):
+    """As the watchdog reads them."""
+    text = objects["ConfigMap/sglang-watchdog-settings"]["data"][f"{role}.yaml"]
+    (folder / "settings.yaml").write_text(text)
+    return load_config(folder / "settings.yaml")
 
 
 @pytest.mark.parametrize(
-    ("components", "replicas", "published"), [((), 1, True), (("several-replicas",), 2, False)]
+    ("example", "values"),
+    [
+        *((example, {}) for example in EXAMPLES),
+        ("pair", EVERYTHING),
+        ("leader-worker-set", {"router": {"enabled": True}}),
+    ],
+    ids=[*EXAMPLES, "everything", "groups-behind-a-router"],
 )
-def test_only_a_sole_replica_gets_traffic_while_unready(cluster, components, replicas, published):
-    stored = cluster.accept(*components)
-    assert stored["StatefulSet"]["spec"]["replicas"] == replicas
-    assert stored["Service"]["spec"].get("publishNotReadyAddresses", False) == published
-    fallback = pod_of(stored)[-1].get("SGLANG_WATCHDOG_FALLBACK")
-    assert fallback == (None if published else f"http://{stored['Service']['metadata']['name']}")
+def test_the_api_server_accepts_the_chart_and_its_pods(cluster, example, values):
+    objects = render(example, **values).values()
+    groups = [each for each in objects if each["kind"] == "LeaderWorkerSet"]
+    pods = [pod for group in groups for pod in group_pods(group)]
+    created = cluster.create(*objects, *pods, dry_run=True)
+    assert len(created.splitlines()) == len(objects) + len(pods)
 
 
-def pod_of(stored):
-    """The pod's spec, its engine, its sidecar, and the sidecar's variables."""
-    pod = stored["StatefulSet"]["spec"]["template"]["spec"]
-    engine, sidecar = sorted(pod["containers"], key=lambda container: container["name"])
-    return pod, engine, sidecar, {each["name"]: each.get("value") for each in sidecar["env"]}
+@pytest.mark.skipif(not REAL_CRDS, reason="KUBERNETES_CRDS names no folder of real definitions")
+@pytest.mark.parametrize("kind", ["LeaderWorkerSet", "RoleBasedGroup", "ServingRuntime"])
+def test_a_platforms_own_schema_accepts_what_the_manual_shows(cluster, kind):
+    shown = manual_manifests()[kind]
+    assert "created" in cluster.create(shown, dry_run=True)
+    misspelt = json.loads(json.dumps(shown).replace("initContainers", "initContainer"))
+    with pytest.raises(AssertionError, match="unknown field"):
+        cluster.create(misspelt, dry_run=True)
 
 
-def test_the_sidecar_sees_the_processes_and_gpus_and_reserves_no_gpu(cluster):
-    pod, _, sidecar, variables = pod_of(cluster.accept())
-    assert pod["shareProcessNamespace"] and "nvidia.com/gpu" not in sidecar["resources"]["limits"]
-    assert variables["NVIDIA_VISIBLE_DEVICES"] == "all"
-    assert variables["NVIDIA_DRIVER_CAPABILITIES"] == "utility"
+@pytest.mark.parametrize(
+    ("example", "values", "named"),
+    [
+        ("engine", {"engines": {}}, "engines"),
+        ("engine", {"engine": {"replica": 2}}, "replica"),
+        ("engine", {"engine": {"hosts": 0}}, "hosts"),
+        ("engine", {"engine": {"args": ["--port=8000"]}}, "args"),
+        ("engine", {"engine": {"pod": {"containers": []}}}, "containers"),
+        ("engine", {"watchdog": {"image": ""}}, "image"),
+        ("engine", {"watchdog": {"settings": {"admin_token": "x"}}}, "admin_token"),
+        ("engine", {"watchdog": {"tls": {"secret": "certificate"}}}, "serverName"),
+        ("engine", {"model": {"volume": None}}, "volume"),
+        ("engine", {"prefill": {}, "router": {"enabled": True}}, "decode"),
+        ("engine", {"decode": {}, "router": {"enabled": True}}, "prefill"),
+        ("pair", {"router": {"enabled": False}}, "enabled"),
+        ("pair", {"engine": {"replicas": 2}}, "replicas"),
+        ("pair", {"decode": {"gpu": {"count": 2}}}, "gpu"),
+    ],
+)
+def test_the_schema_refuses_typos_and_impossible_values(example, values, named):
+    with pytest.raises(AssertionError, match=rf"(?s)schema.*\b{named}\b"):
+        render(example, **values)
 
 
-def test_the_gpu_components_combine_with_the_others(cluster):
-    components = ("nvidia-runtime", "host-pids", "several-replicas", "delete-pod", "monitoring")
-    pod, *_ = pod_of(cluster.accept(*components))
-    assert pod["hostPID"] and pod["runtimeClassName"] == "nvidia"
+def test_the_chart_has_the_products_version():
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    assert chart["version"] == chart["appVersion"] == version("sglang-watchdog")
 
 
-def test_a_shared_claim_shows_the_sidecar_only_the_engines_gpus(cluster):
-    stored = cluster.accept("gpu-claim")
-    pod, engine, sidecar, variables = pod_of(stored)
-    (claim,) = pod["resourceClaims"]
-    assert claim["resourceClaimTemplateName"] == stored["ResourceClaimTemplate"]["metadata"]["name"]
-    assert engine["resources"] == {"claims": [{"name": claim["name"]}]}
-    assert sidecar["resources"]["claims"] == engine["resources"]["claims"]
-    assert "NVIDIA_VISIBLE_DEVICES" not in variables
+def test_the_rules_and_dashboards_are_the_shipped_ones_and_are_selected():
+    objects = render("engine")
+    rules, monitor = (
+        objects["PrometheusRule/sglang-watchdog"],
+        objects["PodMonitor/sglang-watchdog"],
+    )
+    assert rules["spec"] == yaml.safe_load((ROOT / "deploy/prometheus/rules.yml").read_text())
+    for each in rules, monitor:
+        assert each["metadata"]["labels"]["release"] == "kube-prometheus-stack"
+    maps = [each for each in objects.values() if "grafana_dashboard" in each["metadata"]["labels"]]
+    shipped = [path.read_text() for path in ROOT.glob("dashboards/*.json")]
+    assert sorted(text for each in maps for text in each["data"].values()) == sorted(shipped)
+
+
+@pytest.mark.parametrize(("replicas", "fallback"), [(1, None), (2, "http://sglang:80")])
+def test_only_a_sole_replica_gets_traffic_while_unready(tmp_path, replicas, fallback):
+    objects = render("engine", engine={"replicas": replicas})
+    assert objects["Service/sglang"]["spec"]["publishNotReadyAddresses"] == (replicas == 1)
+    assert settings_of(objects, "engine", tmp_path).engines[0].fallback == fallback
+
+
+def test_a_half_of_a_pair_overrides_the_engines_values(tmp_path):
+    decode = {
+        "args": ["--tp-size=8"],
+        "gpus": {"count": 8},
+        "rdma": {"count": 0},
+        "settings": {"mode": "observe"},
+    }
+    common = {"mode": "repair", "captures": {"max_rows": 5_000_000}}
+    objects = render("pair", decode=decode, watchdog={"settings": common})
+    first, second = (
+        container_of(objects[f"StatefulSet/sglang-{r}"]) for r in ("prefill", "decode")
+    )
+    assert first["resources"] == {"limits": {"nvidia.com/gpu": 4, "rdma/hca": 1}}
+    assert first["securityContext"]["capabilities"]["add"] == ["SYS_PTRACE", "IPC_LOCK"]
+    assert second["resources"] == {"limits": {"nvidia.com/gpu": 8}}
+    assert second["args"][-2:] == [first["args"][-1], "--tp-size=8"]
+    read = [settings_of(objects, role, tmp_path) for role in ("router", "prefill", "decode")]
+    assert [each.mode for each in read] == ["repair", "repair", "observe"]
+    assert [each.relay.hold_requests for each in read] == [None, False, False]
+    assert {each.captures.max_rows for each in read} == {5_000_000}
+
+
+def test_tls_reaches_the_monitor():
+    monitor = render("engine", watchdog={"tls": TLS})["PodMonitor/sglang-watchdog"]
+    [endpoint] = monitor["spec"]["podMetricsEndpoints"]
+    assert (endpoint["scheme"], endpoint["tlsConfig"]["serverName"]) == ("https", "watchdog.test")
+
+
+def test_an_upgrade_keeps_the_token_and_new_settings_replace_no_pod(cluster):
+    def installed(**values):
+        cluster.install("engine", **values)
+        token = cluster.get("secret/sglang-watchdog-token")["data"]["token"]
+        return hash(token), cluster.get("statefulset/sglang")["metadata"]["generation"]
+
+    assert installed() == installed(watchdog={"settings": {"mode": "repair"}})
+    assert "Secret/sglang-watchdog-token" not in render("engine", watchdog={"tokenSecret": "ours"})
+
+
+def test_only_the_router_has_a_token_and_it_may_only_list_and_watch_pods():
+    objects = render("pair")
+    sets = {name: pod_of(each) for name, each in objects.items() if name.startswith("StatefulSet")}
+    with_token = [name for name, pod in sets.items() if pod["automountServiceAccountToken"]]
+    assert with_token == ["StatefulSet/sglang-router"]
+    [rule] = objects["Role/sglang-router"]["rules"]
+    assert (rule["resources"], rule["verbs"]) == (["pods"], ["list", "watch"])
+
+
+@pytest.mark.parametrize(("allowed", "note"), [(1, "drain evicts it"), (0, "drain waits")])
+def test_the_notes_say_what_a_drain_will_do(cluster, allowed, note):
+    assert note in cluster.install("engine", disruptionBudget={"maxUnavailable": allowed})
+    assert cluster.get("poddisruptionbudget/sglang")["spec"]["maxUnavailable"] == allowed
+
+
+def account(cluster, name, verbs):
+    """Settings for a watchdog that may do this to the pod sglang-0."""
+    cluster.kubectl("create", "serviceaccount", name)
+    limits = f"--verb={verbs}", "--resource=pods", "--resource-name=sglang-0"
+    cluster.kubectl("create", "role", name, *limits)
+    bound = f"--role={name}", f"--serviceaccount={NAMESPACE}:{name}"
+    cluster.kubectl("create", "rolebinding", name, *bound)
+    folder = cluster.folder / name
+    folder.mkdir()
+    (folder / "token").write_text(cluster.kubectl("create", "token", name))
+    (folder / "namespace").write_text(NAMESPACE)
+    (folder / "ca.crt").write_bytes((cluster.folder / "ca.crt").read_bytes())
+    return {
+        "method": "delete_pod",
+        "pod": "sglang-0",
+        "api_server": cluster.url,
+        "service_account_dir": str(folder),
+    }
+
+
+def pod_id(cluster):
+    return cluster.api.get("/pods/sglang-0").json()["metadata"].get("uid")
 
 
 async def test_too_little_rbac_is_found_without_acting(cluster):
-    cluster.add_pod()
-    cluster.kubectl("create", "serviceaccount", "reader")
-    cluster.kubectl("create", "role", "reader", "--verb=get", "--resource=pods")
-    cluster.kubectl(
-        "create", "rolebinding", "reader", "--role=reader", "--serviceaccount=sglang:reader"
-    )
+    cluster.install("engine")
+    before = wait_for(lambda: pod_id(cluster))
     weak, enough = [
-        await check_restart(RestartSettings(kubernetes=cluster.account(name)))
-        for name in ("reader", "sglang-watchdog")
+        await check_restart(RestartSettings(kubernetes=account(cluster, name, verbs)))
+        for name, verbs in (("reader", "get"), ("checked", "get,delete"))
     ]
     assert weak.level == "error" and "403" in weak.summary and "Role" in weak.fix
-    assert enough.level == "ok" and "sglang-0" in cluster.kubectl("get", "pods")
+    assert enough.level == "ok" and pod_id(cluster) == before
 
 
-def test_the_shipped_rbac_deletes_a_wedged_pod(cluster):
-    cluster.add_pod()
-    config = {"restart": {"kubernetes": cluster.account("sglang-watchdog")}}
+def test_get_and_delete_are_enough_to_replace_a_wedged_pod(cluster):
+    cluster.install("engine")
+    before = wait_for(lambda: pod_id(cluster))
+    config = {"restart": {"kubernetes": account(cluster, "deleter", "get,delete")}}
     with (
         Simulator() as engine,
         Product(
@@ -256,5 +250,5 @@ def test_the_shipped_rbac_deletes_a_wedged_pod(cluster):
     ):
         product.wait_state("healthy")
         engine.wedge()
-        wait_for(lambda: not cluster.kubectl("get", "pods", "-o", "name"))
+        wait_for(lambda: pod_id(cluster) != before)
         wait_for(lambda: "deleted the pod sglang-0" in product.incidents()[0]["action"])

@@ -1,1 +1,0 @@
-../deploy/kubernetes/base/config.yaml
