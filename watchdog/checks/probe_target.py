@@ -67,8 +67,12 @@ def find_target(
     is_probed: Callable[[str], bool],
     *,
     enabled: bool,
+    members: Sequence[ProbedServer] = (),
 ) -> Target:
-    """A router's only prefill server is probed through it, with requests that need no decoding."""
+    """A router's only prefill server is probed through it, with requests that need no decoding.
+
+    `members` are a router's engines that have watchdogs of their own.
+    """
     own = describe(name)
     for router in topology.routers_of(name) if own.role is Role.PREFILL else ():
         entrance, behind = describe(router), [describe(each) for each in topology.behind(router)]
@@ -78,4 +82,4 @@ def find_target(
                 routed, paired=False, through=entrance.client, violation_at=own.violation_at
             )
     behind = [replace(describe(each), probed=is_probed(each)) for each in topology.behind(name)]
-    return target_of(own, behind, enabled=enabled)
+    return target_of(own, (*behind, *members), enabled=enabled)

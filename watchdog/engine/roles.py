@@ -13,3 +13,7 @@ class Role(StrEnum):
     def is_disaggregated(self) -> bool:
         """Whether it is a prefill server or a decode server."""
         return self in (Role.PREFILL, Role.DECODE)
+
+
+SERVER_ROLES = (Role.PREFILL, Role.DECODE, Role.REGULAR)
+"""Those that an engine behind a router can have."""

@@ -1,4 +1,4 @@
-"""Which engines stand behind which router, and which of them work together. No I/O."""
+"""Which of a watchdog's own engines stand behind which router, or work together. No I/O."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -17,6 +17,8 @@ class Placement(NamedTuple):
     has_relay: bool = False
     confirmed: bool = False
     """The engine has told its role. Until then, the role is a presumption."""
+    routed_elsewhere: bool = False
+    """Another watchdog has a relay before its router."""
 
 
 class Topology:
@@ -42,9 +44,14 @@ class Topology:
         }
 
     def learn_role(self, name: str, role: Role) -> None:
-        told = self.engines[name]._replace(role=role, confirmed=True)
-        if told != self.engines[name]:
-            self.set_engines({**self.engines, name: told})
+        self._place(name, self.engines[name]._replace(role=role, confirmed=True))
+
+    def learn_routing(self, name: str, *, elsewhere: bool) -> None:
+        self._place(name, self.engines[name]._replace(routed_elsewhere=elsewhere))
+
+    def _place(self, name: str, placement: Placement) -> None:
+        if placement != self.engines[name]:
+            self.set_engines({**self.engines, name: placement})
 
     @property
     def confirmed(self) -> bool:
@@ -53,6 +60,10 @@ class Topology:
     def behind(self, name: str) -> Names:
         """The engines to which a router sends requests. Any other engine has none."""
         return self.routers.get(name, ())
+
+    def discovers(self, name: str) -> bool:
+        """Whether it is a router whose engines must be learned from itself."""
+        return self.routers.get(name) == () and self.engines[name].peers is None
 
     def routers_of(self, name: str) -> Names:
         return tuple(router for router, behind in self.routers.items() if name in behind)
@@ -80,10 +91,10 @@ class Topology:
 
     def reads_responses(self, name: str) -> bool:
         """A prefill server gives no answers, and a pair's are not judged twice."""
-        role = self.engines.get(name, Placement()).role
-        return role is not Role.PREFILL and (
-            role is not Role.DECODE or name in self.entrances(name)
-        )
+        own = self.engines.get(name, Placement())
+        if own.role is Role.DECODE:
+            return name in self.entrances(name) and not own.routed_elsewhere
+        return own.role is not Role.PREFILL
 
     def entering_at(self, name: str) -> Names:
         """The engines that have this one among their entrances."""

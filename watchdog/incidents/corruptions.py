@@ -91,9 +91,10 @@ class CorruptionSource:
 
     def _describe(self, found: Corruption) -> EngineCondition[CorruptionFigures]:
         reads, unseen = found.tally, found.began_at - found.exposed_since
+        name = self._joining.cache_owner(self.engine) if found.fault is Fault.CACHE else self.engine
         return EngineCondition(
             code=found.fault.value,
-            headline=f"Engine {self.engine} {_HEADLINES[found.fault]}",
+            headline=f"Engine {name} {_HEADLINES[found.fault]}",
             reason=found.summary,
             figures=CorruptionFigures(
                 reads.cached,

@@ -17,11 +17,12 @@ from ..checks.cache.prober import Prober
 from ..checks.health.assessment import Assessment
 from ..checks.pace.detector import Detector
 from ..checks.rates.settings import SpikeSettings
-from ..common.culprits import Culprit
+from ..common.culprits import Culprit, RequestLabel
 from ..common.errors import UserError
 from ..common.masking import mask, mask_value, one_line
 from ..common.metrics import Families
 from ..common.traffic import RequestMeta
+from ..engine.roles import SERVER_ROLES, Role
 from ..engine.topology import Topology
 from ..inspection.judge.judgement import Judgement
 from ..paging.page import Page
@@ -77,7 +78,8 @@ class IncidentService:
         splitter: Splitter,
     ) -> None:
         self._state_dir = state_dir
-        self._upstreams = upstreams
+        self._upstreams = dict(upstreams)
+        """Those of this watchdog's engines, and one for each role that a router's engines have."""
         self._topology = topology
         self._behind = topology.routers
         """The engines behind each router, as the store was last told."""
@@ -100,7 +102,7 @@ class IncidentService:
             "requests",
         )
         self._outages = {name: OutageTracker(name, self.ledger) for name in upstreams}
-        self._joining = Joining(self.ledger, topology)
+        self.joining = Joining(self.ledger, topology)
         self._probes: dict[str, Prober] = {}
         self._flags: dict[str, Mapping[str, Any]] = {}
         self._cache_reporting = {name: CacheReporting() for name in upstreams}
@@ -109,7 +111,7 @@ class IncidentService:
         }
         sources = DiagnosisSources(self._split, self._probes, self._flags_serving)
         self._spikes = {
-            name: SpikeSource(name, responses.detector, self.ledger, self._joining, sources)
+            name: SpikeSource(name, responses.detector, self.ledger, self.joining, sources)
             for name, responses in self._responses.items()
         }
         self._sources: list[ConditionSource[Any]] = []
@@ -120,11 +122,11 @@ class IncidentService:
     def watch_probes(self, engine: str, probes: Prober) -> None:
         """Call it for each engine before `start`."""
         self._probes[engine] = probes
-        self._sources.append(CorruptionSource(engine, probes, self._joining))
+        self._sources.append(CorruptionSource(engine, probes, self.joining))
 
     def watch_pace(self, engine: str, detector: Detector) -> None:
         """Call it for each engine before `start`."""
-        self._sources.append(DegradationSource(engine, detector, self._joining))
+        self._sources.append(DegradationSource(engine, detector, self.joining))
 
     def reconfigure(self, options: IncidentOptions) -> None:
         self._options, self._recorder.settings = options, options.captures
@@ -198,15 +200,26 @@ class IncidentService:
             outages.on_recovery(event)
             if was_out or outages.incidents:
                 return  # It concerns the outage, and not a spike that is also open.
-        note_recovery(self.ledger, self._joining, event)
+        note_recovery(self.ledger, self.joining, event)
 
     def on_engine_start(self, engine: str, version: str | None, arguments: dict[str, Any]) -> None:
         self._flags[engine] = arguments
-        for name in self._joining.served_by(engine):
+        for name in self.joining.served_by(engine):
             self._cache_reporting[name] = CacheReporting()
         self._recorder.add_launch(
             engine, LaunchRecord(time.time(), version, mask_value(arguments, self._options.secrets))
         )
+
+    def on_member_start(
+        self, router: str, role: Role, version: str | None, arguments: dict[str, Any]
+    ) -> None:
+        """Engines come and go under ever new names, so a router's epoch has one for each role."""
+        if role in self._outages or self._flags.get(role) == arguments:
+            return
+        self._upstreams[role] = url = self._upstreams[router]
+        self._recorder.watch(role, url)
+        self.on_engine_start(role, version, arguments)
+        self._cache_reporting[router] = CacheReporting()
 
     def on_response(
         self,
@@ -252,11 +265,14 @@ class IncidentService:
         self._recorder.add_audit(engine, at, outcome)
 
     def on_culprit(self, engine: str, culprit: Culprit) -> None:
-        request_id = one_line(self._mask(culprit.request.request_id), _MAX_REQUEST_ID)
-        path = one_line(self._mask(culprit.request.path), _MAX_REQUEST_ID)
-        request = msgspec.structs.replace(culprit.request, request_id=request_id, path=path)
+        request = self.masked(culprit.request)
         log.error("request quarantined", engine=engine, **msgspec.structs.asdict(request))
-        name_culprit(self.ledger, self._joining.serving(engine), engine, request)
+        name_culprit(self.ledger, self.joining.serving(engine), engine, request)
+
+    def masked(self, request: RequestLabel) -> RequestLabel:
+        request_id = one_line(self._mask(request.request_id), _MAX_REQUEST_ID)
+        path = one_line(self._mask(request.path), _MAX_REQUEST_ID)
+        return msgspec.structs.replace(request, request_id=request_id, path=path)
 
     @property
     def keeps_text(self) -> bool:
@@ -302,6 +318,8 @@ class IncidentService:
     def _flags_serving(self, engine: str) -> tuple[Mapping[str, Any], ...]:
         """The engine's flags, or for a router those of each engine behind it."""
         names = self._topology.behind(engine) or (engine,)
+        if self._topology.discovers(engine):
+            names = tuple(role for role in SERVER_ROLES if role in self._flags) or names
         return tuple(self._flags.get(name, {}) for name in names)
 
     def _keep_evidence(self, incident: Incident, slot: int, assessment: Assessment) -> None:
@@ -318,7 +336,10 @@ class IncidentService:
 
     def _watch_engines(self) -> None:
         for name in sorted(self._upstreams, key=lambda name: name in self._behind):
-            self._recorder.watch(name, self._upstreams[name], self._behind.get(name, ()))
+            behind = self._behind.get(name, ())
+            if self._topology.discovers(name):
+                behind = tuple(role for role in SERVER_ROLES if role not in self._outages)
+            self._recorder.watch(name, self._upstreams[name], behind)
 
     def _load(self) -> tuple[list[Incident], list[tuple[str, Page]]]:
         with Store.open(self._state_dir) as store:

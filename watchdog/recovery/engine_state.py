@@ -9,7 +9,7 @@ from pathlib import Path
 
 import structlog
 
-from ..checks.health.assessment import FAILED_STATES, Assessment, HealthReason, State
+from ..checks.health.assessment import FAILED_STATES, OUT_STATES, Assessment, HealthReason, State
 from ..common.logs import describe_fault
 from ..common.traffic import OpenRequest
 from .errors import RestartError
@@ -61,6 +61,10 @@ class EngineRecovery:
         self.supervision = Supervision()
         self.has_served = False
         """Whether the engine has been ready at any time since the watchdog started."""
+        self.serving_since = math.inf
+        """When the present launch was first seen to be ready."""
+        self.restarted_at = -math.inf
+        """When its restart began, while one is under way of which it is the cause."""
         self.outage = OutageTimer(lambda: self.engine.relay.traffic(), self._report_outage)
         self.load = LoadTimer(time.monotonic())
         self.holding = False
@@ -125,6 +129,10 @@ class EngineRecovery:
 
     def on_assessment(self, assessment: Assessment) -> None:
         self.has_served |= assessment.ready
+        if assessment.state is State.STARTING:
+            self.serving_since = math.inf
+        elif assessment.ready:
+            self.serving_since = min(self.serving_since, time.monotonic())
         if self.supervision.status is SupervisorStatus.STOPPED:
             self._polled_at = -math.inf  # Someone may have started it again, so poll at once.
 
@@ -183,12 +191,14 @@ class EngineRecovery:
     async def drain_requests(self, limit: float, group: Sequence["EngineRecovery"] = ()) -> None:
         """Wait for the open requests that can still be answered. The caller holds new ones.
 
-        None can be if the engine only waits for its peer, and a member of its `group` has failed.
+        None can be if the engine only waits for its peer, and that or one of its `group` is out.
         """
         deadline = time.monotonic() + limit
         while (now := time.monotonic()) < deadline:
             only_waits = self.assessment.reason is HealthReason.WAITING_FOR_PEER
-            if only_waits and any(each.assessment.state in FAILED_STATES for each in group):
+            partner = self.engine.partner()
+            is_out = partner is not None and partner.state in OUT_STATES
+            if only_waits and (is_out or any(e.assessment.state in FAILED_STATES for e in group)):
                 return
             requests = self.engine.relay.traffic().requests
             if not any(_may_finish(request, self.assessment, now) for request in requests):

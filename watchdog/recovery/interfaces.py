@@ -1,11 +1,13 @@
 """What recovery needs from the rest of the watchdog, and the events that it reports back."""
 
+import math
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Protocol
 
 from ..checks.cache.reads import Corruption, Fault, ReadCounts
+from ..checks.health.assessment import State
 from ..checks.health.monitor import Monitor
 from ..common.traffic import Traffic
 from .child.process import Child
@@ -50,6 +52,18 @@ class CacheChecks(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
+class PartnerState:
+    """The other half of a pair, as its own watchdog reports it."""
+
+    name: str
+    state: State
+    paused: bool = False
+    acting: bool = False
+    restarted_at: float = -math.inf
+    """When the restart began that is under way, unless that only follows this engine's."""
+
+
+@dataclass(frozen=True, slots=True)
 class EngineHandles:
     name: str
     upstream: str
@@ -66,6 +80,7 @@ class EngineHandles:
     """Set under the `run` command, where it replaces any restarter that `restart` names."""
     culprits_found: Callable[[], int] = int
     """How many requests are refused now because they made this engine fail."""
+    partner: Callable[[], PartnerState | None] = lambda: None
 
 
 class EventKind(StrEnum):

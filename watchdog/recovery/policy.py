@@ -15,6 +15,8 @@ _STILL_SHARE = 0.25
 """The part of `restart_after` that is waited when every rank is seen to do no work."""
 _HOST_WAIT = 300.0
 """After this long without one of the engine's hosts, requests no longer wait for a restart."""
+_FOLLOW_WITHIN = 60.0
+"""Later than this, a second restart would lengthen the outage by more than it is likely to help."""
 _LEAD, _LEAD_SHARE = 1.0, 0.01
 """A restart begins this much early, to save its evidence and still act within the limit."""
 
@@ -26,6 +28,7 @@ class DecisionReason(StrEnum):
     LEAK_SPIKE = "leak_spike"
     CORRUPTION = "corruption"
     MANUAL = "manual"
+    PARTNER = "partner"
     # Reasons not to act
     NOTHING_WRONG = "nothing_wrong"
     STARTING = "starting"
@@ -75,6 +78,8 @@ class Situation:
     """An action on this engine or its group has not ended."""
     partner_starting: bool = False
     partner_paused: bool = False
+    follows_partner: bool = False
+    """The other half of its pair has just been restarted by its own watchdog, and it has not."""
     trouble: Trouble | None = None
     history_saved: bool = True
     hosts_away: str = ""
@@ -118,6 +123,15 @@ def decide(
     return wanted
 
 
+def follows_partner(
+    restarted_at: float, serving_since: float, history: RestartHistory, now: float
+) -> bool:
+    """Whether an engine is older than its partner's restart, and that has only just begun."""
+    last = history.last(Remedy.RESTART)
+    is_older = max(serving_since, last.ended_at if last else serving_since) < restarted_at
+    return is_older and now - restarted_at < _FOLLOW_WITHIN
+
+
 def restart_coming(
     situation: Situation, history: RestartHistory, settings: RecoverySettings, now: float
 ) -> bool:
@@ -132,6 +146,9 @@ def restart_coming(
 
 def _wanted(situation: Situation, history: RestartHistory, settings: RecoverySettings) -> Decision:
     """What the engine's state calls for, before any veto is considered."""
+    if situation.follows_partner:
+        summary = "The other half of its pair is being restarted, which calls for a restart."
+        return Decision(DecisionReason.PARTNER, summary, Remedy.RESTART)
     if situation.state in FAILED_STATES:
         summary = f"The engine is {situation.state}, which calls for a restart."
         return Decision(DecisionReason(situation.state), summary, Remedy.RESTART)
@@ -160,14 +177,18 @@ def _vetoes(
     """Every reason not to apply the wanted remedy now. The first one is reported."""
     if wanted.remedy is None:
         return
+    # As in one process, only the engine that is the cause needs evidence and a budget.
+    if follows := wanted.reason is DecisionReason.PARTNER:
+        situation = replace(situation, restartable=True, partner_starting=False)
     if history.is_paused(now) or situation.partner_paused:
         effect = _Effect.DISABLES if history.is_paused(now) else _Effect.BLOCKS
         yield effect, DecisionReason.PAUSED, "Recovery is paused, so nothing is done."
     if wanted.remedy is Remedy.RESTART:
         yield from _restart_vetoes(situation, history)
-    if summary := _too_early(situation, history, settings, wanted.remedy, now):
-        yield _Effect.DELAYS, DecisionReason.TOO_EARLY, summary
-    yield from _budget_vetoes(situation, history, settings, wanted.remedy, now)
+    if not follows:
+        if summary := _too_early(situation, history, settings, wanted.remedy, now):
+            yield _Effect.DELAYS, DecisionReason.TOO_EARLY, summary
+        yield from _budget_vetoes(situation, history, settings, wanted.remedy, now)
     if settings.dry_run:
         summary = f"Dry run, so nothing is done. {wanted.summary}"
         yield _Effect.DISABLES, DecisionReason.DRY_RUN, summary

@@ -1,6 +1,7 @@
 """Carries out one restart, of an engine or of its group, to the point where it serves again."""
 
 import asyncio
+import math
 import time
 from collections.abc import Sequence
 
@@ -51,6 +52,7 @@ class Restart:
                 await self._replace()
             return goes_ahead
         finally:
+            self._cause.restarted_at = -math.inf
             for target in self._group:
                 target.hold(False)
             for target in list(self._unfinished):
@@ -61,7 +63,8 @@ class Restart:
         """The engine may have recovered, or been paused, while the evidence was saved."""
         reason, now = self._decision.reason, time.monotonic()
         paused = any(self._history.records[name].is_paused(now) for name in self._names)
-        due = reason in REMEDY_REASONS or self._cause.assessment.state in FAILED_STATES
+        has_failed = self._cause.assessment.state in FAILED_STATES
+        due = has_failed or reason in (*REMEDY_REASONS, DecisionReason.PARTNER)
         return reason is DecisionReason.MANUAL or (due and not paused)
 
     async def _prepare(self) -> None:
@@ -81,7 +84,9 @@ class Restart:
         """
         if not self._still_wanted:
             return False
-        manual, now = self._decision.reason is DecisionReason.MANUAL, time.monotonic()
+        # A restart that follows a partner's has been paid for from that one's budget.
+        manual = self._decision.reason in (DecisionReason.MANUAL, DecisionReason.PARTNER)
+        now = time.monotonic()
         await self._history.update(
             self._names, lambda old: old.attempted(Remedy.RESTART, now, manual=manual)
         )
@@ -95,9 +100,13 @@ class Restart:
 
     async def _replace(self) -> None:
         decision, cause = self._decision, self._cause.name
+        if decision.reason is DecisionReason.PARTNER:
+            cause = partner.name if (partner := self._cause.engine.partner()) else "its partner"
+        else:
+            self._cause.restarted_at = time.monotonic()
         # All members are announced first, since restarting one can take the others down.
         for target in self._group:
-            together = "" if target is self._cause else f", together with {cause}"
+            together = "" if target.name == cause else f", together with {cause}"
             kind, summary = EventKind.RESTART_STARTED, f"Restarting {target.name}{together}."
             self._unfinished.append(target)
             target.outage.restart_began(self._decided_at, time.monotonic())

@@ -15,20 +15,21 @@ from .errors import RestartError
 from .forecast import decide_ahead
 from .history import HistoryFile
 from .history_record import RestartHistory
-from .interfaces import EngineHandles, EventKind, RecoveryEvent
+from .interfaces import EngineHandles, EventKind, PartnerState, RecoveryEvent
 from .metrics import RecoveryMetrics
 from .policy import (
     REMEDY_REASONS,
     Decision,
     DecisionReason,
     Situation,
+    follows_partner,
     restart_coming,
 )
 from .remedies.applied import BY_HAND_FOR, LASTING, Order
 from .remedies.engine_remedies import Remedies
 from .restart import Restart
 from .restarters.k8s_liveness import LivenessRestarter
-from .settings import RecoverySettings, Remedy
+from .settings import RecoverySettings, Remedy, names_a_pair
 
 MAX_PAUSE = 7 * 86400.0
 _NOT_REPORTED = (DecisionReason.NOTHING_WRONG, DecisionReason.STARTING, DecisionReason.UNDER_WAY)
@@ -125,6 +126,11 @@ class Recovery:
     def is_paused(self, name: str) -> bool:
         return self.history.records[name].is_paused(time.monotonic())
 
+    def as_partner(self, name: str) -> PartnerState:
+        target = self.engines[name]
+        state, paused = target.assessment.state, self.is_paused(name)
+        return PartnerState(name, state, paused, target.acting, target.restarted_at)
+
     def load_time(self, name: str) -> float | None:
         """Seconds from the old engine's end until it and its group serve, or None if not known."""
         records = [self.history.records[each.name] for each in self._group(self.engines[name])]
@@ -171,7 +177,8 @@ class Recovery:
         target = self.engines[name]
         if target.restarter is None:
             raise UserError(f"no way to restart {name} is configured")
-        if any(member.acting for member in self._group(target)):
+        partner = self._partner(target)
+        if any(member.acting for member in self._group(target)) or (partner and partner.acting):
             raise UserError(f"{name} is already being restarted")
         summary = "An operator asked for a restart."
         self._begin(target, Decision(DecisionReason.MANUAL, summary, Remedy.RESTART))
@@ -218,7 +225,12 @@ class Recovery:
     def _group(self, target: EngineRecovery) -> list[EngineRecovery]:
         """The engines that restart with this one, itself included, in their order."""
         names = next((group for group in self.settings.groups if target.name in group), ())
-        return [self.engines[name] for name in names] or [target]
+        return [self.engines[name] for name in names if name in self.engines] or [target]
+
+    def _partner(self, target: EngineRecovery) -> PartnerState | None:
+        """The engine of another watchdog that restarts with this one."""
+        is_paired = any(map(names_a_pair, self.settings.groups)) and len(self._group(target)) == 1
+        return target.engine.partner() if is_paired else None
 
     def _check_child(self, target: EngineRecovery) -> None:
         child = target.engine.child
@@ -254,7 +266,12 @@ class Recovery:
 
     def _situation(self, target: EngineRecovery, now: float) -> Situation:
         assessment, records = target.assessment, self.history.records
-        partners = [member for member in self._group(target) if member is not target]
+        partners = [self.as_partner(e.name) for e in self._group(target) if e is not target]
+        follows = False
+        if remote := self._partner(target):
+            partners.append(remote)
+            own = records[target.name]
+            follows = follows_partner(remote.restarted_at, target.serving_since, own, now)
         return Situation(
             state=assessment.state,
             proven=assessment.proven,
@@ -264,9 +281,10 @@ class Recovery:
             restartable=assessment.restartable,
             supervisor=target.supervision.status,
             has_restarter=target.restarter is not None,
-            under_way=any(member.acting for member in (target, *partners)),
-            partner_starting=any(each.assessment.state is State.STARTING for each in partners),
-            partner_paused=any(records[each.name].is_paused(now) for each in partners),
+            under_way=target.acting or (not follows and any(each.acting for each in partners)),
+            partner_starting=any(each.state is State.STARTING for each in partners),
+            partner_paused=any(each.paused for each in partners),
+            follows_partner=follows,
             trouble=self.remedies[target.name].trouble,
             history_saved=self.history.problem is None,
             step_limit=assessment.step_limit,

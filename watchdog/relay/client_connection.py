@@ -17,6 +17,7 @@ from .http.request_parser import RequestParser
 from .http.response_writer import ResponseWriter
 from .kept_bodies import KEEP_ALWAYS
 from .other_work import OtherWork
+from .own_route import OwnRouteExchange
 from .pass_through import PassThrough
 from .turn.generation import Generation
 
@@ -198,7 +199,9 @@ class ClientConnection(asyncio.Protocol):
                 return
             context.bodies.forget(self, monotonic())
         response = ClientResponse(ResponseWriter(self._transport, request), api)
-        if api is None and request.method == b"POST" and not is_maintenance(request):
+        if api is None and request.path in context.own_routes:
+            self.exchange = OwnRouteExchange(context, self, request, response)
+        elif api is None and request.method == b"POST" and not is_maintenance(request):
             self.exchange = OtherWork(context, self, request, response)
         elif api is None:
             self.exchange = PassThrough(context, self, request, response)

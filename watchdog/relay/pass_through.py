@@ -7,7 +7,7 @@ from .attempt import Attempt
 from .backends.admin_calls import waits_for_probes
 from .backends.backend import Backend
 from .exchange import Exchange
-from .http.messages import HttpRequest, RelayError, ResponseHead, empty_head
+from .http.messages import HttpRequest, RelayError, ResponseHead, own_head
 from .http.upstream_connection import UpstreamFailure
 from .metrics import RequestOutcome
 
@@ -21,7 +21,7 @@ class PassThrough(Exchange):
         is_probe, orders = self.request.path in _HEALTH_PATHS, self._context.backend.orders
         if is_probe and orders.passes_probes and not (orders.draining or self._context.closing):
             self.decide_keep_alive()
-            self.end(empty_head())
+            self.end(own_head())
         elif is_probe and not self._context.in_service:
             message = "The watchdog has taken the engine out of service."
             self.end_with(RelayError(503, "engine_unavailable", message), RequestOutcome.REFUSED)

@@ -18,6 +18,7 @@ from ..relay.context import RelayContext
 from ..store.records import ResponseRow
 from ..wire.routes import ApiFormat
 from .config.model import EngineConfig
+from .fleet.link import FleetLink
 
 log = structlog.get_logger()
 
@@ -28,6 +29,7 @@ class AuditedEngine(Protocol):
     relay: RelayContext
     monitor: Monitor
     prober: Prober
+    fleet: FleetLink
 
     @property
     def role(self) -> Role: ...
@@ -71,6 +73,8 @@ class Auditing:
         """None if the engines behind a router see their turns themselves."""
         if not is_router:
             return self._engine.prober
+        if self._engine.fleet.behind.audit_themselves:
+            return None
         caching = [each for each in self._engine.behind if each.role is not Role.DECODE]
         if caching and all(each.own.listen and each.relay.inspects for each in caching):
             return None

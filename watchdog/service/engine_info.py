@@ -1,12 +1,16 @@
-"""Tells Prometheus what each engine serves, so that a rule can compare like with like."""
+"""Tells Prometheus what each engine serves, and which engines stand behind a router."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
+from itertools import product
 from pathlib import PurePosixPath
 
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from ..checks.health.assessment import State
 from ..common.metrics import NAMESPACE
+from ..engine.roles import SERVER_ROLES
 from .engine_runtime import EngineRuntime
 
 MAX_LABEL = 200
@@ -25,12 +29,32 @@ class EngineInfo(Collector):
         )
         for name, engine in self._engines.items():
             # A router serves the model of the engines behind it.
-            known = [e.identity for e in engine.behind or [engine] if e.identity]
+            known = [each.identity for each in engine.servers() if each.identity]
             model = _last_parts([identity.model or "" for identity in known])
             weights = _last_parts([identity.model_path for identity in known])
             role = engine.identity.role.value if engine.identity else ""
             family.add_metric([name, model, weights, role], 1)
         yield family
+        yield from self._members()
+
+    def _members(self) -> Iterator[GaugeMetricFamily]:
+        members = GaugeMetricFamily(
+            f"{NAMESPACE}_members",
+            "The engines that were learned from a router, by what their own watchdogs report.",
+            labels=["engine", "role", "state"],
+        )
+        unwatched = GaugeMetricFamily(
+            f"{NAMESPACE}_members_unwatched",
+            "A router's engines whose watchdog is absent, has another token or cannot be reached.",
+            labels=["engine"],
+        )
+        for name, engine in self._engines.items():
+            if engine.fleet.discovers:
+                counts = Counter((each["role"], each["state"]) for each in engine.fleet.members())
+                for role, state in product(SERVER_ROLES, State):
+                    members.add_metric([name, role, state], counts[role, state])
+                unwatched.add_metric([name], len(engine.fleet.behind.unwatched))
+        yield from (members, unwatched)
 
 
 def _last_parts(paths: list[str]) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from dataclasses import dataclass, replace
-from time import monotonic
+from time import monotonic, time
 from typing import Any
 
 import structlog
@@ -32,7 +32,7 @@ from ..inspection.judge.judgement import Judgement
 from ..inspection.judge.observer import Judge
 from ..inspection.served_model import ServedModel
 from ..recovery.child.process import Child
-from ..recovery.interfaces import EngineHandles
+from ..recovery.interfaces import EngineHandles, PartnerState
 from ..recovery.remedies.check import JudgedResponse
 from ..recovery.service import Recovery
 from ..relay.backends.backend import Backend
@@ -52,6 +52,8 @@ from .auditing import Auditing
 from .config.model import Config, EngineConfig
 from .config.proofs import marking_secrets
 from .degradation_watch import DegradationMetrics, DegradationWatch
+from .fleet.link import FleetLink
+from .fleet.messages import Description
 from .health_file import HealthFile
 from .relay_director import RelayDirector
 
@@ -59,6 +61,7 @@ _FORMAT_UNKNOWN = (
     "The model's format is not known, so repair makes no calls from leaked markup: "
     "set repair.parser."
 )
+_PROBED_AT_ROUTER = "The watchdog before its router probes the pair."
 
 log = structlog.get_logger()
 
@@ -89,6 +92,7 @@ class EngineRuntime:
         self.arguments: dict[str, Any] | None = None
         self.version: str | None = None
         """These two are of the engine which last served."""
+        self._served_at = 0.0
         self.identity: Identity | None = None
         """That of the engine which last answered. It outlasts a restart."""
         self._judge = Judge(config.inspection, lambda _: self.served_model())
@@ -112,6 +116,7 @@ class EngineRuntime:
 
         hooks = Hooks(backend.traffic, self._peers, self._on_change, self._on_start, self._routers)
         client = EngineClient(own.upstream, None)
+        self.fleet = FleetLink(self, client, services.topology, services.incidents)
         self.monitor = Monitor(own.name, client, config.health, own, services.health_metrics, hooks)
         state_dir = services.incidents.ledger.state_dir
         self._health_file = HealthFile(state_dir, self.monitor, backend.admin_calls)
@@ -159,7 +164,7 @@ class EngineRuntime:
         for culprit in stored_culprits(self._services.incidents.ledger, self.name):
             self.relay.suspects.refuse(culprit)
         parts = self.monitor, self._health_file, self.prober, self.degradation, self._fallback_watch
-        return [part.run() for part in parts if part]
+        return [part.run() for part in (*parts, self.fleet) if part]
 
     def take_over(self, *, ready: bool, has_served: bool) -> None:
         """Go on from another watchdog's last assessment, so that the gate stays as it was."""
@@ -203,12 +208,23 @@ class EngineRuntime:
     def entering(self) -> list["EngineRuntime"]:
         return self.named(self._topology.entering_at(self.name))
 
+    @property
+    def description(self) -> Description:
+        identity = self.monitor.identity or self.identity
+        return Description(self._served_at, identity, self.version, self.arguments)
+
+    def servers(self) -> list[Description]:
+        """The engines that compute its answers. A router has those behind it."""
+        remote = filter(None, (each.description for each in self.fleet.behind.typical))
+        return [*(each.description for each in self.behind), *remote] or [self.description]
+
     def served_model(self) -> ServedModel:
         """A router serves the model of the engines behind it, and a fallback must have the same."""
+        own = [self.description] if self.behind or self.fleet.behind.typical else []
         described = [
-            {**(engine.arguments or {}), **identity.model_facts}
-            for engine in (*self.behind, self)
-            if (identity := engine.monitor.identity or engine.identity)
+            {**(each.arguments or {}), **each.identity.model_facts}
+            for each in (*self.servers(), *own)
+            if each.identity
         ]
         return ServedModel.of(described, self._config.repair.parser)
 
@@ -218,12 +234,16 @@ class EngineRuntime:
         repairs = self.relay.repair and self.relay.inspects and self.monitor.identity
         if repairs and not self.served_model().is_known:
             described["notes"] = [*described["notes"], _FORMAT_UNKNOWN]
+        described["notes"] = [*described["notes"], *self.fleet.notes()]
+        members = self.fleet.members()
         return {
             "name": self.name,
             **described,
             "ready": self.ready,
             "covered": self._is_covered(),
-            "engines_behind": list(self._topology.behind(self.name)),
+            "engines_behind": [*self._topology.behind(self.name), *(e["name"] for e in members)],
+            "members": members,
+            "routers": [each.name for each in self.fleet.reporting.routers],
             "upstream": self.upstream,
             "relay": self.listener.status(),
             "quality": self._services.incidents.quality(self.name),
@@ -256,17 +276,26 @@ class EngineRuntime:
             self._fault_behind,
             self.child,
             self._culprits_found,
+            lambda: self.fleet.reporting.partner,
         )
 
     async def _save_evidence(self) -> None:
         await self._services.incidents.save_evidence(self.name, self.monitor.collect_evidence)
 
     def _fault_behind(self) -> Fault | None:
-        found = (engine.prober.corruption for engine in self.behind)
-        return next((corruption.fault for corruption in found if corruption), None)
+        faults = [e.fault for e in self.behind] + [e.fault for e in self.fleet.behind.engines]
+        return next(filter(None, faults), None)
+
+    @property
+    def fault(self) -> Fault | None:
+        return self.prober.corruption.fault if self.prober.corruption else None
 
     def _culprits_found(self) -> int:
-        return sum(len(engine.relay.suspects.culprits()) for engine in (self, *self.routers))
+        here = sum(len(engine.relay.suspects.culprits()) for engine in (self, *self.routers))
+        return here + sum(len(each.culprits) for each in self.fleet.reporting.routers)
+
+    def as_partner(self) -> PartnerState:
+        return self._services.recovery().as_partner(self.name)
 
     # For the cache's probes.
 
@@ -293,7 +322,10 @@ class EngineRuntime:
             lambda name: engines[name].as_probed(),
             lambda name: not engines[name].prober.unavailable,
             enabled=self._config.probes_enabled,
+            members=[each.as_probed() for each in self.fleet.behind.engines],
         )
+        if self.role.is_disaggregated and self.fleet.is_probed_elsewhere:
+            target = replace(target, ruled_out=_PROBED_AT_ROUTER)
         audits = self._config.audits_enabled
         return replace(target, enabled=target.enabled or audits, audits=audits)
 
@@ -309,10 +341,13 @@ class EngineRuntime:
 
     def _peers(self) -> dict[str, Assessment]:
         peers = self.named(self._topology.peers(self.name))
-        return {peer.name: peer.monitor.assessment for peer in peers}
+        remote = (*self.fleet.behind.engines, *self.fleet.reporting.peers)
+        here = {peer.name: peer.monitor.assessment for peer in peers}
+        return {peer.name: peer.assessment for peer in remote} | here
 
     def _routers(self) -> list[Assessment]:
-        return [router.monitor.assessment for router in self.routers]
+        remote = [router.assessment for router in self.fleet.reporting.routers]
+        return [router.monitor.assessment for router in self.routers] + remote
 
     def _on_change(self, assessment: Assessment) -> None:
         if assessment.ready:
@@ -338,7 +373,7 @@ class EngineRuntime:
         if self.arguments is not None and flags_differ(self.arguments, arguments):
             for engine in (self, *self.routers):
                 engine.degradation.detector.forget_record()
-        self.arguments, self.version = arguments, version
+        self.arguments, self.version, self._served_at = arguments, version, time()
         self.degradation.lost.note_arguments(arguments)
         self.relay.inspects = self._topology.reads_responses(self.name)
         self._services.incidents.on_engine_start(self.name, version, arguments)
@@ -355,8 +390,9 @@ class EngineRuntime:
     ) -> JudgedResponse:
         cached = None if use is CacheUse.UNKNOWN else use is CacheUse.HIT
         bare = any(not e.own.listen and e.role is not Role.DECODE for e in self.behind)
+        bare |= bool(self.fleet.behind.unwatched)
         # Before SGLang 1.0, the Messages route ignores a salt.
-        versions = (engine.version or "" for engine in self.behind or [self])
+        versions = (each.version or "" for each in self.servers())
         ignored = meta.api == ApiFormat.MESSAGES and not all(v[:1] > "0" for v in versions)
         has_tools = judgement.request.tools > 0
         dropped = ignored or (bare and meta.api in LOST_IN_ROUTER)

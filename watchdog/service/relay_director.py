@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from time import monotonic
-from typing import Any, Protocol
+from typing import Protocol
 
 from msgspec import structs
 
@@ -24,13 +24,14 @@ from ..checks.health.routed_service import (
     worth_waiting_for,
 )
 from ..common.traffic import Traffic
-from ..engine.client import Identity
 from ..engine.roles import Role
 from ..engine.topology import Topology
 from ..recovery.service import Recovery
 from ..relay.backends.diversion import StalledPart
 from ..relay.backends.orders import RelayOrders
 from ..relay.context import RelayContext
+from .fleet.link import FleetLink
+from .fleet.messages import Description
 
 
 class DirectedEngine(Protocol):
@@ -38,9 +39,9 @@ class DirectedEngine(Protocol):
     relay: RelayContext
     monitor: Monitor
     director: "RelayDirector"
-    identity: Identity | None
-    arguments: dict[str, Any] | None
+    fleet: FleetLink
 
+    def servers(self) -> Sequence[Description]: ...
     @property
     def role(self) -> Role: ...
     @property
@@ -87,9 +88,11 @@ class RelayDirector:
     def give_orders(self) -> None:
         if self._engine.relay.handed_over:
             return  # The new process gives them.
+        members = [each.director.as_member() for each in self._engine.behind]
+        members += [each.routed for each in self._engine.fleet.behind.engines]
         if self._engine.role is Role.ROUTER:
-            self._judge_service()
-        self._backend.apply(self._orders())
+            self._judge_service(members)
+        self._backend.apply(self._orders(members))
 
     def as_member(self) -> RoutedEngine:
         monitor = self._engine.monitor
@@ -101,6 +104,9 @@ class RelayDirector:
             gone=monitor.is_gone,
             held=self.wanted.held,
             restart_coming=self._recovery().restart_coming(self._name),
+            load_time=self._recovery().load_time(self._name) or 0.0,
+            cap=self.wanted.cap,
+            bypass=self.wanted.bypass,
         )
 
     def _has_failed(self) -> bool:
@@ -111,10 +117,11 @@ class RelayDirector:
         self.failed_before &= state is not State.HEALTHY and not monitor.served
         return state in FAILED_STATES or restarting or self.failed_before
 
-    def _judge_service(self) -> None:
+    def _judge_service(self, members: Sequence[RoutedEngine]) -> None:
         monitor, now = self._engine.monitor, monotonic()
-        members = [engine.director.as_member() for engine in self._engine.behind]
         assumed = self._topology.is_assumed(self._name)
+        if self._topology.discovers(self._name):
+            assumed = self._engine.fleet.behind.assumed
         router = RouterFacts(monitor.canary_passed_at, monitor.takes_canaries, assumed)
         service = judge_service(self.service, members, router, now)
         monitor.want_canary(service.since if service.failed else None)
@@ -124,16 +131,19 @@ class RelayDirector:
                 self.wanted = structs.replace(self.wanted, abandoned_before=cut)
         self.service = service
 
-    def _orders(self) -> RelayOrders:
+    def _orders(self, members: Sequence[RoutedEngine]) -> RelayOrders:
         engine, recovery = self._engine, self._recovery()
         assessment, is_router = engine.monitor.assessment, engine.role is Role.ROUTER
         # What the engines behind a router do is known sooner from the service.
-        failed = self._has_failed() and not (is_router and assessment.follows_peer)
+        is_theirs = assessment.follows_peer or assessment.reason is HealthReason.ENGINES_GONE
+        failed = self._has_failed() and not (is_router and is_theirs)
         coming = recovery.restart_coming(self._name)
         stall = stall_of(assessment, self._backend.settings.move_after)
-        remedies = [each.director.wanted for each in engine.entering]
+        remedies: list[RelayOrders | RoutedEngine] = [e.director.wanted for e in engine.entering]
+        remedies += [e.routed for e in engine.fleet.behind.engines if e.role.is_disaggregated]
         # A router has the model, the parser and the load time of the engines behind it.
-        servers = engine.behind or [engine]
+        servers = engine.servers()
+        load_times = [each.load_time for each in members] or [recovery.load_time(self._name) or 0.0]
         flags = [server.arguments or {} for server in servers]
         return structs.replace(
             self.wanted,
@@ -148,7 +158,7 @@ class RelayDirector:
             cap=min((each.cap for each in remedies if each.cap is not None), default=None),
             bypass=any(each.bypass for each in remedies),
             passes_probes=self.answers_probes and self._is_in_hand(failed=failed, coming=coming),
-            load_time=max(recovery.load_time(server.name) or 0.0 for server in servers),
+            load_time=max(load_times),
             is_router=is_router,
             half_of_a_pair=engine.role.is_disaggregated,
             model=" ".join(sorted({e.identity.model_path for e in servers if e.identity})),

@@ -19,6 +19,7 @@ proof, it is not judged either."""
 MOVED_HEADER = b"x-request-id-watchdog-moved"
 """Sent to a fallback. It is neither held nor moved again, so that no request can circle."""
 _MAX_PROOFS = 64
+_SIGNED = b"sglang-watchdog message "
 
 
 class Proofs:
@@ -28,14 +29,28 @@ class Proofs:
         self.use(secrets)
 
     def use(self, secrets: Iterable[bytes]) -> None:
-        purpose = b"sglang-watchdog request marks"
-        self._proofs = [hmac.new(each, purpose, "sha256").hexdigest().encode() for each in secrets]
+        self._secrets = list(secrets)
+        self._proofs = self._digests(b"sglang-watchdog request marks")
         self.value = b",".join(self._proofs) or b"1"
         """What to send in a mark."""
 
     def accept(self, value: bytes | None) -> bool:
-        given = value.split(b",", _MAX_PROOFS) if value else ()
-        return any(hmac.compare_digest(own, each.strip()) for own in self._proofs for each in given)
+        return _any_match(self._proofs, value)
+
+    def sign(self, message: bytes) -> bytes:
+        """Unlike a mark's value, a signature is of no use for any other message."""
+        return b",".join(self._digests(_SIGNED + message))
+
+    def is_signed(self, message: bytes, signatures: bytes) -> bool:
+        return _any_match(self._digests(_SIGNED + message), signatures)
+
+    def _digests(self, text: bytes) -> list[bytes]:
+        return [hmac.digest(each, text, "sha256").hex().encode() for each in self._secrets]
+
+
+def _any_match(digests: list[bytes], value: bytes | None) -> bool:
+    given = value.split(b",", _MAX_PROOFS) if value else ()
+    return any(hmac.compare_digest(own, each.strip()) for own in digests for each in given)
 
 
 class Marks(NamedTuple):

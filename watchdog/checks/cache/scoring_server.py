@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ...engine.client import EngineClient, Identity
 from ...engine.layout import dp_ranks
 from ...engine.roles import Role
+from ...engine.router_workers import WORKERS_ROUTE, listed_workers, speaks_http
 from .request import CannotProbe, NoAnswer
 from .target import cache_layout
 from .turns import CannotAudit, NotAudited
@@ -44,18 +45,13 @@ async def find_scoring_server(
 
 
 async def _only_worker(router: EngineClient) -> str:
-    answer = await router.call("/workers")
+    answer = await router.call(WORKERS_ROUTE)
     if answer.withheld:
         raise NoAnswer("The router does not list its workers now.")
-    match answer.document:
-        case {"workers": [*workers]} if all(isinstance(each, dict) for each in workers):
-            # A router that knows of DP ranks lists each as URL@RANK.
-            prefilling = (each for each in workers if each.get("worker_type") != "decode")
-            urls = {
-                str(each.get("url")).rpartition("@")[0] or each.get("url") for each in prefilling
-            }
-            if len(urls) > 1:
-                raise CannotAudit(NotAudited.SEVERAL_ENGINES)
-            if urls and str(url := urls.pop()).startswith(("http://", "https://")):
-                return str(url).rstrip("/")
+    listed = listed_workers(answer.document) or {}
+    urls = [url for url, role in listed.items() if role is not Role.DECODE]
+    if len(urls) > 1:
+        raise CannotAudit(NotAudited.SEVERAL_ENGINES)
+    if urls and speaks_http(urls[0]):
+        return urls[0]
     raise CannotProbe("The router names no server that can be audited.")

@@ -58,6 +58,7 @@ class HealthReason(StrEnum):
     TRANSFER_STALLED = "transfer_stalled"
     CANARY_FAILS = "canary_fails"
     PEER_STUCK = "peer_stuck"
+    ENGINES_GONE = "engines_gone"
     STARTUP_TIMEOUT = "startup_timeout"
     STARTUP_STALLED = "startup_stalled"
     # down
@@ -118,6 +119,8 @@ class Assessment:
     hosts_away: str = ""
     """The hosts whose workers start the engine's ranks, and have stopped answering."""
     hosts_away_for: float = 0.0
+    unattended: bool = False
+    """It is behind a router, and has no watchdog left that could page for it."""
 
     @property
     def wedged_ranks(self) -> tuple[int, ...]:

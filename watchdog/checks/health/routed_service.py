@@ -27,6 +27,10 @@ class RoutedEngine:
     held: bool = False
     """Recovery keeps requests from it, to restart it or to flush its cache."""
     restart_coming: bool = False
+    load_time: float = 0.0
+    cap: int | None = None
+    bypass: bool = False
+    """These two are remedies, which apply at the relay that reads its responses."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +39,7 @@ class RouterFacts:
     """When the last canary that passed through it was sent."""
     takes_canaries: bool = True
     members_assumed: bool = False
-    """Its members are regular engines that only share its config file, so it may have others."""
+    """It may have other members, or reach one that the watchdog cannot."""
 
 
 @dataclass(frozen=True, slots=True)

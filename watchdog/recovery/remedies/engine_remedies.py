@@ -8,6 +8,7 @@ from ...checks.cache.reads import Fault, ReadCounts
 from ...common.errors import UserError
 from ...common.rate import Rate
 from ...common.window import Window
+from ...engine.roles import Role
 from ..engine_state import EngineRecovery
 from ..interfaces import EventKind
 from ..metrics import RecoveryMetrics
@@ -47,6 +48,7 @@ class Remedies:
             in_force=frozenset(each.remedy for each in applied if each.until is not None),
             holding=next((each.verdict for each in reversed(applied) if each.holds), None),
             refuted=bool(applied) and applied[-1].finding.outcome is RemedyOutcome.NOT_HELPED,
+            at_router=self._target.assessment.role is Role.ROUTER,
         )
 
     def on_response(self, response: JudgedResponse) -> None:

@@ -10,7 +10,6 @@ _CACHE_REMEDIES = (Remedy.FLUSH_CACHE, Remedy.BYPASS_CACHE)
 _FITTING = {
     Fault.CACHE: (*_CACHE_REMEDIES, Remedy.CAP_CONCURRENCY, Remedy.RESTART),
     Fault.COMPUTATION: (Remedy.CAP_CONCURRENCY, Remedy.RESTART),
-    # It is found at the router, and a restart of the router does not mend it.
     Fault.TRANSFER: (Remedy.CAP_CONCURRENCY,),
     # The probes have not seen it, so they could not check a remedy either.
     Fault.KV_CANARY: (),
@@ -32,6 +31,7 @@ class Trouble:
     """Set while a remedy is being checked or has helped, to the sentence that says so."""
     refuted: bool = False
     """The last remedy has been shown not to help."""
+    at_router: bool = False
 
     @property
     def name(self) -> str:
@@ -44,7 +44,11 @@ class Trouble:
         # Probes are on by default, and find faults in an engine whose responses all look clean.
         # Whoever listed `restart` for leak spikes has not agreed to a restart on that evidence.
         allowed = remedy is not Remedy.RESTART or settings.restart_on_corruption
-        return allowed and self.fault is not None and remedy in _FITTING[self.fault]
+        return allowed and self.fault is not None and self._may_cure(remedy, self.fault)
+
+    def _may_cure(self, remedy: Remedy, fault: Fault) -> bool:
+        """A router computes nothing, so no fault that is found there ends with its restart."""
+        return remedy in _FITTING[fault] and not (self.at_router and remedy is Remedy.RESTART)
 
     def why_no_more(self, settings: RecoverySettings) -> str:
         """What on-call should know when no remedy is left to try."""
@@ -56,7 +60,7 @@ class Trouble:
             sentences.append(f"Every remedy that fits the {self.name} has been tried.")
         fault = self.fault or self.fault_behind
         assert fault is not None
-        if useless := [each for each in unfit if each not in _FITTING[fault]]:
+        if useless := [each for each in unfit if not self._may_cure(each, fault)]:
             sentences.append(f"A {fault} fault is not cured by {' or '.join(useless)}.")
         if len(useless) < len(unfit):
             sentences.append("A restart for it needs recovery.restart_on_corruption.")

@@ -182,8 +182,9 @@ def stream_head() -> ResponseHead:
     return ResponseHead(200, b"OK", _headers(*named), to_head=False)
 
 
-def empty_head() -> ResponseHead:
-    return ResponseHead(200, b"OK", _headers((b"Content-Length", b"0")), to_head=False)
+def own_head(status: int = 200, length: int = 0, *, to_head: bool = False) -> ResponseHead:
+    headers = _headers((b"Content-Length", b"%d" % length))
+    return ResponseHead(status, HTTPStatus(status).phrase.encode(), headers, to_head)
 
 
 def _headers(*named: tuple[bytes, bytes]) -> Headers:

@@ -13,6 +13,7 @@ from .group import Group
 from .maintenance import lasting_maintenance, may_have_released
 from .rank import judge_rank
 from .rank_view import RankView
+from .router import unattended_outage
 
 _MISPLACED = (
     " Its own command line has the port {}, but the watchdog expects it on {}."
@@ -41,7 +42,11 @@ def assess(facts: Facts, settings: HealthSettings, now: float) -> Assessment:
     if facts.is_follower:
         found = _down(facts, settings, now) or _FOLLOWER
     elif facts.has_served:
-        found = _down(facts, settings, now) or _running(facts, settings, now)
+        found = (
+            _down(facts, settings, now)
+            or unattended_outage(facts, settings, now)
+            or _running(facts, settings, now)
+        )
     else:
         found = _starting(facts, settings, now)
     answers = (max(r.answered_at, facts.output_at_rank(n)) for n, r in facts.ranks.items())

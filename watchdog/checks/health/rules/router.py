@@ -8,6 +8,8 @@ from dataclasses import replace
 
 from ....engine.roles import Role
 from ..assessment import Assessment, HealthReason, RankAssessment, State
+from ..facts import NEVER, Facts
+from ..settings import HealthSettings
 from .busy_reasons import BusyReason, Stall
 from .rank_view import RankView
 
@@ -46,6 +48,28 @@ def blame_peers(view: RankView) -> Stall | None:
         return None
     summary = f"No token comes, and {' and '.join(failed[:8])}."
     return Stall(HealthReason.PEER_STUCK, summary, restartable=False)
+
+
+def unattended_outage(facts: Facts, settings: HealthSettings, now: float) -> Assessment | None:
+    """A router pages for a needed engine whose own watchdog cannot, once nothing gets through.
+
+    Before anything ever has, its engines may only be loading.
+    """
+    lost = lost_roles((peer.role, peer.serves) for peer in facts.peers.values())
+    needed = {name: peer for name, peer in facts.peers.items() if peer.role in lost}
+    if facts.role is not Role.ROUTER or not needed:
+        return None
+    if not all(peer.unattended for peer in needed.values()):
+        return None
+    served_at = max(facts.answered_at, facts.output_at)
+    out_for = min(peer.stalled_for for peer in needed.values())
+    lasted = min(out_for, facts.age(max(served_at, facts.launched_at), now))
+    if lasted < (settings.wedged_after if served_at > NEVER else settings.startup_limit):
+        return None
+    causes = [f"{name} is {peer.state}: {peer.summary}" for name, peer in needed.items()]
+    summary = f"No token comes, and {' '.join(causes[:4])}"
+    reason = HealthReason.ENGINES_GONE
+    return Assessment(State.WEDGED, reason, summary, stalled_for=lasted, restartable=False)
 
 
 def by_engines(view: RankView, due: float) -> BusyReason | None:

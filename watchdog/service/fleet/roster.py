@@ -1,0 +1,185 @@
+"""The engines behind a router, from its list and from their own watchdogs. No I/O and no clock."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from msgspec import structs
+
+from ...checks.health.assessment import Assessment, HealthReason, State
+from ...checks.health.routed_service import RoutedEngine
+from ...engine.roles import Role
+from .messages import Description, EngineReport
+
+MAX_MEMBERS = 1024
+PATIENCE = 3.0
+"""A watchdog's last report stands for this long once it cannot be reached."""
+_GONE_AFTER = 20.0
+"""After this much silence its host is taken for dead, which closes no connection."""
+_MAX_PEERS = 16
+NOT_ASKED = "has not been asked yet"
+
+
+@dataclass(slots=True, eq=False)
+class Member:
+    url: str
+    role: Role
+    """As the router lists it."""
+    name: str
+    report: EngineReport | None = None
+    """None if it has no watchdog that this one can read, for the reason in `problem`."""
+    problem: str = NOT_ASKED
+    failing_since: float | None = None
+    refuses: bool = False
+    """Its port is closed. A watchdog does that as it stops, while its open requests go on."""
+    unlisted_at: float | None = None
+
+    def is_unreachable(self, now: float) -> bool:
+        return self.failing_since is not None and now - self.failing_since >= PATIENCE
+
+
+class Behind(NamedTuple):
+    """What follows from the roster at one moment."""
+
+    engines: tuple[EngineReport, ...] = ()
+    typical: tuple[EngineReport, ...] = ()
+    """The newest of each role, model and version, for what is asked at each response."""
+    peers: Mapping[Role, tuple[EngineReport, ...]] = {}
+    """What an engine of each role is told of the other half of its pair."""
+    unwatched: tuple[Member, ...] = ()
+    assumed: bool = False
+    """The router may serve although these engines seem to be out."""
+    audit_themselves: bool = False
+    """Each engine's own watchdog reads its answers, as it does unless that is half of a pair."""
+
+
+@dataclass(slots=True)
+class Roster:
+    members: dict[str, Member] = field(default_factory=dict)
+    """By their URLs."""
+    listed_at: float | None = None
+    """When the router first gave a list."""
+
+    def take_list(self, listed: Mapping[str, Role], served_at: float, now: float) -> None:
+        """`served_at` is when a request last passed through the router.
+
+        The last engines of a role are kept while they are missed. They may be restarting, and if
+        they are gone, the page must name them.
+        """
+        self.listed_at = now if self.listed_at is None else self.listed_at
+        roles = set(listed.values())
+        for url, member in list(self.members.items()):
+            if listed.get(url) is member.role:
+                member.unlisted_at = None
+                continue
+            member.unlisted_at = member.unlisted_at or now
+            is_missed = member.role not in roles and served_at <= member.unlisted_at
+            if url in listed or not (is_missed and member.report):
+                del self.members[url]
+        for url, role in listed.items():
+            if url not in self.members and len(self.members) < MAX_MEMBERS:
+                self.members[url] = Member(url, role, _address(url))
+
+    def heard(self, member: Member, report: EngineReport) -> None:
+        before = member.report
+        if before is None:
+            taken = any(each.name == report.name for each in self.members.values())
+            member.name = f"{report.name}@{_address(member.url)}" if taken else report.name
+        description = report.description or (before and before.description)
+        # Until its engine has answered, a watchdog may not know the role that the router does.
+        assessment = replace(report.assessment, role=member.role)
+        routed = replace(report.routed, role=member.role)
+        member.report = structs.replace(
+            report, name=member.name, description=description, assessment=assessment, routed=routed
+        )
+        member.problem, member.failing_since = "", None
+
+    def behind(self, now: float) -> Behind:
+        members = self.members.values()
+        engines = [_as_known(each, each.report, now) for each in members if each.report]
+        if self.listed_at is not None and (role := _missing({each.role for each in members})):
+            summary = "The router lists no such engine."
+            engines.append(_out(f"the {role} role", role, summary, now - self.listed_at))
+        blind = tuple(each for each in members if not each.report or each.is_unreachable(now))
+        return Behind(
+            tuple(engines),
+            _typical(engines),
+            {role: self._peers_of(role, engines) for role in (Role.PREFILL, Role.DECODE)},
+            blind,
+            assumed=bool(blind) or len(engines) > len(members),
+            audit_themselves=bool(engines) and not blind and all(e.inspects for e in engines),
+        )
+
+    def _peers_of(self, role: Role, engines: Iterable[EngineReport]) -> tuple[EngineReport, ...]:
+        """The rules ask only whether any peer is in some state, so one of each will do."""
+        other = Role.DECODE if role is Role.PREFILL else Role.PREFILL
+        counts = Counter(each.role for each in self.members.values())
+        is_one_pair = counts[role] == counts[other] == 1
+        # A peer that is not watched may be at fault, so the others' health clears nobody.
+        all_seen = all(each.report for each in self.members.values() if each.role is other)
+        kinds = {
+            (each.assessment.state, each.assessment.reason): each
+            for each in engines
+            if each.role is other and (all_seen or each.assessment.at_fault)
+        }
+        worst_first = sorted(kinds.values(), key=lambda each: not each.assessment.at_fault)
+        return tuple(
+            structs.replace(each, description=None, partner=each.partner if is_one_pair else None)
+            for each in worst_first[:_MAX_PEERS]
+        )
+
+
+def _address(url: str) -> str:
+    return url.partition("://")[2].rpartition("@")[2][:100]
+
+
+def _missing(roles: set[Role]) -> Role | None:
+    if roles in ({Role.PREFILL}, {Role.DECODE}):
+        return Role.DECODE if Role.PREFILL in roles else Role.PREFILL
+    return None if roles else Role.REGULAR
+
+
+def _as_known(member: Member, last: EngineReport, now: float) -> EngineReport:
+    """The watchdog has the engine's port, so whoever cannot reach the one cannot reach the other.
+
+    Whatever started it will probably do so again, so requests wait if they would have before.
+    """
+    if member.failing_since is None or not member.is_unreachable(now):
+        return last
+    lasted, summary = now - member.failing_since, f"Its watchdog {member.problem}."
+    found = _out(member.name, member.role, summary, lasted, is_paged=last.outage_is_paged)
+    routed = replace(
+        found.routed,
+        gone=lasted >= _GONE_AFTER and not member.refuses,
+        restart_coming=last.routed.restart_coming,
+        load_time=last.routed.load_time,
+    )
+    return structs.replace(found, routed=routed, description=last.description)
+
+
+def _out(
+    name: str, role: Role, summary: str, lasted: float, *, is_paged: bool = False
+) -> EngineReport:
+    assessment = Assessment(
+        State.DOWN,
+        HealthReason.UNREACHABLE,
+        summary,
+        stalled_for=lasted,
+        restartable=False,
+        role=role,
+        unattended=not is_paged,
+    )
+    routed = RoutedEngine(role, serves=False, failed=True)
+    return EngineReport(name=name, assessment=assessment, routed=routed)
+
+
+def _typical(engines: Iterable[EngineReport]) -> tuple[EngineReport, ...]:
+    described = [(each.description, each) for each in engines if each.description]
+    described.sort(key=lambda pair: pair[0].served_at)
+    newest = {(each.role, _kind(description)): each for description, each in described}
+    return tuple(newest.values())
+
+
+def _kind(description: Description) -> object:
+    return description.identity, description.version
