@@ -680,3 +680,392 @@ tests:
       - {values: 0+0x30, series: 'sglang_watchdog_tool_responses_total{instance="gpu2:30081", engine="sglang", verdict="leak"}'}
     alert_rule_test:
       - {eval_time: 25m, alertname: SGLangReplicaWorseThanSiblings}
+
+  - name: failed, uninspected and excused turns are not usable, and a replica's repairs show at its router
+    interval: 30s
+    input_series:
+      - series: sglang_watchdog_engine_info{job="sglang-watchdog", instance="r", engine="router", model="m", role="router"}
+        values: 1x10
+      - series: sglang_watchdog_turns_total{job="sglang-watchdog", instance="r", engine="router", result="clean"}
+        values: 0+80x10
+      - series: sglang_watchdog_turns_total{job="sglang-watchdog", instance="r", engine="router", result="repaired"}
+        values: 0+4x10
+      - series: sglang_watchdog_turns_total{job="sglang-watchdog", instance="r", engine="router", result="bad"}
+        values: 0+1x10
+      - series: sglang_watchdog_turns_total{job="sglang-watchdog", instance="r", engine="router", result="failed"}
+        values: 0+2x10
+      - series: sglang_watchdog_turns_total{job="sglang-watchdog", instance="r", engine="router", result="excused"}
+        values: 0+3x10
+      - series: sglang_watchdog_turns_total{job="sglang-watchdog", instance="r", engine="router", result="uninspected"}
+        values: 0+10x10
+      - series: sglang_watchdog_turns_repaired_behind_router_total{job="sglang-watchdog", instance="r", engine="router"}
+        values: 0x10
+      - series: sglang_watchdog_engine_info{job="sglang-watchdog", instance="a", engine="main", model="m", role="regular"}
+        values: 1x10
+      - series: sglang_watchdog_turns_total{job="sglang-watchdog", instance="a", engine="main", result="clean"}
+        values: 0x10
+      - series: sglang_watchdog_turns_repaired_behind_router_total{job="sglang-watchdog", instance="a", engine="main"}
+        values: 0+5x10
+    promql_expr_test:
+      - expr: sum by (repair) (round(100 * service:sglang_watchdog_usable_turns:rate2m / ignoring (repair) group_left () service:sglang_watchdog_turns:rate2m))
+        eval_time: 5m
+        exp_samples:
+          - {labels: '{repair="before"}', value: 75}
+          - {labels: '{repair="after"}', value: 84}
+      - expr: sum(round(100 * service:sglang_watchdog_errors:ratio5m))
+        eval_time: 5m
+        exp_samples:
+          - {labels: '{}', value: 3}
+
+  - name: no traffic gives no share
+    interval: 30s
+    input_series:
+      - series: sglang_watchdog_engine_info{job="sglang-watchdog", instance="a", engine="main", model="m", role="regular"}
+        values: 1x10
+      - series: sglang_watchdog_turns_total{job="sglang-watchdog", instance="a", engine="main", result="clean"}
+        values: 7x10
+      - series: sglang_watchdog_turns_total{job="sglang-watchdog", instance="a", engine="main", result="failed"}
+        values: 0x10
+    promql_expr_test:
+      - expr: service:sglang_watchdog_errors:ratio5m
+        eval_time: 5m
+      - expr: sum by (repair) (round(100 * service:sglang_watchdog_usable_turns:rate2m / ignoring (repair) group_left () service:sglang_watchdog_turns:rate2m)) >= 0
+        eval_time: 5m
+
+  - name: a replica covers for one that is down, drained, paused or starting, but not for another model
+    interval: 30s
+    input_series:
+      - series: sglang_watchdog_engine_info{job="sglang-watchdog", instance="a", engine="main", model="m", role="regular"}
+        values: 1x12
+      - series: sglang_watchdog_engine_available{job="sglang-watchdog", instance="a", engine="main"}
+        values: 1 1 0x10
+      - series: sglang_watchdog_engine_info{job="sglang-watchdog", instance="b", engine="main", model="m", role="regular"}
+        values: 1x12
+      - series: sglang_watchdog_engine_available{job="sglang-watchdog", instance="b", engine="main"}
+        values: 1x12
+      - series: sglang_watchdog_drained{job="sglang-watchdog", instance="b", engine="main"}
+        values: 0x3 1 1 0x6
+      - series: sglang_watchdog_open_incidents{job="sglang-watchdog", instance="b", engine="main", kind="paused"}
+        values: 0x5 1 1 0x4
+      - series: sglang_watchdog_engine_state{job="sglang-watchdog", instance="b", engine="main", state="starting"}
+        values: 0x7 1 1 0x2
+      - series: sglang_watchdog_engine_info{job="sglang-watchdog", instance="c", engine="main", model="other", role="regular"}
+        values: 1x12
+      - series: sglang_watchdog_engine_available{job="sglang-watchdog", instance="c", engine="main"}
+        values: 0x12
+      - series: sglang_watchdog_fallback_usable{job="sglang-watchdog", instance="c", engine="main"}
+        values: 1x9 0x2
+    promql_expr_test:
+      - expr: sum by (model) (service:sglang_watchdog_serving)
+        eval_time: 1m
+        exp_samples:
+          - {labels: '{model="m"}', value: 1}
+          - {labels: '{model="other"}', value: 1}
+      - expr: sum by (model) (service:sglang_watchdog_serving)
+        eval_time: 2m
+        exp_samples:
+          - {labels: '{model="m"}', value: 0}
+          - {labels: '{model="other"}', value: 1}
+      - expr: sum by (model) (service:sglang_watchdog_serving)
+        eval_time: 3m
+        exp_samples:
+          - {labels: '{model="m"}', value: 0}
+          - {labels: '{model="other"}', value: 1}
+      - expr: sum by (model) (service:sglang_watchdog_serving)
+        eval_time: 4m
+        exp_samples:
+          - {labels: '{model="m"}', value: 0}
+          - {labels: '{model="other"}', value: 1}
+      - expr: sum by (model) (service:sglang_watchdog_serving)
+        eval_time: 5m
+        exp_samples:
+          - {labels: '{model="m"}', value: 1}
+          - {labels: '{model="other"}', value: 0}
+
+  - name: a pair is out while its router is, and while its router's watchdog is
+    interval: 30s
+    input_series:
+      - series: sglang_watchdog_engine_info{job="sglang-watchdog", instance="r", engine="router", model="m", role="router"}
+        values: 1x9 stale
+      - series: sglang_watchdog_engine_available{job="sglang-watchdog", instance="r", engine="router"}
+        values: 1x3 0x3 1 1 stale
+      - series: up{job="sglang-watchdog", instance="r"}
+        values: 1x9 0x50
+      - series: sglang_watchdog_engine_info{job="sglang-watchdog", instance="p", engine="prefill", model="m", role="prefill"}
+        values: 1x60
+      - series: sglang_watchdog_engine_available{job="sglang-watchdog", instance="p", engine="prefill"}
+        values: 1x60
+      - series: sglang_watchdog_engine_info{job="sglang-watchdog", instance="d", engine="decode", model="m", role="decode"}
+        values: 1x60
+      - series: sglang_watchdog_engine_available{job="sglang-watchdog", instance="d", engine="decode"}
+        values: 1x3 0 0 1x54
+    promql_expr_test:
+      - expr: sum by (model) (service:sglang_watchdog_serving)
+        eval_time: 1m
+        exp_samples:
+          - {labels: '{model="m"}', value: 1}
+      - expr: sum by (model) (service:sglang_watchdog_serving)
+        eval_time: 2m
+        exp_samples:
+          - {labels: '{model="m"}', value: 0}
+      - expr: sum by (model) (service:sglang_watchdog_serving)
+        eval_time: 3m
+        exp_samples:
+          - {labels: '{model="m"}', value: 0}
+      - expr: sum by (model) (service:sglang_watchdog_serving)
+        eval_time: 4m
+        exp_samples:
+          - {labels: '{model="m"}', value: 1}
+      - expr: sum by (model) (service:sglang_watchdog_serving)
+        eval_time: 29m
+        exp_samples:
+          - {labels: '{model="m"}', value: 0}
+      - expr: sum(300 * service:sglang_watchdog_errors:ratio5m)
+        eval_time: 4m30s
+        exp_samples:
+          - {labels: '{}', value: 120}
+    alert_rule_test:
+      - {eval_time: 29m, alertname: SGLangErrorBudgetBurn}
+
+  - name: the only pod's successor is time without service while it loads, and a further replica is not
+    interval: 30s
+    input_series:
+      - series: sglang_watchdog_engine_info{job="sglang-watchdog", namespace="a", instance="old", engine="main", model="m", role="regular"}
+        values: 1x3 stale
+      - series: sglang_watchdog_engine_available{job="sglang-watchdog", namespace="a", instance="old", engine="main"}
+        values: 1x3 stale
+      - series: sglang_watchdog_engine_info{job="sglang-watchdog", namespace="a", instance="new", engine="main"}
+        values: _x6 1x43 stale
+      - series: sglang_watchdog_engine_info{job="sglang-watchdog", namespace="a", instance="new", engine="main", model="m", role="regular"}
+        values: _x50 1x10
+      - series: sglang_watchdog_engine_available{job="sglang-watchdog", namespace="a", instance="new", engine="main"}
+        values: _x6 1x54
+      - series: sglang_watchdog_engine_state{job="sglang-watchdog", namespace="a", instance="new", engine="main", state="starting"}
+        values: _x6 1x43 0x10
+      - series: sglang_watchdog_engine_info{job="sglang-watchdog", namespace="b", instance="one", engine="main", model="n", role="regular"}
+        values: 1x60
+      - series: sglang_watchdog_engine_available{job="sglang-watchdog", namespace="b", instance="one", engine="main"}
+        values: 1x60
+      - series: sglang_watchdog_engine_info{job="sglang-watchdog", namespace="b", instance="two", engine="main"}
+        values: 1x60
+      - series: sglang_watchdog_engine_available{job="sglang-watchdog", namespace="b", instance="two", engine="main"}
+        values: 0x60
+    promql_expr_test:
+      - expr: sum by (model) (service:sglang_watchdog_serving)
+        eval_time: 4m
+        exp_samples:
+          - {labels: '{model="m"}', value: 0}
+          - {labels: '{model="n"}', value: 1}
+      - expr: sum by (model) (service:sglang_watchdog_serving)
+        eval_time: 24m
+        exp_samples:
+          - {labels: '{model="m"}', value: 0}
+          - {labels: '{model="n"}', value: 1}
+      - expr: sum by (model) (service:sglang_watchdog_serving)
+        eval_time: 26m
+        exp_samples:
+          - {labels: '{model="m"}', value: 1}
+          - {labels: '{model="n"}', value: 1}
+
+  - name: a fast burn of turns pages after five minutes, and ends with its short window
+    interval: 30s
+    input_series:
+      - series: sglang_watchdog_engine_info{job="sglang-watchdog", instance="a", engine="main", model="m", role="regular"}
+        values: 1x120
+      - series: up{job="sglang-watchdog", instance="a"}
+        values: 1x120
+      - series: sglang_watchdog_turns_total{job="sglang-watchdog", instance="a", engine="main", result="clean"}
+        values: 0+8x30 250+10x89
+      - series: sglang_watchdog_turns_total{job="sglang-watchdog", instance="a", engine="main", result="failed"}
+        values: 0+2x30 60x89
+    alert_rule_test:
+      - {eval_time: 5m, alertname: SGLangErrorBudgetBurn}
+      - eval_time: 12m
+        alertname: SGLangErrorBudgetBurn
+        exp_alerts:
+          - exp_labels: {job: sglang-watchdog, model: m, severity: error}
+            exp_annotations:
+              summary: m fails its clients, and no incident says why
+              description: 20% of the last 30 minutes' turns were unusable. The objective is 99%.
+              runbook_url: http://a/runbook#budget_burn
+      - {eval_time: 50m, alertname: SGLangErrorBudgetBurn}
+
+  - name: a slow burn pages, but neither a small one, a few failures nor turns that were not inspected
+    interval: 30s
+    input_series:
+      - series: sglang_watchdog_engine_info{job="sglang-watchdog", instance="a", engine="main", model="m", role="regular"}
+        values: 1x60
+      - series: sglang_watchdog_turns_total{job="sglang-watchdog", instance="a", engine="main", result="clean"}
+        values: 0+92x60
+      - series: sglang_watchdog_turns_total{job="sglang-watchdog", instance="a", engine="main", result="bad"}
+        values: 0+8x60
+      - series: sglang_watchdog_engine_info{job="sglang-watchdog", instance="b", engine="main", model="small", role="regular"}
+        values: 1x60
+      - series: sglang_watchdog_turns_total{job="sglang-watchdog", instance="b", engine="main", result="clean"}
+        values: 0+95x60
+      - series: sglang_watchdog_turns_total{job="sglang-watchdog", instance="b", engine="main", result="bad"}
+        values: 0+5x60
+      - series: sglang_watchdog_engine_info{job="sglang-watchdog", instance="c", engine="main", model="quiet", role="regular"}
+        values: 1x60
+      - series: sglang_watchdog_turns_total{job="sglang-watchdog", instance="c", engine="main", result="failed"}
+        values: 0x20 3x39
+      - series: sglang_watchdog_engine_info{job="sglang-watchdog", instance="d", engine="main", model="unseen", role="regular"}
+        values: 1x60
+      - series: sglang_watchdog_turns_total{job="sglang-watchdog", instance="d", engine="main", result="uninspected"}
+        values: 0+50x60
+      - series: sglang_watchdog_turns_total{job="sglang-watchdog", instance="d", engine="main", result="excused"}
+        values: 0+50x60
+      - series: sglang_watchdog_turns_total{job="sglang-watchdog", instance="d", engine="main", result="failed"}
+        values: 0+1x60
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: SGLangErrorBudgetBurn
+        exp_alerts:
+          - exp_labels: {job: sglang-watchdog, model: m, severity: error}
+            exp_annotations:
+              summary: m fails its clients, and no incident says why
+              description: 8% of the last 30 minutes' turns were unusable. The objective is 99%.
+              runbook_url: docs/runbook.md#budget_burn
+
+  - name: time without service pages if no incident does
+    interval: 30s
+    input_series:
+      - series: sglang_watchdog_engine_info{job="sglang-watchdog", instance="a", engine="main", model="m", role="regular"}
+        values: 1x60
+      - series: up{job="sglang-watchdog", instance="a"}
+        values: 1x60
+      - series: sglang_watchdog_engine_available{job="sglang-watchdog", instance="a", engine="main"}
+        values: 1x60
+      - series: sglang_watchdog_drained{job="sglang-watchdog", instance="a", engine="main"}
+        values: 0x20 1x39
+    alert_rule_test:
+      - {eval_time: 20m, alertname: SGLangErrorBudgetBurn}
+      - eval_time: 25m
+        alertname: SGLangErrorBudgetBurn
+        exp_alerts:
+          - exp_labels: {job: sglang-watchdog, model: m, severity: error}
+            exp_annotations:
+              summary: m fails its clients, and no incident says why
+              description: It gave no service for 14m 45s of the last 30 minutes. The objective is 99%.
+              runbook_url: http://a/runbook#budget_burn
+
+  - name: a wedge of decode pages once, and neither its outage nor its failed turns page again
+    interval: 30s
+    input_series:
+      - series: up{job="sglang-watchdog", instance="r"}
+        values: 1x170
+      - series: sglang_watchdog_engine_info{job="sglang-watchdog", instance="r", engine="router", model="m", role="router"}
+        values: 1x170
+      - series: sglang_watchdog_engine_available{job="sglang-watchdog", instance="r", engine="router"}
+        values: 1x9 0x59 1x100
+      - series: sglang_watchdog_turns_total{job="sglang-watchdog", instance="r", engine="router", result="clean"}
+        values: 0+10x9 90x59 100+10x100
+      - series: sglang_watchdog_turns_total{job="sglang-watchdog", instance="r", engine="router", result="failed"}
+        values: 0x9 10+10x59 600x100
+      - series: sglang_watchdog_engine_info{job="sglang-watchdog", instance="p", engine="prefill", model="m", role="prefill"}
+        values: 1x170
+      - series: sglang_watchdog_engine_available{job="sglang-watchdog", instance="p", engine="prefill"}
+        values: 1x9 0x59 1x100
+      - series: sglang_watchdog_engine_info{job="sglang-watchdog", instance="d", engine="decode", model="m", role="decode"}
+        values: 1x170
+      - series: sglang_watchdog_engine_available{job="sglang-watchdog", instance="d", engine="decode"}
+        values: 1x9 0x59 1x100
+      - series: sglang_watchdog_open_incidents{job="sglang-watchdog", instance="d", engine="decode", kind="wedge"}
+        values: 0x9 1x59 0x100
+    promql_expr_test:
+      - expr: count by (alertname, engine) (last_over_time(ALERTS[85m]))
+        eval_time: 85m
+        exp_samples:
+          - {labels: '{alertname="SGLangEngineWedged", engine="decode"}', value: 1}
+
+  - name: another model's incident hides no burn
+    interval: 30s
+    input_series:
+      - series: sglang_watchdog_engine_info{job="sglang-watchdog", instance="a", engine="main", model="m", role="regular"}
+        values: 1x30
+      - series: sglang_watchdog_turns_total{job="sglang-watchdog", instance="a", engine="main", result="clean"}
+        values: 0+5x30
+      - series: sglang_watchdog_turns_total{job="sglang-watchdog", instance="a", engine="main", result="failed"}
+        values: 0+5x30
+      - series: sglang_watchdog_engine_info{job="sglang-watchdog", instance="b", engine="main", model="other", role="regular"}
+        values: 1x30
+      - series: sglang_watchdog_open_incidents{job="sglang-watchdog", instance="b", engine="main", kind="down"}
+        values: 1x30
+    alert_rule_test:
+      - eval_time: 12m
+        alertname: SGLangErrorBudgetBurn
+        exp_alerts:
+          - exp_labels: {job: sglang-watchdog, model: m, severity: error}
+            exp_annotations:
+              summary: m fails its clients, and no incident says why
+              description: 50% of the last 30 minutes' turns were unusable. The objective is 99%.
+              runbook_url: docs/runbook.md#budget_burn
+
+  - name: the loss of decode's watchdog pages once, at its router
+    interval: 30s
+    input_series:
+      - series: sglang_watchdog_engine_info{job="sglang-watchdog", instance="r", engine="router", model="m", role="router"}
+        values: 1x40
+      - series: up{job="sglang-watchdog", instance="r"}
+        values: 1x40
+      - series: sglang_watchdog_open_incidents{job="sglang-watchdog", instance="r", engine="router", kind="wedge"}
+        values: 0x4 1x35
+      - series: sglang_watchdog_engine_reason{job="sglang-watchdog", instance="r", engine="router", reason="engines_gone"}
+        values: 0x4 1x35
+      - series: sglang_watchdog_members_unwatched{job="sglang-watchdog", instance="r", engine="router"}
+        values: 0x3 1x36
+      - series: sglang_watchdog_engine_info{job="sglang-watchdog", instance="d", engine="decode", model="m", role="decode"}
+        values: 1x3 stale
+      - series: up{job="sglang-watchdog", instance="d"}
+        values: 1x3 0x36
+    promql_expr_test:
+      - expr: count by (alertname, engine) (last_over_time(ALERTS{alertstate="firing"}[20m]))
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="SGLangEngineWedged", engine="router"}', value: 1}
+
+  - name: decode's errors page once although its router sees them first, and a router's own errors page
+    interval: 30s
+    input_series:
+      - series: up{job="sglang-watchdog", instance="r"}
+        values: 1x20
+      - series: sglang_watchdog_engine_info{job="sglang-watchdog", instance="r", engine="router", model="m", role="router"}
+        values: 1x20
+      - series: sglang_watchdog_open_pages{job="sglang-watchdog", instance="r", engine="router", kind="degraded"}
+        values: 0 0 1x8 0x9
+      - series: sglang_watchdog_engine_info{job="sglang-watchdog", instance="d", engine="decode", model="m", role="decode"}
+        values: 1x20
+      - series: sglang_watchdog_open_pages{job="sglang-watchdog", instance="d", engine="decode", kind="degraded"}
+        values: 0 0 0 1x5 0x11
+      - series: sglang_watchdog_engine_info{job="sglang-watchdog", instance="s", engine="alone", model="other", role="router"}
+        values: 1x20
+      - series: sglang_watchdog_open_pages{job="sglang-watchdog", instance="s", engine="alone", kind="degraded"}
+        values: 0 0 1x8 0x9
+    promql_expr_test:
+      - expr: count by (engine) (last_over_time(ALERTS[10m]))
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{engine="decode"}', value: 1}
+          - {labels: '{engine="alone"}', value: 1}
+
+  - name: engines stay unwatched, and Prometheus does not miss their watchdogs
+    interval: 30s
+    input_series:
+      - series: sglang_watchdog_members_unwatched{job="sglang-watchdog", instance="r", engine="router"}
+        values: 0 2x39
+      - series: sglang_watchdog_members_unwatched{job="sglang-watchdog", instance="s", engine="router"}
+        values: 0 1x10 0x28
+      - series: sglang_watchdog_members_unwatched{job="sglang-watchdog", namespace="b", instance="t", engine="router"}
+        values: 1x40
+      - series: up{job="sglang-watchdog", namespace="b", instance="u"}
+        values: 0x40
+    alert_rule_test:
+      - {eval_time: 9m, alertname: SGLangEnginesUnwatched}
+      - eval_time: 15m
+        alertname: SGLangEnginesUnwatched
+        exp_alerts:
+          - exp_labels: {job: sglang-watchdog, instance: r, engine: router, severity: warning}
+            exp_annotations:
+              summary: router at r has engines whose watchdogs it cannot read
+              description: There are 2. If one of them fails, requests may not be held, and its partner is not restarted.
+              runbook_url: http://r/runbook#engines_unwatched

@@ -7,8 +7,8 @@
 # For the same reason, a spike and the corruption that explains it fire the alert of whichever came
 # first, until both have ended: `open_pages` counts them as one.
 #
-# Replicas may share a name, so every alert keeps `instance`. The runbook's links take that label
-# for the address of the admin listener, which serves the runbook.
+# Replicas may share a name, so every alert about one keeps `instance`. The runbook's links take
+# that label for the address of the admin listener, which serves the runbook.
 groups:
   - name: sglang-engines
     rules:
@@ -76,10 +76,21 @@ groups:
             The status page at {{ $labels.instance }} says where, and what is in force.
           runbook_url: http://{{ $labels.instance }}/runbook#corruption
 
+      # A router sees the errors of its engines too. So its alert waits until they have been scraped,
+      # and is left out if one of them has its own.
       - alert: SGLangDegraded
         expr: |
-          max_over_time(sglang_watchdog_open_pages{kind="degraded"}[1m]) > 0
-            or increase(sglang_watchdog_opened_pages_total{kind="degraded"}[1m]) > 0
+          (
+            max_over_time(sglang_watchdog_open_pages{kind="degraded"}[1m]) > 0
+              or increase(sglang_watchdog_opened_pages_total{kind="degraded"}[1m]) > 0
+          ) unless on (job, instance, engine) (
+            sglang_watchdog_engine_info{role="router"}
+              unless on (job, instance, engine) sglang_watchdog_open_pages{kind="degraded"} offset 45s > 0
+            or sglang_watchdog_engine_info{role="router"} and on (job, namespace, model) (
+              sglang_watchdog_engine_info{role!="router"}
+                and on (job, instance, engine) max_over_time(sglang_watchdog_open_pages{kind="degraded"}[5m]) > 0
+            )
+          )
         labels:
           severity: error
         annotations:
@@ -191,10 +202,166 @@ groups:
             that the other replicas of {{ $labels.model }} have for like requests.
           runbook_url: http://{{ $labels.instance }}/runbook#worse_than_siblings
 
+  # A service is the engines and routers of one job and namespace that have the same model.
+  - name: sglang-service-levels
+    rules:
+      # After Prometheus has restarted, an engine's old labels may linger beside its new ones.
+      - record: replica:sglang_watchdog_engine:info
+        expr: topk by (job, instance, engine) (1, max without (weights) (sglang_watchdog_engine_info))
+
+      # Only the first watchdog on a turn's way counts it, so the sum has each turn once.
+      - record: service_result:sglang_watchdog_turns:rate2m
+        expr: |
+          sum by (job, namespace, model, result) (
+            rate(sglang_watchdog_turns_total[2m])
+              * on (job, instance, engine) group_left (model) replica:sglang_watchdog_engine:info
+          )
+      - record: service:sglang_watchdog_turns:rate2m
+        expr: sum without (result) (service_result:sglang_watchdog_turns:rate2m)
+      # A turn that is `uninspected` or `excused` is neither usable nor unusable.
+      - record: service:sglang_watchdog_unusable_turns:rate2m
+        expr: sum without (result) (service_result:sglang_watchdog_turns:rate2m{result=~"bad|failed"})
+      - record: service:sglang_watchdog_usable_turns:rate2m
+        labels: {repair: after}
+        expr: sum without (result) (service_result:sglang_watchdog_turns:rate2m{result=~"clean|repaired"})
+      # What an engine's own watchdog has repaired looks clean at its router.
+      - record: service:sglang_watchdog_usable_turns:rate2m
+        labels: {repair: before}
+        expr: |
+          clamp_min(
+            sum without (result) (service_result:sglang_watchdog_turns:rate2m{result="clean"})
+              - on (job, namespace, model)
+            sum by (job, namespace, model) (
+              rate(sglang_watchdog_turns_repaired_behind_router_total[2m])
+                * on (job, instance, engine) group_left (model) replica:sglang_watchdog_engine:info
+            ),
+            0
+          )
+
+      - record: replica:sglang_watchdog_serving
+        expr: |
+          (
+            (
+              (
+                sglang_watchdog_engine_available == 1
+                  unless ignoring (state) sglang_watchdog_engine_state{state="starting"} == 1
+                  unless ignoring (kind) sglang_watchdog_open_incidents{kind="paused"} > 0
+                  or sglang_watchdog_fallback_usable == 1
+              ) unless sglang_watchdog_drained == 1
+            ) or 0 * sglang_watchdog_engine_available
+          ) * on (job, instance, engine) group_left (model, role) replica:sglang_watchdog_engine:info
+      # Any replica will do for its role. A watchdog that is down, or whose engine has not answered
+      # yet, names no model. While there is one, a role that has vanished is taken to be out.
+      - record: service_role:sglang_watchdog_serving
+        expr: |
+          max by (job, namespace, model, role) (
+            replica:sglang_watchdog_serving{model!=""} or replica:sglang_watchdog_serving == 1
+          )
+            or 0 * last_over_time(service_role:sglang_watchdog_serving{model!=""}[15m])
+              and on (job, namespace) up == 0
+            or 0 * last_over_time(service_role:sglang_watchdog_serving{model!="", role!="router"}[15m])
+              and on (job, namespace) replica:sglang_watchdog_serving{model=""} == 0
+      - record: service:sglang_watchdog_serving
+        expr: min without (role) (service_role:sglang_watchdog_serving)
+
+      # The share of turns that were unusable, and of the time that was without service. A long
+      # window needs 10 such turns, so that one failure on a quiet night does not page.
+      - record: service:sglang_watchdog_errors:ratio5m
+        labels: {sli: turns}
+        expr: |
+          sum_over_time(service:sglang_watchdog_unusable_turns:rate2m[5m])
+            / (sum_over_time(service:sglang_watchdog_turns:rate2m[5m]) > 0)
+      - record: service:sglang_watchdog_errors:ratio5m
+        labels: {sli: time}
+        expr: sum_over_time((1 - service:sglang_watchdog_serving)[5m:15s]) / 20
+      - record: service:sglang_watchdog_errors:ratio30m
+        labels: {sli: turns}
+        expr: |
+          sum_over_time(service:sglang_watchdog_unusable_turns:rate2m[30m])
+            / (sum_over_time(service:sglang_watchdog_turns:rate2m[30m]) > 0)
+      - record: service:sglang_watchdog_errors:ratio30m
+        labels: {sli: time}
+        expr: sum_over_time((1 - service:sglang_watchdog_serving)[30m:15s]) / 120
+      - record: service:sglang_watchdog_errors:ratio1h
+        labels: {sli: turns}
+        expr: |
+          sum_over_time(service:sglang_watchdog_unusable_turns:rate2m[1h])
+            / (sum_over_time(service:sglang_watchdog_turns:rate2m[1h]) > 0)
+            and 60 * sum_over_time(service:sglang_watchdog_unusable_turns:rate2m[1h:1m]) >= 10
+      - record: service:sglang_watchdog_errors:ratio1h
+        labels: {sli: time}
+        expr: sum_over_time((1 - service:sglang_watchdog_serving)[1h:15s]) / 240
+      - record: service:sglang_watchdog_errors:ratio6h
+        labels: {sli: turns}
+        expr: |
+          sum_over_time(service:sglang_watchdog_unusable_turns:rate2m[6h])
+            / (sum_over_time(service:sglang_watchdog_turns:rate2m[6h]) > 0)
+            and 60 * sum_over_time(service:sglang_watchdog_unusable_turns:rate2m[6h:1m]) >= 10
+      - record: service:sglang_watchdog_errors:ratio6h
+        labels: {sli: time}
+        expr: sum_over_time((1 - service:sglang_watchdog_serving)[6h:15s]) / 1440
+
+      - record: replica:sglang_watchdog_paging
+        expr: |
+          group by (job, namespace, instance, engine) (
+            ALERTS{alertstate="firing", alertname=~"SGLang(Engine(Wedged|Down|Paused)|LeakSpike|Corruption|Degraded|RecoveryGaveUp|WatchdogAbsent)"}
+          )
+      # The alert of a replica that names no model may be about any service in its namespace.
+      - record: service:sglang_watchdog_paging
+        expr: |
+          group by (job, namespace, model) (
+            replica:sglang_watchdog_engine:info and on (job, instance, engine) replica:sglang_watchdog_paging
+              or service:sglang_watchdog_serving and on (job, namespace) (
+                replica:sglang_watchdog_paging
+                  unless on (job, instance, engine) replica:sglang_watchdog_engine:info{model!=""}
+              )
+          )
+
+      # The objective is 99% for both, which leaves a budget of 0.01. At 14.4 times that, an hour
+      # spends 2% of 30 days' budget, and at 6 times, six hours spend 5%. It is silent while an
+      # incident pages, and until that incident has left the short window.
+      - alert: SGLangErrorBudgetBurn
+        expr: |
+          max without (sli) (
+            (
+              service:sglang_watchdog_errors:ratio1h > 14.4 * 0.01
+                and service:sglang_watchdog_errors:ratio5m > 14.4 * 0.01
+                unless on (job, namespace, model) last_over_time(service:sglang_watchdog_paging[7m])
+            ) or (
+              service:sglang_watchdog_errors:ratio6h > 6 * 0.01
+                and service:sglang_watchdog_errors:ratio30m > 6 * 0.01
+                unless on (job, namespace, model) last_over_time(service:sglang_watchdog_paging[32m])
+            )
+          )
+        for: 5m
+        labels:
+          severity: error
+        annotations:
+          summary: '{{ or $labels.model "A service" }}{{ with $labels.namespace }} in {{ . }}{{ end }} fails its clients, and no incident says why'
+          description: >-
+            {{ with printf "service:sglang_watchdog_errors:ratio30m{job=%q, namespace=%q, model=%q, sli='turns'} > 0" $labels.job $labels.namespace $labels.model | query -}}
+            {{ . | first | value | humanizePercentage }} of the last 30 minutes' turns were unusable. {{ end -}}
+            {{ with printf "1800 * service:sglang_watchdog_errors:ratio30m{job=%q, namespace=%q, model=%q, sli='time'} > 0" $labels.job $labels.namespace $labels.model | query -}}
+            It gave no service for {{ . | first | value | humanizeDuration }} of the last 30 minutes. {{ end -}}
+            The objective is 99%.
+          runbook_url: >-
+            {{ with printf "up{job=%q, namespace=%q} == 1" $labels.job $labels.namespace | query -}}
+            http://{{ . | sortByLabel "instance" | first | label "instance" }}/runbook{{ else }}docs/runbook.md{{ end }}#budget_burn
+
   - name: sglang-watchdog
     rules:
+      # A router pages for a needed engine whose watchdog is gone, so that is not paged twice.
       - alert: SGLangWatchdogAbsent
-        expr: up{job="sglang-watchdog"} == 0 or absent(up{job="sglang-watchdog"})
+        expr: |
+          up{job="sglang-watchdog"} == 0
+            unless on (job, instance) (
+              last_over_time(sglang_watchdog_engine_info{role=~"regular|prefill|decode"}[1d])
+                and on (job, namespace, model) (
+                  sglang_watchdog_engine_info
+                    and on (job, instance, engine) sglang_watchdog_engine_reason{reason="engines_gone"} == 1
+                )
+            )
+            or absent(up{job="sglang-watchdog"})
         for: 2m
         labels:
           severity: critical
@@ -279,6 +446,21 @@ groups:
           summary: "A host of {{ $labels.engine }} at {{ $labels.instance }} has no worker that answers"
           description: Its ranks cannot be seen, and a restart would not cover it.
           runbook_url: http://{{ $labels.instance }}/runbook#worker_missing
+
+      # A watchdog that Prometheus cannot reach either has its own alert.
+      - alert: SGLangEnginesUnwatched
+        expr: |
+          min_over_time(sglang_watchdog_members_unwatched[1m]) > 0
+            unless ignoring (reason) sglang_watchdog_engine_reason{reason="engines_gone"} == 1
+            unless on (job, namespace) up == 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.engine }} at {{ $labels.instance }} has engines whose watchdogs it cannot read"
+          description: >-
+            There are {{ $value }}. If one of them fails, requests may not be held, and its partner is not restarted.
+          runbook_url: http://{{ $labels.instance }}/runbook#engines_unwatched
 
       - alert: SGLangWatchdogCrashed
         expr: increase(sglang_watchdog_crashes_total[15m]) > 0

@@ -24,6 +24,7 @@ _WEDGE_REASONS = (
     HealthReason.TRANSFER_STALLED,
     HealthReason.CANARY_FAILS,
     HealthReason.PEER_STUCK,
+    HealthReason.ENGINES_GONE,
     HealthReason.STARTUP_TIMEOUT,
     HealthReason.STARTUP_STALLED,
 )
