@@ -136,7 +136,9 @@ class Kubelet:
         self._threads.shutdown()
         self.http.close()
         for log in sorted(self.folder.glob("*/log")):
-            print(f"--- {log.parent.name}\n{log.read_text(errors='replace')[-6000:]}")
+            lines = log.read_text(errors="replace").splitlines()
+            # The router writes two lines for each request.
+            print(f"--- {log}", *[line for line in lines if "smg::re" not in line][-40:], sep="\n")
         for copied in self.folder.glob("*/volumes/watchdog"):
             shutil.rmtree(copied)
         self.cluster.clear()
