@@ -7,8 +7,30 @@ from pathlib import Path
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.models.common import BigValueTextMode
 from grafana_foundation_sdk.models.dashboard import Dashboard
-from panels import Panel, bars, board, count, current, graph, number, timeline
-from queries import BAD, PREFIX, level, of, of_watchdogs, quantiles, rate, recorded, total
+from panels import (
+    SERVICE_NAME,
+    Panel,
+    bars,
+    board,
+    count,
+    current,
+    graph,
+    leading_to,
+    number,
+    timeline,
+)
+from queries import (
+    BAD,
+    PREFIX,
+    level,
+    of,
+    of_watchdogs,
+    quantiles,
+    rate,
+    recorded,
+    share_of_turns,
+    total,
+)
 
 from sglang_watchdog.recovery.outage import Phase
 from sglang_watchdog.relay.metrics import CONCURRENCY_BANDS
@@ -52,6 +74,81 @@ def bad_share_in_range(metric: str) -> str:
     return f"{total(metric, BAD)} / {total(metric)}"
 
 
+def service_levels() -> list[Panel]:
+    scope = " For each model, whichever engines are chosen. It needs the shipped rules."
+    usable, serving = (
+        "service:sglang_watchdog_usable_turns:rate2m",
+        "service:sglang_watchdog_serving",
+    )
+    by_result = "service_result:sglang_watchdog_turns:rate2m"
+
+    def share(title: str, description: str, part: str) -> Panel:
+        query = share_of_turns(part, in_range=True)
+        figure = number(title, description + scope, query, "percentunit", legend=SERVICE_NAME)
+        return figure.decimals(2).span(6)
+
+    return [
+        share(
+            "Usable before repair",
+            "The share of turns that were inspected and clean, over the time range.",
+            usable + '{repair="before"}',
+        ),
+        share(
+            "Usable after repair",
+            "The share that was clean or repaired. The objective is 99%.",
+            usable + '{repair="after"}',
+        ),
+        share(
+            "Turns not inspected",
+            "These may have been usable, and are not counted as such.",
+            by_result + '{result="uninspected"}',
+        ),
+        number(
+            "Time without service",
+            "In the time range, while no replica of a needed role could answer." + scope,
+            f"15 * sum_over_time((1 - {serving})[$__range:15s])",
+            "s",
+            ANY_IS_ORANGE,
+            SERVICE_NAME,
+        ).span(6),
+        graph(
+            "Turns that were not usable as they came",
+            "The share of each result but clean. Only bad and failed turns spend the budget."
+            + scope,
+            {SERVICE_NAME + ": {{result}}": share_of_turns(by_result + '{result!="clean"}')},
+            "percentunit",
+            colours={"repaired": "blue", "bad": "orange", "failed": "red"},
+        ),
+        graph(
+            "Burn rate",
+            "The last 30 minutes' unusable turns, and their time without service, over the budget "
+            "of 1%. At 1 the budget just lasts." + scope,
+            {SERVICE_NAME + ": {{sli}}": "service:sglang_watchdog_errors:ratio30m / 0.01"},
+            "suffix:x",
+        ),
+    ]
+
+
+def routers() -> list[Panel]:
+    return [
+        graph(
+            "Engines behind each router",
+            "Those that a router's watchdog has learned from it, by what their own watchdogs "
+            "report. Empty without such a router.",
+            {"{{role}}: {{state}}": level("members", by="role, state") + " > 0"},
+            "short",
+            stacked=True,
+        ),
+        graph(
+            "Unwatched engines",
+            "The router lists them, but their watchdog is absent, has another token or cannot be "
+            "reached.",
+            {"": level("members_unwatched")},
+            "short",
+        ),
+    ]
+
+
 def fleet() -> Dashboard:
     now = [
         count(
@@ -93,14 +190,14 @@ def fleet() -> Dashboard:
             '1 - up{job="sglang-watchdog"}',
             steps=ANY_IS_RED,
         ),
-        timeline(
-            "Engine state",
-            "The worst state of each engine in each step. A gap means that its watchdog was not "
-            "scraped.",
-            "engine_state",
-        ),
     ]
-    traffic = [
+    states = timeline(
+        "Engine state",
+        "The worst state of each engine in each step. A gap means that its watchdog was not "
+        "scraped.",
+        "engine_state",
+    )
+    answers = [
         graph(
             "Bad-response rate",
             "The share of inspected responses that were not clean.",
@@ -116,6 +213,8 @@ def fleet() -> Dashboard:
             "percentunit",
             signed=True,
         ),
+    ]
+    traffic = [
         *degradation(),
         graph(
             "Requests",
@@ -143,7 +242,17 @@ def fleet() -> Dashboard:
         ),
     ]
     description = "Which engines serve, which give bad responses, and which were restarted."
-    return board("Fleet", description, {"Now": now, "Traffic": traffic, "Incidents": incidents})
+    rows = {
+        "Now": [*now, leading_to("engine", states)],
+        "Service levels": service_levels(),
+        "Traffic": [
+            *(leading_to("quality", panel) for panel in answers),
+            *(leading_to("engine", panel) for panel in traffic),
+        ],
+        "Incidents": [leading_to("engine", panel) for panel in incidents],
+        "Routers": routers(),
+    }
+    return board("Fleet", description, rows)
 
 
 def engine() -> Dashboard:
@@ -323,7 +432,7 @@ def engine() -> Dashboard:
         "The watchdog itself": watchdog,
     }
     description = "One engine's progress, rank by rank, and what its clients see."
-    return board("Engine", description, rows, one_engine=True)
+    return board("Engine", description, rows)
 
 
 def quality() -> Dashboard:
@@ -460,12 +569,15 @@ def quality() -> Dashboard:
     )
 
 
+def without_placement(fields: dict[str, object]) -> dict[str, object]:
+    """The SDK gives every link one, and newer Grafana then hides the link."""
+    return {name: value for name, value in fields.items() if value != "inControlsMenu"}
+
+
 def main() -> None:
     directory = Path(sys.argv[1]) if len(sys.argv) > 1 else Path(__file__).parent
     for build in (fleet, engine, quality):
-        document = json.loads(JSONEncoder().encode(build()))
-        for link in document["links"]:
-            del link["placement"]  # The SDK always sets it, and newer Grafana then hides the link.
+        document = json.loads(JSONEncoder().encode(build()), object_hook=without_placement)
         text = json.dumps(document, sort_keys=True, indent=2)
         (directory / f"{build.__name__}.json").write_text(text + "\n")
 

@@ -25,6 +25,7 @@ _P = TypeVar("_P", bargauge.Panel, stat.Panel, statetimeline.Panel, timeseries.P
 
 _SOURCE = style.DataSourceRef(type_val="prometheus", uid="${datasource}")
 _REPLICA_NAME = "{{engine}} at {{instance}}"
+SERVICE_NAME = "{{model}} {{namespace}}"
 _TAG = "sglang-watchdog"
 # From best to worst, since a timeline shows the worst state of each step.
 _STATES = {
@@ -37,26 +38,13 @@ _STATES = {
 }
 
 
-def board(
-    name: str, description: str, rows: Mapping[str, Sequence[Panel]], *, one_engine: bool = False
-) -> model.Dashboard:
-    """A dashboard with the shared variables, links and restart annotations."""
-    engine = (
-        dashboard.QueryVariable("engine")
-        .label("Engine")
+def _choice(name: str, label: str, among: str) -> dashboard.QueryVariable:
+    """Every dashboard has the same variables, so that a link can carry any choice to any other."""
+    return (
+        dashboard.QueryVariable(name)
+        .label(label)
         .datasource(_SOURCE)
-        .query("label_values(sglang_watchdog_engine_state, engine)")
-        .refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
-        .sort(model.VariableSort.ALPHABETICAL_ASC)
-    )
-    if not one_engine:
-        engine.multi(True).include_all(True).all_value(".+")
-        engine.current(model.VariableOption(text="All", value="$__all"))
-    instance = (
-        dashboard.QueryVariable("instance")
-        .label("Watchdog")
-        .datasource(_SOURCE)
-        .query('label_values(sglang_watchdog_engine_state{engine=~"$engine"}, instance)')
+        .query(f"label_values({among}, {name})")
         .refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED)
         .sort(model.VariableSort.ALPHABETICAL_ASC)
         .multi(True)
@@ -64,6 +52,10 @@ def board(
         .all_value(".+")
         .current(model.VariableOption(text="All", value="$__all"))
     )
+
+
+def board(name: str, description: str, rows: Mapping[str, Sequence[Panel]]) -> model.Dashboard:
+    """A dashboard with the shared variables, links and restart annotations."""
     restarted = "1000 * " + level("last_restart_timestamp_seconds", how="max")
     builder = (
         dashboard.Dashboard(f"SGLang watchdog / {name}")
@@ -76,13 +68,16 @@ def board(
         .with_variable(
             dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus")
         )
-        .with_variable(engine)
-        .with_variable(instance)
+        .with_variable(_choice("engine", "Engine", "sglang_watchdog_engine_state"))
+        .with_variable(
+            _choice("instance", "Watchdog", 'sglang_watchdog_engine_state{engine=~"$engine"}')
+        )
         .link(
             dashboard.DashboardLink("SGLang watchdog")
             .type(model.DashboardLinkType.DASHBOARDS)
             .tags([_TAG])
             .keep_time(True)
+            .include_vars(True)
         )
         .annotation(
             dashboard.AnnotationQuery()
@@ -103,11 +98,24 @@ def board(
     return builder.build()
 
 
+def leading_to(name: str, panel: _P) -> _P:
+    """A click on one of the panel's series opens the named dashboard for that replica."""
+    replica = "var-engine=${__field.labels.engine}&var-instance=${__field.labels.instance}"
+    url = f"/d/{_TAG}-{name}?{replica}&${{datasource:queryparam}}&${{__url_time_range}}"
+    link = dashboard.DashboardLink(f"This replica's {name}").type(model.DashboardLinkType.LINK)
+    return panel.data_links([link.url(url)])
+
+
 def number(
-    title: str, description: str, query: str, unit: str = "short", steps: Steps = ()
+    title: str,
+    description: str,
+    query: str,
+    unit: str = "short",
+    steps: Steps = (),
+    legend: str = "",
 ) -> stat.Panel:
-    """One figure for each replica, for now or for the whole time range."""
-    panel = _fill(stat.Panel(), title, description, {"": query}, unit, instant=True)
+    """One figure for each replica or service, for now or for the whole time range."""
+    panel = _fill(stat.Panel(), title, description, {legend: query}, unit, instant=True)
     return _as_figure(panel, unit, steps)
 
 
@@ -233,8 +241,12 @@ def _fill(
 ) -> _P:
     panel.title(title).description(description).unit(unit).datasource(_SOURCE)
     for index, (legend, query) in enumerate(queries.items()):
-        # The watchdog's own series have no engine, and name their instance themselves.
-        parts = [legend] if "{{instance}}" in legend else [_REPLICA_NAME, legend]
+        # The series of a service, and the watchdog's own, have no engine and name themselves.
+        parts = (
+            [legend]
+            if "{{instance}}" in legend or SERVICE_NAME in legend
+            else [_REPLICA_NAME, legend]
+        )
         target = _target(index, ": ".join(filter(None, parts)), query)
         panel.with_target(target.instant() if instant else target.range())
     return panel

@@ -46,5 +46,13 @@ def recorded(name: str) -> str:
     return name + "{" + CHOSEN + "}"
 
 
+def share_of_turns(part: str, *, in_range: bool = False) -> str:
+    """Of each service, from the shipped rules. With no turns it is NaN, and not 100%."""
+    terms = part, "service:sglang_watchdog_turns:rate2m"
+    if in_range:
+        terms = tuple(f"sum_over_time({term}[$__range])" for term in terms)
+    return " / on (job, namespace, model) group_left () ".join(terms)
+
+
 def _grouped(how: str, by: str, query: str) -> str:
     return f"{how} by ({REPLICA}{by and ', '}{by}) ({query})"
