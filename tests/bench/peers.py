@@ -11,6 +11,7 @@ import psutil
 
 from support.clients import CHAT, http
 from support.product import Product
+from support.receiver import Receiver, Reply
 from support.waiting import free_port, wait_for
 
 _NGINX = """daemon off; master_process off; pid {folder}/pid; error_log {folder}/log;
@@ -65,6 +66,21 @@ def source():
 
 
 @contextlib.contextmanager
+def _tracing(variant):
+    """The variables with which the watchdog traces all requests, or 1% of them, or none."""
+    if share := {"traced": "1", "sampled": "0.01"}.get(variant):
+        with Receiver(default=Reply(body=b"")) as collector:
+            yield {
+                "OTEL_EXPORTER_OTLP_ENDPOINT": collector.url,
+                "OTEL_TRACES_SAMPLER": "parentbased_traceidratio",
+                "OTEL_TRACES_SAMPLER_ARG": share,
+            }
+            assert collector.requests or variant == "sampled"
+    else:
+        yield {}
+
+
+@contextlib.contextmanager
 def peer(name, upstream):
     port, url = free_port(), f"http://127.0.0.1:{upstream.port}"
     if name == "direct":
@@ -90,7 +106,10 @@ def peer(name, upstream):
         mode, _, variant = name.partition("-")
         config = {"repair": {"parser": "deepseekv4"}}
         config |= {"relay": {"continue_streams": False}} if variant == "no-cont" else {}
-        with Product(url, "--mode", mode, config=config) as product:
+        with (
+            _tracing(variant) as env,
+            Product(url, "--mode", mode, config=config, env=env) as product,
+        ):
             product.wait_state("healthy")
             yield Peer(product.port, product.pid, product)
             product.process.kill()

@@ -50,6 +50,7 @@ SCENARIOS = {
     "repair": (("nginx", "repair", "repair-no-cont"), {**_STREAMS, "tools": TOOLS}),
     **{kind: (MODES, fields) for kind, fields in _AGENT_KINDS.items()},
     "small": (ALL, {"clients": 32, "pause": 0.02}),
+    "tracing": (("observe", "observe-sampled", "observe-traced"), {"clients": 32, "pause": 0.02}),
     "small-full": (ALL, {"clients": 32}),
     "agent": ((*ALL, "repair"), {**_AGENT, "history": _history(400_000)}),
     "agent-4mb": (MODES, {**_AGENT, "history": _history(4_000_000)}),
