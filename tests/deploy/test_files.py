@@ -60,7 +60,8 @@ def test_a_rule_has_a_runbook_section_and_cases_that_fire_and_do_not(rule):
         if case["alertname"] == rule["alert"]
     ]
     assert {bool(case.get("exp_alerts")) for case in cases} == {True, False}
-    assert "$labels.instance" in rule["annotations"]["summary"]
+    subject = "model" if "service:" in rule["expr"] else "instance"
+    assert f"$labels.{subject}" in rule["annotations"]["summary"]
 
 
 def test_the_dockerfile_passes_hadolint():
