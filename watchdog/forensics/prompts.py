@@ -61,7 +61,7 @@ def _ask_watchdog(store: Store, subject: str) -> str | None:
     from ..common.holder import read_holder
     from ..common.http import ConnectionFailure, HttpError, request
 
-    if (holder := read_holder(store._state_dir)) is None:
+    if (holder := read_holder(store.state_dir)) is None:
         return None
     url = f"{holder.url}/api/{subject}/request"
     try:

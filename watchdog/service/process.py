@@ -175,7 +175,9 @@ def _log_ready(app: App, state_dir: Path) -> None:
             listen=str(engine.listen or ""),
             mode=config.mode.value,
         )
-    log.info("ready", status_page=f"http://{config.admin}/", state_dir=str(state_dir))
+    log.info(
+        "ready", status_page=f"{config.tls.scheme}://{config.admin}/", state_dir=str(state_dir)
+    )
 
 
 def _freeze_heap() -> None:

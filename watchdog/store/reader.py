@@ -21,7 +21,6 @@ from .records import (
     CaptureSummary,
     Epoch,
     Evidence,
-    Holder,
     Incident,
     ResponseRow,
 )
@@ -106,7 +105,7 @@ class Store:
 
     def __init__(self, connection: sqlite3.Connection, state_dir: Path) -> None:
         self._connection = connection
-        self._state_dir = state_dir
+        self.state_dir = state_dir
 
     @classmethod
     @contextmanager
@@ -137,7 +136,7 @@ class Store:
         )
         found = []
         for slot, at, details in rows:
-            log = _read(text_files.log_path(self._state_dir, incident.id, slot), list[str])
+            log = _read(text_files.log_path(self.state_dir, incident.id, slot), list[str])
             found.append(Evidence(at=at, details=msgspec.json.decode(details), log=log or []))
         return found
 
@@ -179,10 +178,7 @@ class Store:
     def capture(self, capture_id: str) -> Capture | None:
         if not text_files.CAPTURE_ID.fullmatch(capture_id := _normalize_id(capture_id)):
             return None
-        return _read(text_files.capture_path(self._state_dir, capture_id), Capture)
-
-    def holder(self) -> Holder | None:
-        return _read(self._state_dir / text_files.HOLDER, Holder)
+        return _read(text_files.capture_path(self.state_dir, capture_id), Capture)
 
     def epochs(self, engine: str | None = None) -> list[Epoch]:
         """Oldest first."""

@@ -210,13 +210,6 @@ class Shape(Struct, frozen=True, kw_only=True):
     """How many messages are missing from the middle of a long conversation."""
 
 
-class Holder(Struct, frozen=True):
-    """How to ask the running watchdog for a request that it holds in memory."""
-
-    url: str
-    key: str
-
-
 class Capture(Struct, frozen=True, kw_only=True):
     """A bad response with what led to it. Keys in its text are overwritten by as many `*`."""
 

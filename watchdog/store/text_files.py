@@ -11,7 +11,6 @@ from pathlib import Path
 
 CAPTURES = "captures"
 LOGS = "logs"
-HOLDER = "holder.json"
 CAPTURE_ID = re.compile(r"cap-[0-9a-f]{10}")
 
 _OURS = re.compile(r"(cap-[0-9a-f]{10}|inc-[0-9a-f]{10}\.[0-9]+)\.json(\.part)?")

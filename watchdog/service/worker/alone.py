@@ -4,6 +4,9 @@ import asyncio
 import signal
 import socket
 
+from ..tracing import propagators  # noqa: F401
+
+# isort: split
 from ...common.tls import TlsSettings
 from ...recovery.settings import RestartSettings
 from ..admin.server import AdminServer
