@@ -1,5 +1,6 @@
 """Prints the status of one watchdog, or of a fleet with the trouble first."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -8,6 +9,7 @@ from typing import Any
 from ..common.durations import describe_duration
 from .output import say, word
 
+_MAX_MEMBERS = 20
 _NO_READS = "no probe has been read yet."
 
 
@@ -110,6 +112,7 @@ def _show_engine(engine: dict[str, Any]) -> None:
         _show_state(engine)
     if degradation := engine["degradation"]:
         say(f"  Degraded: {degradation['summary']}")
+    _show_fleet_of(engine)
     for rank in engine["ranks"] if len(engine["ranks"]) > 1 else ():
         say(f"  DP rank {rank['dp_rank']}: ", word(rank["state"]), f". {rank['reason']}")
     window = describe_duration(quality["window"])
@@ -142,6 +145,17 @@ def _show_engine(engine: dict[str, Any]) -> None:
         say("  It is drained; `sglang-watchdog drain --undo` ends that.")
     for note in engine["notes"]:
         say(f"  Note: {note}")
+
+
+def _show_fleet_of(engine: dict[str, Any]) -> None:
+    """A router's engines are counted, and those in trouble are listed."""
+    members = engine.get("members", [])
+    if counts := Counter(f"{e['state'] or 'unwatched'} {e['role']}" for e in members):
+        say(f"  Engines: {', '.join(f'{count} {kind}' for kind, count in counts.items())}.")
+    for each in [e for e in members if e["state"] not in (None, "healthy")][:_MAX_MEMBERS]:
+        say(f"    {each['name']}: ", word(each["state"]), f". {each['reason']}")
+    if routers := engine.get("routers"):
+        say(f"  Behind: {', '.join(routers)}.")
 
 
 def _integrity(found: dict[str, Any]) -> str:

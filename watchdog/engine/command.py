@@ -7,8 +7,9 @@ from itertools import zip_longest
 from urllib.parse import urlsplit
 
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "[::1]", "": "127.0.0.1"}
+_ROUTER_LAUNCHER = r"-m[ \t]*sglang_router\.launch_router\b|\b(?:smg|sglang-router)[ \t]+launch\b"
 _ENGINE_COMMAND = re.compile(
-    r"""(?:-m[ \t]*sglang\.launch_server\b|\b(?:sglang|vllm)[ \t]+serve\b)
+    rf"""(?:-m[ \t]*sglang\.launch_server\b|\b(?:sglang|vllm)[ \t]+serve\b|{_ROUTER_LAUNCHER})
     (?:\\.|"(?:\\.|[^"\\])*"|'[^']*'|>&|&>|\$\([^)]*\)+|(?![ \t]+\#)[^;&|)\n"'\\])*+""",
     re.VERBOSE | re.DOTALL,
 )
@@ -61,6 +62,10 @@ def _words_in(script: str) -> list[str]:
 def is_vllm(command: Sequence[str]) -> bool:
     """Only its launcher shows that. The name alone may be that of a folder or an environment."""
     return _VLLM_LAUNCHER.search(" ".join(command)) is not None
+
+
+def is_router(command: Sequence[str]) -> bool:
+    return re.search(_ROUTER_LAUNCHER, " ".join(command)) is not None
 
 
 def url_of(command: Sequence[str]) -> str:

@@ -23,7 +23,9 @@ class DegradationSource:
         self.engine, self._detector, self._joining = engine, detector, joining
 
     def current(self) -> EngineCondition[DegradedFigures] | None:
-        if (found := self._detector.degradation) is None:
+        found, now = self._detector.degradation, time.monotonic()
+        code = found.symptom.value if found else None
+        if self._joining.leaves_to_others(self.engine, self.kind, code, now) or found is None:
             return None
         figures = found.figures
         return EngineCondition(

@@ -1,4 +1,4 @@
-"""Decides which spike and corruption are one fault, and so share a page."""
+"""Decides which incidents are one fault, and so share a page."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,16 +7,25 @@ from ..engine.topology import Topology
 from ..store.records import Incident, IncidentKind
 from .ledger import Ledger
 
-_NEWS_TAKES = 3.0
+_NEWS_TAKES = 5.0
 """How long another watchdog may need to open an incident, and to report that."""
+_RESOLVE_LAGS = 300.0
+"""How much later than an engine's own watchdog its router's may see that a fault has ended."""
 
 
 class Elsewhere(NamedTuple):
     """What the watchdogs of a router's engines report."""
 
-    read_answers: bool = False
-    answers_are_paged: bool = False
+    kinds: frozenset[IncidentKind] = frozenset()
+    """The incidents that they and the router's would both open for one fault."""
+    open_incidents: frozenset[tuple[str, str]] = frozenset()
+    """The kind and the reason code of each."""
     sole_prefill: str | None = None
+
+    def explains(self, kind: IncidentKind, code: str) -> bool:
+        if kind is IncidentKind.LEAK_SPIKE:
+            return any(each in (kind, IncidentKind.CORRUPTION) for each, _ in self.open_incidents)
+        return (kind, code) in self.open_incidents
 
 
 class Joining:
@@ -24,12 +33,22 @@ class Joining:
         self._ledger, self._topology = ledger, topology
         self.elsewhere: dict[str, Elsewhere] = {}
         """By the router's name, if it has engines with watchdogs of their own."""
+        self._left_until: dict[tuple[str, IncidentKind], float] = {}
 
-    def leaves_to_others(self, router: str, lasted: float) -> bool:
-        """Whether a new spike at a router is left to the engine's own watchdog, for now."""
-        found = self.elsewhere.get(router, Elsewhere())
-        is_theirs = found.read_answers and (found.answers_are_paged or lasted < _NEWS_TAKES)
-        return is_theirs and not self._ledger.open_incident(router, IncidentKind.LEAK_SPIKE)
+    def leaves_to_others(
+        self, router: str, kind: IncidentKind, code: str | None, now: float
+    ) -> bool:
+        """Whether what a router finds is, for now, for an engine's own watchdog to page.
+
+        `code` is the reason for what it finds, or None if it finds nothing.
+        """
+        found, key = self.elsewhere.get(router, Elsewhere()), (router, kind)
+        if code is None or kind not in found.kinds or self._ledger.open_incident(router, kind):
+            self._left_until.pop(key, None)
+            return False
+        if found.explains(kind, code):
+            self._left_until[key] = now + _RESOLVE_LAGS
+        return now < self._left_until.setdefault(key, now + _NEWS_TAKES)
 
     def cache_owner(self, engine: str) -> str:
         """How a page names the engine whose cache this one's probes read."""

@@ -69,7 +69,6 @@ class _OpenSpike:
     audited: tuple[AuditOutcome, str] | None = None
     """What the audits of its own responses show, and a sentence on them."""
     tasks: list[asyncio.Task[None]] = field(default_factory=list)
-    found_at: float = field(default_factory=time.monotonic)
 
 
 class SpikeSource:
@@ -90,9 +89,9 @@ class SpikeSource:
         self._open: _OpenSpike | None = None
 
     def current(self) -> EngineCondition[SpikeFigures] | None:
-        if (spike := self._open) is None:
-            return None
-        if self._joining.leaves_to_others(self.engine, time.monotonic() - spike.found_at):
+        spike, now = self._open, time.monotonic()
+        code = spike.condition.code if spike else None
+        if self._joining.leaves_to_others(self.engine, self.kind, code, now) or spike is None:
             return None
         found = spike.condition
         key = spike.corrupt, spike.probes_answered, bool(found.diagnosis), found.figures.worse_by

@@ -64,7 +64,7 @@ class EngineRecovery:
         self.serving_since = math.inf
         """When the present launch was first seen to be ready."""
         self.restarted_at = -math.inf
-        """When its restart began, while one is under way of which it is the cause."""
+        """When the last restart began of which it was the cause."""
         self.outage = OutageTimer(lambda: self.engine.relay.traffic(), self._report_outage)
         self.load = LoadTimer(time.monotonic())
         self.holding = False

@@ -60,7 +60,7 @@ class PartnerState:
     paused: bool = False
     acting: bool = False
     restarted_at: float = -math.inf
-    """When the restart began that is under way, unless that only follows this engine's."""
+    """When its last restart began, unless that only followed this engine's."""
 
 
 @dataclass(frozen=True, slots=True)

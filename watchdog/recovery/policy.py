@@ -17,6 +17,8 @@ _HOST_WAIT = 300.0
 """After this long without one of the engine's hosts, requests no longer wait for a restart."""
 _FOLLOW_WITHIN = 60.0
 """Later than this, a second restart would lengthen the outage by more than it is likely to help."""
+_NEWS_TAKES = 5.0
+"""A very quick restart may be over before the partner has heard of it."""
 _LEAD, _LEAD_SHARE = 1.0, 0.01
 """A restart begins this much early, to save its evidence and still act within the limit."""
 
@@ -124,12 +126,12 @@ def decide(
 
 
 def follows_partner(
-    restarted_at: float, serving_since: float, history: RestartHistory, now: float
+    restarted_at: float, under_way: bool, serving_since: float, history: RestartHistory, now: float
 ) -> bool:
     """Whether an engine is older than its partner's restart, and that has only just begun."""
     last = history.last(Remedy.RESTART)
     is_older = max(serving_since, last.ended_at if last else serving_since) < restarted_at
-    return is_older and now - restarted_at < _FOLLOW_WITHIN
+    return is_older and now - restarted_at < (_FOLLOW_WITHIN if under_way else _NEWS_TAKES)
 
 
 def restart_coming(

@@ -1,7 +1,6 @@
 """Carries out one restart, of an engine or of its group, to the point where it serves again."""
 
 import asyncio
-import math
 import time
 from collections.abc import Sequence
 
@@ -52,7 +51,6 @@ class Restart:
                 await self._replace()
             return goes_ahead
         finally:
-            self._cause.restarted_at = -math.inf
             for target in self._group:
                 target.hold(False)
             for target in list(self._unfinished):

@@ -270,8 +270,9 @@ class Recovery:
         follows = False
         if remote := self._partner(target):
             partners.append(remote)
-            own = records[target.name]
-            follows = follows_partner(remote.restarted_at, target.serving_since, own, now)
+            follows = follows_partner(
+                remote.restarted_at, remote.acting, target.serving_since, records[target.name], now
+            )
         return Situation(
             state=assessment.state,
             proven=assessment.proven,

@@ -148,8 +148,7 @@ class RecoverySettings(Section):
     require_history: bool = False
     """Refuse automatic restarts while the history cannot be written, as on a full disk."""
     groups: tuple[Annotated[tuple[str, ...], Field(min_length=2)], ...] = ()
-    """Lists of engines that restart as one action, in order, such as `[[prefill, decode]]`.
-    That one also joins the sole engines of those roles behind a router, across watchdogs."""
+    """Lists of engines that restart together; `[[prefill, decode]]` also works across pods."""
     spike_remedies: tuple[Remedy, ...] = ()
     """On a spike or corruption: `bypass_cache`, `flush_cache`, `cap_concurrency`, `restart`."""
     restart_on_corruption: bool = False

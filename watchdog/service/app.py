@@ -219,15 +219,15 @@ class App:
 
     async def _examine(self, timeout: float) -> Findings:
         restarters = {name: engine.restarter for name, engine in self.recovery.engines.items()}
-        probers = {name: engine.prober for name, engine in self.engines.items()}
         running = RunningFacts(
             self._state_dir,
             self.topology,
             restarters,
-            {name: each.unavailable or each.warning for name, each in probers.items()},
-            {name: each.not_audited for name, each in probers.items()},
+            {name: engine.why_not_probed for name, engine in self.engines.items()},
+            {name: engine.prober.not_audited for name, engine in self.engines.items()},
             self.incidents.ledger.unresolved(),
             {name: engine.monitor.workers for name, engine in self.engines.items()},
+            {name: engine.fleet for name, engine in self.engines.items()},
         )
         return await examine_setup(self.config, timeout, running)
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from time import monotonic
 from typing import NamedTuple
 
+from ..checks.health.assessment import FAILED_STATES
 from ..checks.health.facts import RemoteHost
 from ..checks.health.probes.workers import Workers
 from ..common.errors import UserError
@@ -22,9 +23,12 @@ from ..store.reader import Store
 from ..store.records import Incident
 from .config.model import Config
 from .config.proofs import stored_proofs
+from .fleet.link import FleetLink
 from .placements import presumed_topology
 
 _NO_RESTART_FIX = "Give --restart-command, or fill in the `restart` section."
+_FLEET_FIX = "Put `run --take-port` before the router and each engine, with one admin_token."
+_MAX_PROBLEMS = 8
 _NO_WORKER_FIX = (
     "A restart cannot cover a host without a worker. Use `run --take-port` with one token on every "
     "host, and with --nnodes in its command and not in a script. Under `serve`, list each "
@@ -42,6 +46,7 @@ class RunningFacts(NamedTuple):
     why_not_audited: Mapping[str, str | None]
     open_incidents: Sequence[Incident]
     workers: Mapping[str, Workers]
+    fleet: Mapping[str, FleetLink]
 
 
 async def examine_setup(
@@ -57,6 +62,8 @@ async def examine_setup(
             raise UserError("give --admin, --upstream, or a --config that names the engine's URL")
         key = engine.api_key.get_secret_value() if engine.api_key else None
         behind = {name: examined[name].version for name in topology.behind(engine.name)}
+        for each in running.fleet[engine.name].behind.typical if running else ():
+            behind[each.name] = each.description.version if each.description else None
         load_time = stored_load_time(state, engine.name)
         examined[engine.name] = await examine(
             engine.upstream, key, engine.role, timeout, behind, load_time, proofs
@@ -69,6 +76,8 @@ async def examine_setup(
             workers.tls = config.tls
             await workers.look(examined[name].layout)
         checks += _check_hosts(workers.hosts(monotonic()))
+        if running:
+            checks += _check_fleet(running.fleet[name], topology, name)
         if running and config.probes_enabled:
             checks.append(check_probes(name, running.why_not_probed, topology))
         if running and config.audits_enabled and topology.reads_responses(name):
@@ -87,6 +96,29 @@ def _check_hosts(hosts: Sequence[RemoteHost]) -> list[Check]:
         names = ", ".join(host.name for host in hosts)
         return [Check("workers", Level.OK, f"Each other host has a worker that answers: {names}.")]
     return [Check("workers", Level.ERROR, problem, _NO_WORKER_FIX) for problem in problems]
+
+
+def _check_fleet(link: FleetLink, topology: Topology, name: str) -> list[Check]:
+    if link.discovers:
+        members = link.discovery.status()
+        problems = link.discovery.notes() + [
+            f"{each['name']} behind it is {each['state']}. {each['reason']}"
+            for each in members
+            if each["state"] in FAILED_STATES
+        ]
+        if members and not problems:
+            summary = (
+                f"Each of the {len(members)} engines that it lists reports through a watchdog."
+            )
+            return [Check("fleet", Level.OK, summary)]
+        problems = problems[:_MAX_PROBLEMS] or ["It gives no list of its engines at /workers."]
+        return [Check("fleet", Level.WARNING, problem, _FLEET_FIX) for problem in problems]
+    if routers := ", ".join(each.name for each in link.reporting.routers):
+        return [Check("fleet", Level.OK, f"It reports to the watchdog before {routers}.")]
+    if topology.engines[name].role.is_disaggregated and not topology.routers_of(name):
+        summary = "No router's watchdog asks for it, so no request is held while it restarts."
+        return [Check("fleet", Level.WARNING, summary, _FLEET_FIX)]
+    return []
 
 
 def check_membership(status: Mapping[str, object]) -> Check:

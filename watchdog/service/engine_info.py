@@ -45,15 +45,17 @@ class EngineInfo(Collector):
         )
         unwatched = GaugeMetricFamily(
             f"{NAMESPACE}_members_unwatched",
-            "A router's engines whose watchdog is absent, has another token or cannot be reached.",
+            "A router's engines whose watchdog is absent, has another token or cannot be reached. "
+            "It is 0 if none of them has one.",
             labels=["engine"],
         )
         for name, engine in self._engines.items():
             if engine.fleet.discovers:
-                counts = Counter((each["role"], each["state"]) for each in engine.fleet.members())
+                discovery = engine.fleet.discovery
+                counts = Counter((each["role"], each["state"]) for each in discovery.status())
                 for role, state in product(SERVER_ROLES, State):
                     members.add_metric([name, role, state], counts[role, state])
-                unwatched.add_metric([name], len(engine.fleet.behind.unwatched))
+                unwatched.add_metric([name], discovery.unwatched)
         yield from (members, unwatched)
 
 

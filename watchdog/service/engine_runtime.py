@@ -234,8 +234,8 @@ class EngineRuntime:
         repairs = self.relay.repair and self.relay.inspects and self.monitor.identity
         if repairs and not self.served_model().is_known:
             described["notes"] = [*described["notes"], _FORMAT_UNKNOWN]
-        described["notes"] = [*described["notes"], *self.fleet.notes()]
-        members = self.fleet.members()
+        described["notes"] = [*described["notes"], *self.fleet.discovery.notes()]
+        members = self.fleet.discovery.status()
         return {
             "name": self.name,
             **described,
@@ -314,6 +314,11 @@ class EngineRuntime:
             client=self.monitor.client,
         )
 
+    @property
+    def why_not_probed(self) -> str | None:
+        own = self.prober.unavailable or self.prober.warning
+        return None if self.fleet.is_probed_elsewhere else own
+
     def _probe_target(self) -> Target:
         engines = self._services.engines
         target = find_target(
@@ -324,7 +329,7 @@ class EngineRuntime:
             enabled=self._config.probes_enabled,
             members=[each.as_probed() for each in self.fleet.behind.engines],
         )
-        if self.role.is_disaggregated and self.fleet.is_probed_elsewhere:
+        if self.role is not Role.ROUTER and self.fleet.is_probed_elsewhere:
             target = replace(target, ruled_out=_PROBED_AT_ROUTER)
         audits = self._config.audits_enabled
         return replace(target, enabled=target.enabled or audits, audits=audits)

@@ -148,8 +148,22 @@ def test_a_worker_ends_its_ranks_only_for_a_new_launch_that_has_not_served(own, 
     ("command", "listen"),
     [
         ("vllm serve m", "0.0.0.0:8000"),
+        ("python -m sglang_router.launch_router --service-discovery-port 80", "0.0.0.0:30000"),
         ("/opt/vllm_env/bin/python -m sglang.launch_server", "127.0.0.1:30000"),
     ],
 )
 def test_the_default_host_and_port_are_those_of_one_engine(command, listen):
     assert str(Sources(None, {}, tuple(command.split()), True).load().engines[0].listen) == listen
+
+
+@pytest.mark.parametrize(
+    ("script", "role"),
+    [
+        ("python3 -m sglang_router.launch_router --port 8000 | tee log", "router"),
+        ("exec smg launch --port 8000", "router"),
+        ("/opt/sglang_router/bin/python -m sglang.launch_server --port 8000", "regular"),
+    ],
+)
+def test_a_router_is_known_by_its_command(script, role):
+    (engine,) = Sources(None, {}, ("sh", "-c", script), True).load().engines
+    assert (engine.role, engine.listen.port) == (role, 8000)

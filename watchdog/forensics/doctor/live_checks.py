@@ -68,7 +68,7 @@ def _what_serves(
     summary = f"{url} is a router that serves {identity.model}"
     if not behind:
         summary += ", and it shows neither the versions nor the flags of its engines."
-        fix = "Give a --config that lists it with `role: router`, and the engines behind it."
+        fix = "Give its engines watchdogs, or a --config that lists them and it, as `role: router`."
         return Check("engine", Level.WARNING, summary, fix)
     engines = (f"{name} (version {version or 'unknown'})" for name, version in behind.items())
     return Check("engine", Level.OK, f"{summary} from {', '.join(engines)}.")

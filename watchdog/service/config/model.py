@@ -115,7 +115,9 @@ class Config(Section):
         for engine in self.engines:
             for peer in set(engine.peers or ()) - set(names):
                 raise ValueError(f"{engine.name} names the peer {peer}, which is no engine here")
-        for name in chain.from_iterable(g for g in self.recovery.groups if not names_a_pair(g)):
+        # A sole engine's partner has a watchdog of its own, and is named by its role.
+        groups = (each for each in self.recovery.groups if len(names) > 1 or not names_a_pair(each))
+        for name in chain.from_iterable(groups):
             if name not in names:
                 known = ", ".join(names)
                 raise ValueError(f"recovery.groups names {name}, but the engines are {known}")

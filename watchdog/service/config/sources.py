@@ -15,8 +15,9 @@ from pydantic_core import ErrorDetails
 from ...common.errors import UserError
 from ...common.setting_types import types_in
 from ...common.tls import TlsSettings
-from ...engine.command import address_of, option, url_of
+from ...engine.command import address_of, is_router, option, url_of
 from ...engine.node import Node, with_port
+from ...engine.roles import Role
 from .layers import Key, Layer, from_environment, from_file, merge
 from .model import DEFAULT_LISTEN, Config, EngineConfig
 from .taken_port import CHOSEN_ADMIN_PORT, CHOSEN_ENGINE_PORT, node_in, take_port
@@ -80,7 +81,8 @@ class Sources:
             raise UserError(failure.errors()[0]["msg"].removeprefix("Value error, ")) from None
         except ValueError as error:
             raise UserError(f"{error}; give --upstream") from None
-        update = {"upstream": checked.upstream, "api_key": checked.api_key}
+        role = Role.ROUTER if is_router(self.command) else engine.role
+        update = {"upstream": checked.upstream, "api_key": checked.api_key, "role": role}
         return config.model_copy(update={"engines": (engine.model_copy(update=update),)})
 
 

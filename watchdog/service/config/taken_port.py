@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from ...common.address import Address, listen_on
 from ...common.errors import UserError
-from ...engine.command import is_vllm, option, url_of
+from ...engine.command import is_router, is_vllm, option, url_of
 from ...engine.node import Node, node_of, placing_options, with_port
 from .model import DEFAULT_LISTEN, Config
 from .variables import PREFIX
@@ -38,7 +38,8 @@ def take_port(config: Config, command: tuple[str, ...]) -> Config:
         port = urlsplit(url_of(options)).port or 0
     except ValueError as error:
         raise UserError(f"{error}; give it as a number or a plain variable") from None
-    host = option(options, "--host") or ("0.0.0.0" if is_vllm(command) else "127.0.0.1")
+    is_open = is_vllm(command) or is_router(command)
+    host = option(options, "--host") or ("0.0.0.0" if is_open else "127.0.0.1")
     listen = Address(host.strip("[]"), port)
     if PREFIX + CHOSEN_ENGINE_PORT not in os.environ:
         moved = (_FIRST + (port + _SHIFT + _STEP * tries) % _SPAN for tries in range(100))

@@ -10,7 +10,7 @@ from typing import Any
 
 import structlog
 
-from ...checks.health.assessment import State
+from ...checks.health.assessment import OUT_STATES, State
 from ...common.address import is_loopback
 from ...common.aio import sleep_or_wake
 from ...common.http import ConnectionFailure, HttpClient, HttpError, read_reply
@@ -21,7 +21,7 @@ from ...engine.roles import Role
 from ...engine.router_workers import WORKERS_ROUTE, listed_workers, speaks_http
 from ...wire.marks import Proofs
 from . import messages
-from .messages import EngineReport, Question, Reply
+from .messages import EngineReport, MemberReply, RouterQuestion
 from .roster import NOT_ASKED, PATIENCE, Behind, Member, Roster
 
 log = structlog.get_logger()
@@ -31,6 +31,7 @@ _CALM, _IN_DOUBT = 1.0, 0.2
 """The seconds between two questions to one engine, unless the rates below need more."""
 _CALM_RATE, _MOST_RATE = 100, 400
 """Questions a second, to all engines together."""
+_WORST_FIRST = (*OUT_STATES, State.SUSPECT, None, State.BUSY, State.HEALTHY)
 _OTHER_TOKEN = "has a watchdog with another admin_token"
 _OTHER_RELEASE = "has a watchdog of a release that this one cannot read"
 _REFUSALS = {messages.BAD_SIGNATURE: _OTHER_TOKEN, messages.UNREADABLE: _OTHER_RELEASE}
@@ -66,15 +67,24 @@ class Discovery:
             for each in self._roster.members.values()
             for found in [known.get(each.name)]
         ]
-        return sorted(rows, key=lambda row: (row["state"] is State.HEALTHY, row["name"]))
+        return sorted(rows, key=lambda row: (_WORST_FIRST.index(row["state"]), row["name"]))
+
+    @property
+    def unwatched(self) -> int:
+        """Before engines that all run without a watchdog, none is missed."""
+        members = self._roster.members.values()
+        has_any = any(each.report or each.problem in _REFUSALS.values() for each in members)
+        return len(self.behind.unwatched) if has_any else 0
 
     def notes(self) -> list[str]:
-        """One for each reason why engines are not watched."""
+        """A role that the router lacks, and each reason why engines are not watched."""
         names: dict[str, list[str]] = {}
+        known = {each.name for each in self.behind.engines}
         for each in self.behind.unwatched:
-            if not each.report and each.problem != NOT_ASKED:
+            if each.name not in known and each.problem != NOT_ASKED:
                 names.setdefault(each.problem, []).append(each.name)
-        return [
+        missing = [f"It lists no {role} engine." for role in filter(None, [self._roster.missing])]
+        return missing + [
             f"No request is held for {_some(found)} behind it, which {problem}."
             for problem, found in names.items()
         ]
@@ -154,7 +164,7 @@ class Discovery:
             member.problem = problem
             return None
         known, began = member.report and member.report.description, monotonic()
-        question = Question(
+        question = RouterQuestion(
             nonce=os.urandom(16),
             ticket=ticket,
             described=known.served_at if known else None,
@@ -169,9 +179,11 @@ class Discovery:
                 status, data = await read_reply(response, messages.MAX_MESSAGE)
         except HttpError as error:
             if error.failure is not ConnectionFailure.OWN or not member.report:
-                member.problem = f"cannot be reached ({error})"
-                member.failing_since = member.failing_since or began
-                member.refuses = error.failure is ConnectionFailure.REFUSED
+                refuses = error.failure is ConnectionFailure.REFUSED
+                member.note_failure(str(error), monotonic(), refuses=refuses)
+            return ticket
+        if status >= 500 and member.report:
+            member.note_failure(f"HTTP {status}", monotonic(), refuses=True)
             return ticket
         reply = self._read(status, data, question)
         if isinstance(reply, str):
@@ -180,12 +192,12 @@ class Discovery:
         self._roster.heard(member, reply.engine.shifted(began - reply.ticket[1]))
         return reply.ticket
 
-    def _read(self, status: int, data: bytes, question: Question) -> Reply | str:
+    def _read(self, status: int, data: bytes, question: RouterQuestion) -> MemberReply | str:
         """The reply, or why there is none."""
         if status != 200:
             return _REFUSALS.get(status, "has no watchdog on that port")
         try:
-            reply = messages.unseal(data, Reply, self._proofs)
+            reply = messages.unseal(data, MemberReply, self._proofs)
         except ValueError as error:
             return _OTHER_TOKEN if isinstance(error, messages.BadSignature) else _OTHER_RELEASE
         if reply.engine.role is Role.ROUTER:
@@ -205,7 +217,7 @@ def _urgent(report: EngineReport | None) -> object:
     if report is None:
         return None
     found, partner = report.assessment, report.partner
-    acts = partner and (partner.acting, partner.paused, partner.restarted_at > float("-inf"))
+    acts = partner and (partner.acting, partner.paused)
     return found.state, found.at_fault, report.routed, acts
 
 

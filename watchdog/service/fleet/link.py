@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Protocol
 
 from ...checks.cache.prober import Prober
 from ...checks.cache.reads import Fault
@@ -67,7 +67,7 @@ class FleetLink:
         self._engine, self._topology, self._incidents = engine, topology, incidents
         # Engines that were given no name are told apart by their hosts, which are their pods.
         self._name = socket.gethostname() if engine.name == _DEFAULT_NAME else engine.name
-        self._discovery = Discovery(client, engine.relay.proofs, self._report, self._on_members)
+        self.discovery = Discovery(client, engine.relay.proofs, self._report, self._on_members)
         self.reporting = Reporting(engine.relay.proofs, self._report)
         self._recorded: dict[Role, Description] = {}
         self._culprits: set[RequestLabel] = set()
@@ -82,24 +82,19 @@ class FleetLink:
 
     @property
     def behind(self) -> Behind:
-        return self._discovery.behind
+        return self.discovery.behind
 
     @property
     def is_probed_elsewhere(self) -> bool:
         """Whether its router's watchdog probes it, or each of its engines' own watchdogs."""
         if engines := self.behind.engines:
             return not self.behind.unwatched and all(each.probed for each in engines)
-        return any(each.probed for each in self.reporting.routers)
-
-    def members(self) -> list[dict[str, Any]]:
-        return self._discovery.status()
-
-    def notes(self) -> list[str]:
-        return self._discovery.notes()
+        is_half = self._engine.monitor.assessment.role.is_disaggregated
+        return is_half and any(each.probed for each in self.reporting.routers)
 
     async def run(self) -> None:
         if self.discovers:
-            await self._discovery.run()
+            await self.discovery.run()
         while True:
             await asyncio.sleep(_TICK)  # A router's word also runs out.
             self._follow_routers()
@@ -110,8 +105,8 @@ class FleetLink:
         return answer
 
     def _report(self) -> EngineReport:
-        engine, unresolved = self._engine, self._incidents.ledger.unresolved
-        kinds = {each.kind for each in unresolved(engine.name)}
+        engine = self._engine
+        incidents = self._incidents.ledger.unresolved(engine.name)
         culprits = engine.relay.suspects.culprits()[-_MAX_CULPRITS:]
         return EngineReport(
             name=self._name,
@@ -124,8 +119,8 @@ class FleetLink:
             probed=not engine.prober.unavailable,
             window=engine.monitor.probe_window(),
             fault=engine.fault,
-            outage_is_paged=any(kind.is_outage for kind in kinds),
-            answers_are_paged=bool(kinds & {IncidentKind.LEAK_SPIKE, IncidentKind.CORRUPTION}),
+            outage_is_paged=any(each.kind.is_outage for each in incidents),
+            open_incidents=frozenset((each.kind, each.reason_code) for each in incidents),
             partner=replace(engine.as_partner(), name=self._name),
             culprits=tuple(self._incidents.masked(each.request) for each in culprits),
         )
@@ -133,10 +128,16 @@ class FleetLink:
     def _on_members(self) -> None:
         name, engines = self._engine.name, self.behind.engines
         self._engine.director.give_orders()
-        prefills = [each["name"] for each in self.members() if each["role"] is Role.PREFILL]
+        prefills = [
+            each["name"] for each in self.discovery.status() if each["role"] is Role.PREFILL
+        ]
+        shared = {
+            IncidentKind.LEAK_SPIKE: any(each.inspects for each in engines),
+            IncidentKind.DEGRADED: any(each.in_service for each in engines),
+        }
         self._incidents.joining.elsewhere[name] = Elsewhere(
-            any(each.inspects for each in engines),
-            any(each.answers_are_paged for each in engines),
+            frozenset(filter(shared.get, shared)),
+            frozenset(found for each in engines for found in each.open_incidents),
             prefills[0] if len(prefills) == 1 else None,
         )
         for each in self.behind.typical:

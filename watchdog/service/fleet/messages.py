@@ -50,8 +50,8 @@ class EngineReport(Struct, frozen=True, kw_only=True):
     window: ProbeWindow = ProbeWindow(out=True)
     fault: Fault | None = None
     outage_is_paged: bool = False
-    answers_are_paged: bool = False
-    """It has an open leak spike or corruption."""
+    open_incidents: frozenset[tuple[str, str]] = frozenset()
+    """The kind and the reason code of each."""
     partner: PartnerState | None = None
     culprits: tuple[RequestLabel, ...] = ()
 
@@ -81,7 +81,7 @@ def in_brief(assessment: Assessment) -> Assessment:
     return replace(assessment, ranks=tuple(ranks.values()), notes=(), evidence={})
 
 
-class Question(Struct, frozen=True, kw_only=True, tag=True):
+class RouterQuestion(Struct, frozen=True, kw_only=True, tag=True):
     """From the router's watchdog."""
 
     nonce: bytes
@@ -96,7 +96,7 @@ class Question(Struct, frozen=True, kw_only=True, tag=True):
     """For half of a pair, one engine of the other role in each state."""
 
 
-class Reply(Struct, frozen=True, kw_only=True, tag=True):
+class MemberReply(Struct, frozen=True, kw_only=True, tag=True):
     nonce: bytes
     ticket: tuple[bytes, float]
     """A random name of the answering process, and its clock."""
@@ -107,10 +107,10 @@ class BadSignature(ValueError):
     pass
 
 
-_Message = TypeVar("_Message", Question, Reply)
+_Message = TypeVar("_Message", RouterQuestion, MemberReply)
 
 
-def seal(message: Question | Reply, proofs: Proofs) -> bytes:
+def seal(message: RouterQuestion | MemberReply, proofs: Proofs) -> bytes:
     body = msgspec.msgpack.encode(message)
     return proofs.sign(body) + b"\n" + body
 

@@ -10,7 +10,7 @@ from msgspec import structs
 from ...recovery.interfaces import PartnerState
 from ...wire.marks import Proofs
 from . import messages
-from .messages import EngineReport, Question, Reply
+from .messages import EngineReport, MemberReply, RouterQuestion
 
 _MAX_ROUTERS = 64
 _BLAME_LASTS = 300.0
@@ -38,7 +38,7 @@ class Reporting:
 
     def answer(self, body: bytes) -> tuple[int, bytes]:
         try:
-            question = messages.unseal(body, Question, self._proofs)
+            question = messages.unseal(body, RouterQuestion, self._proofs)
         except messages.BadSignature:
             return messages.BAD_SIGNATURE, b""
         except ValueError:
@@ -56,7 +56,7 @@ class Reporting:
         report = self._own_report()
         if report.description and report.description.served_at == question.described:
             report = structs.replace(report, description=None)
-        reply = Reply(nonce=question.nonce, ticket=(self._process, now), engine=report)
+        reply = MemberReply(nonce=question.nonce, ticket=(self._process, now), engine=report)
         return 200, messages.seal(reply, self._proofs)
 
     @property

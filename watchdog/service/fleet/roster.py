@@ -17,6 +17,9 @@ PATIENCE = 3.0
 """A watchdog's last report stands for this long once it cannot be reached."""
 _GONE_AFTER = 20.0
 """After this much silence its host is taken for dead, which closes no connection."""
+_REPLACED_AFTER = 60.0
+"""A router may list a dead pod for ever. After this, another of its role has taken its place, and
+it no longer explains a stall or keeps probes waiting."""
 _MAX_PEERS = 16
 NOT_ASKED = "has not been asked yet"
 
@@ -32,8 +35,13 @@ class Member:
     problem: str = NOT_ASKED
     failing_since: float | None = None
     refuses: bool = False
-    """Its port is closed. A watchdog does that as it stops, while its open requests go on."""
+    """It takes no connection. A watchdog does that as it stops, while its open requests go on."""
     unlisted_at: float | None = None
+
+    def note_failure(self, cause: str, now: float, *, refuses: bool) -> None:
+        """Patience counts from the first failure's end, since a time-out may be the asker's own."""
+        self.problem, self.refuses = f"cannot be reached ({cause})", refuses
+        self.failing_since = self.failing_since or now
 
     def is_unreachable(self, now: float) -> bool:
         return self.failing_since is not None and now - self.failing_since >= PATIENCE
@@ -83,7 +91,7 @@ class Roster:
 
     def heard(self, member: Member, report: EngineReport) -> None:
         before = member.report
-        if before is None:
+        if member.name != report.name:
             taken = any(each.name == report.name for each in self.members.values())
             member.name = f"{report.name}@{_address(member.url)}" if taken else report.name
         description = report.description or (before and before.description)
@@ -95,10 +103,24 @@ class Roster:
         )
         member.problem, member.failing_since = "", None
 
+    @property
+    def missing(self) -> Role | None:
+        """A role without which the router cannot serve, and of which no engine is known."""
+        roles = {each.role for each in self.members.values()}
+        if roles in ({Role.PREFILL}, {Role.DECODE}):
+            return Role.DECODE if Role.PREFILL in roles else Role.PREFILL
+        return None if roles or self.listed_at is None else Role.REGULAR
+
     def behind(self, now: float) -> Behind:
         members = self.members.values()
-        engines = [_as_known(each, each.report, now) for each in members if each.report]
-        if self.listed_at is not None and (role := _missing({each.role for each in members})):
+        reached = {each.role for each in members if each.report and not each.failing_since}
+        replaced = [
+            each
+            for each in members
+            if each.role in reached and now - (each.failing_since or now) >= _REPLACED_AFTER
+        ]
+        engines = [_as_known(e, e.report, now) for e in members if e.report and e not in replaced]
+        if self.listed_at is not None and (role := self.missing):
             summary = "The router lists no such engine."
             engines.append(_out(f"the {role} role", role, summary, now - self.listed_at))
         blind = tuple(each for each in members if not each.report or each.is_unreachable(now))
@@ -132,12 +154,6 @@ class Roster:
 
 def _address(url: str) -> str:
     return url.partition("://")[2].rpartition("@")[2][:100]
-
-
-def _missing(roles: set[Role]) -> Role | None:
-    if roles in ({Role.PREFILL}, {Role.DECODE}):
-        return Role.DECODE if Role.PREFILL in roles else Role.PREFILL
-    return None if roles else Role.REGULAR
 
 
 def _as_known(member: Member, last: EngineReport, now: float) -> EngineReport:

@@ -12,6 +12,7 @@ import { failureFigures, incidentLink, shareOf, troublesOf, worstFirst } from ".
 
 const SPANS = { "5 min": 300, "1 h": 3600, "24 h": 86400 };
 const RECENT_INCIDENTS = 5;
+const SHOWN_MEMBERS = 20;
 
 export async function overview({ status, query, refresh }) {
   if (status.worker) {
@@ -60,9 +61,11 @@ function engineCard(engine, status, refresh, history) {
       ...probeFacts(integrity),
       "Restart by": `${words(recovery.restarter ?? "nothing")}${recovery.dry_run ? " (dry run)" : ""}`,
       "Recent restarts": recovery.restarts_in_window,
+      Behind: engine.routers.join(", ") || null,
     }),
     h("div", {}, integrityNote(integrity), recovery.remedies.map(remedyNote)),
     h("div", {}, [...engine.notes, ...unusable].map((note) => h("p", { class: "note" }, note))),
+    h("div", {}, engine.members.length > 0 && memberTable(engine)),
     h("div", {}, engine.ranks.length > 0 && rankTable(engine), stacks(evidence.stacks)),
     h("div", {}, gpuFaults(evidence), !engine.ready && evidence.gpus.length > 0 && gpuTable(engine)),
     history,
@@ -94,6 +97,16 @@ const integrityNote = ({ unavailable, audits_unavailable }) => [
 
 const remedyNote = ({ remedy, in_force, summary }) =>
   !in_force && h("p", { class: "muted" }, h("strong", {}, `Tried: ${words(remedy)}. `), summary);
+
+// The worst come first, so those that are left out are no worse than the last that is shown.
+function memberTable({ name, members }) {
+  const rows = members.slice(0, SHOWN_MEMBERS).map((each) => [each.name, each.role, badge(each.state ?? "unwatched"), each.reason]);
+  const more = members.length - rows.length;
+  return [
+    table(`Engines behind ${name}`, ["Engine", "Role", "State", "Reason"], rows),
+    more > 0 && h("p", { class: "muted" }, `And ${more} more; \`status --json\` lists them all.`),
+  ];
+}
 
 function rankTable({ name, ranks, evidence }) {
   const rows = ranks.map((rank) => {
