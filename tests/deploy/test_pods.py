@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from http.server import ThreadingHTTPServer
 
 import pytest
@@ -306,11 +307,19 @@ def test_a_hang_of_real_decode_costs_no_request_and_gives_one_page(
     modules = SIMULATED | {"sglang.launch_server": [SCRIPTS / "run-sglang-cpu"]}
     with reserved_engine(), Kubelet(cluster, tmp_path, bundle, modules, [HOME, VENV]) as node:
         cluster.install("pair", **values)
-        router, _, decode = node.ready(*PAIR, timeout=START_LIMIT)
+        router, prefill, decode = node.ready(*PAIR, timeout=START_LIMIT)
         wait_for_members(router, *PAIR[1:], timeout=START_LIMIT)
+        old_prefill = prefill.process("sglang::scheduler")
         with traffic(node, router.url, clients=2, model=MODEL, timeout=START_LIMIT):
             decode.process("sglang::scheduler").send_signal(signal.SIGSTOP)
+            frozen_at = time.monotonic()
+            pager.wait_for_page("wedge", "firing", START_LIMIT)
+            print(f"paged after {time.monotonic() - frozen_at:.1f} s")
             pager.wait_for_page("wedge", "resolved", START_LIMIT)
             wait_for_members(router, *PAIR[1:], timeout=START_LIMIT)
+            print(f"both halves served after {time.monotonic() - frozen_at:.1f} s")
+            wait_for(lambda: not router.status()["relay"]["held"], START_LIMIT, "the release")
+            print(f"no request was held after {time.monotonic() - frozen_at:.1f} s")
+        assert not old_prefill.is_running()
         assert [each[:2] for each in pager.incidents()] == [("sglang-decode-0", "wedge")]
         assert node.kills == []

@@ -117,6 +117,8 @@ class Kubelet:
         self.http = httpx.Client(trust_env=False, verify=False, timeout=60)
         self._threads, self._jobs = ThreadPoolExecutor(32), []
         (folder / "hosts").write_text("127.0.0.1 localhost\n")
+        # No name server can be reached, and PyTorch's ranks would wait minutes for one.
+        (folder / "resolv.conf").write_text("nameserver 127.0.0.1\n")
         cases = [
             f'{name}) shift 2; exec {shlex.join(map(str, modules[name]))} "$@";;'
             for name in modules
@@ -334,6 +336,7 @@ class Pod:
             ["mount", "-t", "sysfs", "-o", "ro", "sysfs", root / "sys"],
             ["mount", "--rbind", "/dev", root / "dev"],
             ["mount", "--bind", self._node.folder / "hosts", root / "etc/hosts"],
+            ["mount", "--bind", self._node.folder / "resolv.conf", root / "etc/resolv.conf"],
         ]
         for source, target, mode in self._mounts(container):
             # A link such as /var/run would lead out of the new root.

@@ -50,7 +50,10 @@ def _bind_store_to_loopback():
         names = ("host_name", "port", "world_size", "is_master", "timeout")
         options = dict(zip(names, args, strict=False), **kwargs)
         if options.get("is_master"):
-            server = socket.create_server((os.environ["SGLANG_HOST_IP"], options["port"]))
+            # Ranks that are told to connect to every interface arrive on loopback.
+            is_local = options["host_name"] == "0.0.0.0"
+            host = "127.0.0.1" if is_local else os.environ["SGLANG_HOST_IP"]
+            server = socket.create_server((host, options["port"]))
             options["master_listen_fd"] = server.detach()
         return real(**options)
 

@@ -48,7 +48,7 @@ def assess(facts: Facts, settings: HealthSettings, now: float) -> Assessment:
             or _running(facts, settings, now)
         )
     else:
-        found = _starting(facts, settings, now)
+        found = unattended_outage(facts, settings, now) or _starting(facts, settings, now)
     answers = (max(r.answered_at, facts.output_at_rank(n)) for n, r in facts.ranks.items())
     kept = _keeps_clients_waiting(facts, settings, found, now)
     views = (RankView(facts, number, settings, now) for number in facts.ranks)
