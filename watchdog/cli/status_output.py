@@ -61,7 +61,8 @@ def urgency(answer: StatusReply) -> Urgency:
 
 def _is_well(engine: dict[str, Any]) -> bool:
     has_fault = engine["degradation"] or engine["quality"]["spiking"] or _corruption(engine)
-    return bool(engine["ready"]) and engine["state"] != "suspect" and not has_fault
+    is_short = any(each["state"] in ("wedged", "down") for each in engine.get("members", ()))
+    return bool(engine["ready"]) and engine["state"] != "suspect" and not (has_fault or is_short)
 
 
 def show_fleet(fleet: Sequence[StatusReply]) -> None:

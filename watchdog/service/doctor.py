@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from time import monotonic
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..checks.health.assessment import FAILED_STATES
 from ..checks.health.facts import RemoteHost
@@ -28,7 +28,7 @@ from .placements import presumed_topology
 
 _NO_RESTART_FIX = "Give --restart-command, or fill in the `restart` section."
 _FLEET_FIX = "Put `run --take-port` before the router and each engine, with one admin_token."
-_MAX_PROBLEMS = 8
+_MAX_NAMED = 8
 _NO_WORKER_FIX = (
     "A restart cannot cover a host without a worker. Use `run --take-port` with one token on every "
     "host, and with --nnodes in its command and not in a script. Under `serve`, list each "
@@ -63,7 +63,8 @@ async def examine_setup(
         key = engine.api_key.get_secret_value() if engine.api_key else None
         behind = {name: examined[name].version for name in topology.behind(engine.name)}
         for each in running.fleet[engine.name].behind.typical if running else ():
-            behind[each.name] = each.description.version if each.description else None
+            version = each.description.version if each.description else None
+            behind[f"{each.role} engines like {each.name}"] = version
         load_time = stored_load_time(state, engine.name)
         examined[engine.name] = await examine(
             engine.upstream, key, engine.role, timeout, behind, load_time, proofs
@@ -100,25 +101,23 @@ def _check_hosts(hosts: Sequence[RemoteHost]) -> list[Check]:
 
 def _check_fleet(link: FleetLink, topology: Topology, name: str) -> list[Check]:
     if link.discovers:
-        members = link.discovery.status()
-        problems = link.discovery.notes() + [
-            f"{each['name']} behind it is {each['state']}. {each['reason']}"
-            for each in members
-            if each["state"] in FAILED_STATES
-        ]
-        if members and not problems:
-            summary = (
-                f"Each of the {len(members)} engines that it lists reports through a watchdog."
-            )
-            return [Check("fleet", Level.OK, summary)]
-        problems = problems[:_MAX_PROBLEMS] or ["It gives no list of its engines at /workers."]
-        return [Check("fleet", Level.WARNING, problem, _FLEET_FIX) for problem in problems]
+        return _check_members(link.discovery.status(), link.discovery.notes())
     if routers := ", ".join(each.name for each in link.reporting.routers):
         return [Check("fleet", Level.OK, f"It reports to the watchdog before {routers}.")]
     if topology.engines[name].role.is_disaggregated and not topology.routers_of(name):
         summary = "No router's watchdog asks for it, so no request is held while it restarts."
         return [Check("fleet", Level.WARNING, summary, _FLEET_FIX)]
     return []
+
+
+def _check_members(members: Sequence[Mapping[str, Any]], notes: Sequence[str]) -> list[Check]:
+    notes = notes if notes or members else ["It gives no list of its engines at /workers."]
+    checks = [Check("fleet", Level.WARNING, note, _FLEET_FIX) for note in notes]
+    for each in [each for each in members if each["state"] in FAILED_STATES][:_MAX_NAMED]:
+        summary = f"{each['name']} behind it is {each['state']}. {each['reason']}"
+        checks.append(Check("fleet", Level.WARNING, summary, "Look at `status` on its host."))
+    summary = f"Each of the {len(members)} engines that it lists reports through a watchdog."
+    return checks or [Check("fleet", Level.OK, summary)]
 
 
 def check_membership(status: Mapping[str, object]) -> Check:

@@ -66,7 +66,7 @@ function engineCard(engine, status, refresh, history) {
     h("div", {}, integrityNote(integrity), recovery.remedies.map(remedyNote)),
     h("div", {}, [...engine.notes, ...unusable].map((note) => h("p", { class: "note" }, note))),
     h("div", {}, engine.members.length > 0 && memberTable(engine)),
-    h("div", {}, engine.ranks.length > 0 && rankTable(engine), stacks(evidence.stacks)),
+    h("div", {}, engine.ranks.length > 0 && !engine.members.length && rankTable(engine), stacks(evidence.stacks)),
     h("div", {}, gpuFaults(evidence), !engine.ready && evidence.gpus.length > 0 && gpuTable(engine)),
     history,
   );
@@ -100,7 +100,7 @@ const remedyNote = ({ remedy, in_force, summary }) =>
 
 // The worst come first, so those that are left out are no worse than the last that is shown.
 function memberTable({ name, members }) {
-  const rows = members.slice(0, SHOWN_MEMBERS).map((each) => [each.name, each.role, badge(each.state ?? "unwatched"), each.reason]);
+  const rows = members.slice(0, SHOWN_MEMBERS).map((each) => [each.name, each.role, each.state ? badge(each.state) : badge("unwatched", "amber"), each.reason]);
   const more = members.length - rows.length;
   return [
     table(`Engines behind ${name}`, ["Engine", "Role", "State", "Reason"], rows),

@@ -62,6 +62,11 @@ export function troublesOf(engine, status) {
   for (const { kind, reason } of open) {
     if (!found.some(({ incidents }) => incidents.some((each) => each.kind === kind))) add("red", words(kind), reason, kind);
   }
+  const out = engine.members.filter(hasFailed);
+  if (out.length) {
+    const others = out.length > 1 ? ` ${count(out.length - 1)} more have failed.` : "";
+    add(engine.ready ? "amber" : "red", "engine out", `${out[0].name} behind it is ${out[0].state}. ${out[0].reason}${others}`);
+  }
   if (integrity.warning) add("amber", "unchecked", integrity.warning);
   const { failed, total, last_failed_ago } = relay.requests;
   if (failed && last_failed_ago <= FAILING_FOR && failed >= FAILING_SHARE * total) {
