@@ -247,6 +247,18 @@ tests:
     alert_rule_test:
       - {eval_time: 2m, alertname: SGLangDegraded}
 
+  - name: a router that has lost a replica leaves the alert to the absent watchdog
+    interval: 30s
+    input_series:
+      - series: sglang_watchdog_open_pages{job="sglang-watchdog", instance="r:30081", engine="router", kind="degraded"}
+        values: 0 0 1x8
+      - series: sglang_watchdog_members_unwatched{job="sglang-watchdog", instance="r:30081", engine="router"}
+        values: 0 1x9
+      - series: up{job="sglang-watchdog", instance="gpu1:30081"}
+        values: 1 0x9
+    alert_rule_test:
+      - {eval_time: 3m, alertname: SGLangDegraded}
+
   - name: a pause that keeps clients waiting fires and resolves
     interval: 30s
     input_series:

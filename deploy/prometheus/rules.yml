@@ -90,6 +90,8 @@ groups:
               sglang_watchdog_engine_info{role!="router"}
                 and on (job, instance, engine) max_over_time(sglang_watchdog_open_pages{kind="degraded"}[5m]) > 0
             )
+            or max_over_time(sglang_watchdog_members_unwatched[2m]) > 0
+              and on (job, namespace) min_over_time(up[2m]) == 0
           )
         labels:
           severity: error

@@ -104,6 +104,8 @@ def test_a_platforms_own_schema_accepts_what_the_manual_shows(cluster, kind):
     ("example", "values", "named"),
     [
         ("engine", {"engines": {}}, "engines"),
+        ("pair", {"engine": {"args": None}}, "args"),
+        ("pair", {"router": {"pod": None}}, "pod"),
         ("engine", {"engine": {"replica": 2}}, "replica"),
         ("engine", {"engine": {"hosts": 0}}, "hosts"),
         ("engine", {"engine": {"args": ["--port=8000"]}}, "args"),

@@ -92,6 +92,9 @@ def test_a_watchdog_that_cannot_be_reached_is_paged_by_the_router_and_restarts_n
         answers = [fleet.ask() for _ in range(3)]
         wait_for(lambda: fleet.held() == 3, 30, "the requests to be held")
         assert http.get(f"{fleet.router.url}/health").is_success  # No kubelet ends the wait.
+        fleet.control("router", "upgrade").raise_for_status()
+        time.sleep(5)
+        assert fleet.members()["d-0"] == "down" and not any(each.done() for each in answers)
         if fate == "frozen":
             serving.send_signal(signal.SIGCONT)
         else:
@@ -165,3 +168,19 @@ def test_a_decode_server_that_fails_requests_is_paged_by_its_own_watchdog_alone(
         wait_for(both_see_it, 90)
         time.sleep(7)
         assert fleet.paged() == [("d-0", "degraded")]
+
+
+def test_a_replica_whose_host_dies_is_paged_and_its_requests_go_to_the_other():
+    with Fleet(integrity={"enabled": False}) as fleet:
+        fleet.start(a="regular", b="regular")
+        serving = psutil.Process(fleet.watchdogs["b"].pid)
+        serving.send_signal(signal.SIGSTOP)
+        fleet.callback(serving.send_signal, signal.SIGCONT)
+        answers = [fleet.ask(HELLO | {"stream": stream}) for stream in (True, True, False, False)]
+        page = fleet.pager.wait_for_page("degraded")
+        assert "The watchdog of b cannot be reached" in page["summary"]
+        assert [answer.result().status_code for answer in answers] == [200] * 4
+        assert fleet.router.metric("lost_requests_total") == 2
+        serving.send_signal(signal.SIGCONT)
+        fleet.pager.wait_for_page("degraded", "resolved")
+        assert (fleet.restarts(), fleet.paged()) == ({}, [("router", "degraded")])

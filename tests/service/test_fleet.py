@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 from msgspec import structs
 
+from sglang_watchdog.checks.cache.reads import Fault
 from sglang_watchdog.checks.health.assessment import Assessment, HealthReason, State
 from sglang_watchdog.checks.health.facts import Facts
 from sglang_watchdog.checks.health.routed_service import RoutedEngine
@@ -20,6 +21,7 @@ from sglang_watchdog.incidents.joining import Elsewhere, Joining
 from sglang_watchdog.recovery.history_record import RestartHistory
 from sglang_watchdog.recovery.interfaces import PartnerState
 from sglang_watchdog.recovery.policy import DecisionReason, Situation, decide, follows_partner
+from sglang_watchdog.recovery.remedies.trouble import Trouble
 from sglang_watchdog.recovery.settings import RecoverySettings, Remedy
 from sglang_watchdog.service.fleet.messages import (
     Description,
@@ -52,7 +54,7 @@ def roster_of(unwatched=(), **roles):
     roster = Roster()
     roster.take_list({f"http://{name}": role for name, role in roles.items()}, -math.inf, 100)
     for name in roles.keys() - set(unwatched):
-        roster.heard(roster.members[f"http://{name}"], report(name, roles[name]))
+        roster.heard(roster.members[f"http://{name}"], report(name, roles[name]), 100)
     return roster
 
 
@@ -91,7 +93,7 @@ def test_a_healthy_peer_clears_nobody_while_another_is_not_watched():
 
 def test_an_engine_is_told_of_its_peers_in_a_few_reports_however_many_they_are():
     roster = roster_of(p=PREFILL, **{f"d{n}": DECODE for n in range(500)})
-    roster.heard(roster.members["http://d7"], report("d7", state=State.WEDGED))
+    roster.heard(roster.members["http://d7"], report("d7", state=State.WEDGED), 100)
     assert [each.name for each in roster.behind(100).peers[PREFILL]] == ["d7", "d499"]
 
 
@@ -144,7 +146,7 @@ def test_the_last_engine_of_a_role_is_kept_until_it_is_replaced_or_not_needed():
 def test_engines_with_one_name_are_told_apart():
     roster = roster_of(a=DECODE, b=DECODE, p=PREFILL, unwatched="ab")
     for url in ("http://a", "http://b"):
-        roster.heard(roster.members[url], report("sglang"))
+        roster.heard(roster.members[url], report("sglang"), 100)
     assert states(roster).keys() == {"p", "sglang", "sglang@b"}
 
 
@@ -179,8 +181,8 @@ class Engine:
         own = report("p", PREFILL, description=Description(7.0, arguments={"tp_size": 8}))
         self.reporting = Reporting(SHARED, lambda: own, lambda: self.now)
 
-    def question(self, *peers, **fields):
-        router = report("router", Role.ROUTER)
+    def question(self, *peers, router="router", **fields):
+        router = report(router, Role.ROUTER)
         known = {"nonce": b"n", "ticket": self.ticket, "now": 50.0, "valid_for": 8.0}
         return seal(RouterQuestion(**known, router=router, peers=peers, **fields), SHARED)
 
@@ -284,3 +286,52 @@ def test_a_router_pages_what_no_engine_does_or_what_outlasts_that_ones_page(thei
         return joining.leaves_to_others("router", kind, "errors", now)
 
     assert next(now for now in range(1000) if not is_left(now)) == pages_at
+
+
+@pytest.mark.parametrize(
+    ("now", "open_since", "unwatched", "dropped", "lost_before"),
+    [
+        (110, 109, (), False, None),  # It may yet come back.
+        (125, 124, (), False, 122),
+        (125, 124, (), True, 122),
+        (125, 50, (), False, 48),  # The other has had a request for long, which may be that one.
+        (125, 124, ["b"], False, None),
+        (900, 899, (), False, 300),
+    ],
+)
+def test_only_a_request_that_no_other_replica_can_have_is_lost_with_a_dead_one(
+    now, open_since, unwatched, dropped, lost_before
+):
+    roster = roster_of(a=Role.REGULAR, b=Role.REGULAR, unwatched=unwatched)
+    roster.members["http://a"].failing_since = 100
+    if not unwatched:
+        roster.heard(roster.members["http://b"], report("b", open_since=open_since), now)
+    if dropped:
+        roster.take_list({"http://b": Role.REGULAR}, 0, 105)
+    assert roster.behind(now).lost_before == lost_before
+
+
+def test_an_engine_that_is_drained_or_no_longer_listed_is_not_called_healthy():
+    roster = roster_of(p=PREFILL, d=DECODE)
+    roster.heard(roster.members["http://p"], report("p", PREFILL, drained=True), 100)
+    roster.take_list({"http://p": PREFILL}, 0, 100)
+    assert states(roster, 104) == {"p": State.BUSY, "d": State.DOWN}
+    roster.heard(roster.members["http://d"], report("d", state=State.STARTING), 104)
+    assert states(roster, 105)["d"] is State.STARTING
+
+
+def test_routers_that_name_different_partners_leave_none():
+    engine = Engine()
+    engine.ask()
+    engine.ask(report("d"))
+    assert engine.reporting.partner.name == "d"
+    engine.ask(report("e"), router="another")
+    assert engine.reporting.partner is None
+
+
+def test_no_remedy_restarts_a_router():
+    settings = RecoverySettings(spike_remedies=["restart"], restart_on_corruption=True)
+    for found in ({"spiking": True}, {"fault": Fault.CACHE}):
+        situation = Situation(State.HEALTHY, trouble=Trouble(0, at_router=True, **found))
+        decision = decide(situation, RestartHistory(), settings, 10)
+        assert decision.remedy is None and "restart its engines" in decision.summary

@@ -61,7 +61,8 @@ def urgency(answer: StatusReply) -> Urgency:
 
 def _is_well(engine: dict[str, Any]) -> bool:
     has_fault = engine["degradation"] or engine["quality"]["spiking"] or _corruption(engine)
-    is_short = any(each["state"] in ("wedged", "down") for each in engine.get("members", ()))
+    members = engine.get("members", ())
+    is_short = any(each["state"] in ("wedged", "down") or each["incidents"] for each in members)
     return bool(engine["ready"]) and engine["state"] != "suspect" and not (has_fault or is_short)
 
 
@@ -153,8 +154,10 @@ def _show_fleet_of(engine: dict[str, Any]) -> None:
     members = engine.get("members", [])
     if counts := Counter(f"{e['state'] or 'unwatched'} {e['role']}" for e in members):
         say(f"  Engines: {', '.join(f'{count} {kind}' for kind, count in counts.items())}.")
-    for each in [e for e in members if e["state"] not in (None, "healthy")][:_MAX_MEMBERS]:
-        say(f"    {each['name']}: ", word(each["state"]), f". {each['reason']}")
+    troubled = [e for e in members if e["state"] and (e["state"] != "healthy" or e["incidents"])]
+    for each in troubled[:_MAX_MEMBERS]:
+        incidents = f" Open there: {', '.join(each['incidents'])}." if each["incidents"] else ""
+        say(f"    {each['name']}: ", word(each["state"]), f". {each['reason']}{incidents}")
     if routers := engine.get("routers"):
         say(f"  Behind: {', '.join(routers)}.")
 

@@ -21,6 +21,8 @@ class Elsewhere(NamedTuple):
     open_incidents: frozenset[tuple[str, str]] = frozenset()
     """The kind and the reason code of each."""
     sole_prefill: str | None = None
+    gone: tuple[tuple[float, str], ...] = ()
+    """Since when, and who: the engines that have vanished with their watchdogs."""
 
     def explains(self, kind: IncidentKind, code: str) -> bool:
         if kind is IncidentKind.LEAK_SPIKE:

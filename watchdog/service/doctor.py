@@ -27,7 +27,10 @@ from .fleet.link import FleetLink
 from .placements import presumed_topology
 
 _NO_RESTART_FIX = "Give --restart-command, or fill in the `restart` section."
-_FLEET_FIX = "Put `run --take-port` before the router and each engine, with one admin_token."
+_FLEET_FIX = (
+    "Put `run --take-port` before the router and each engine, with one admin_token. "
+    "Delete an engine that is gone for good from the router's /workers."
+)
 _MAX_NAMED = 8
 _NO_WORKER_FIX = (
     "A restart cannot cover a host without a worker. Use `run --take-port` with one token on every "

@@ -114,9 +114,16 @@ class EngineRuntime:
         self.overlap = Overlap(self.relay)
         self.director = RelayDirector(self, services.topology, services.recovery)
 
-        hooks = Hooks(backend.traffic, self._peers, self._on_change, self._on_start, self._routers)
+        hooks = Hooks(
+            backend.traffic,
+            self._peers,
+            self._on_change,
+            self._on_start,
+            self._routers,
+            lambda: bool(self.fleet.behind.unwatched),
+        )
         client = EngineClient(own.upstream, None)
-        self.fleet = FleetLink(self, client, services.topology, services.incidents)
+        self.fleet: FleetLink = FleetLink(self, client, services.topology, services.incidents)
         self.monitor = Monitor(own.name, client, config.health, own, services.health_metrics, hooks)
         state_dir = services.incidents.ledger.state_dir
         self._health_file = HealthFile(state_dir, self.monitor, backend.admin_calls)
@@ -234,7 +241,8 @@ class EngineRuntime:
         repairs = self.relay.repair and self.relay.inspects and self.monitor.identity
         if repairs and not self.served_model().is_known:
             described["notes"] = [*described["notes"], _FORMAT_UNKNOWN]
-        described["notes"] = [*described["notes"], *self.fleet.discovery.notes()]
+        paused = self._services.recovery().is_paused(self.name)
+        described["notes"] = [*described["notes"], *self.fleet.notes(paused=paused)]
         members = self.fleet.discovery.status()
         return {
             "name": self.name,

@@ -6,7 +6,7 @@ from typing import Any
 from ..checks.health.monitor import Monitor
 from ..checks.pace.lost import LostFinder
 from ..common.rate import Rate
-from ..common.traffic import LONG_SILENCE
+from ..common.traffic import LONG_SILENCE, Stay
 from ..engine.layout import dp_size
 from ..relay.backends.backend import Backend
 from ..relay.turn.generation import Generation
@@ -29,11 +29,20 @@ class LostWatch:
         self._backend.seeks_lost = False
         self._backend.ended_stays.clear()
 
+    def give_up_before(self, sent_before: float, now: float) -> None:
+        """For a router, none of whose engines has a request that was sent before this time."""
+        for generation, stay in self._stays(now):
+            is_lost = stay.sent_at < sent_before and now - stay.quiet_since >= LONG_SILENCE
+            if is_lost and generation.give_up_attempt():
+                self._backend.note_lost(stay)
+
+    def _stays(self, now: float) -> list[tuple[Generation, Stay]]:
+        generations = (each for each in self._backend.gate.active if isinstance(each, Generation))
+        return [(each, stay) for each in generations if (stay := each.stay(now))]
+
     def look(self, now: float, *, served: int) -> tuple[Rate, int]:
         """The requests newly lost, among all whose fate is known; and how many more are missing."""
-        backend = self._backend
-        generations = (each for each in backend.gate.active if isinstance(each, Generation))
-        stays = [(each, stay) for each in generations if (stay := each.stay(now))]
+        backend, stays = self._backend, self._stays(now)
         if all(now - stay.quiet_since < LONG_SILENCE for _, stay in stays):
             self.forget()
             return Rate(0, served), 0

@@ -180,6 +180,7 @@ class Facts:
     canary_wanted_after: float | None = None
     """Clients' requests wait until a canary that is sent after this has passed."""
     peers: Mapping[str, Assessment] = field(default_factory=dict)
+    has_unwatched_peers: bool = False
     router_stalled_for: float | None = None
     """The longest `stalled_for` of the routers before this engine. None if there is no router."""
     excluded: list[tuple[float, float]] = field(default_factory=list)

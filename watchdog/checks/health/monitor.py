@@ -57,6 +57,7 @@ class Hooks:
     """Called once a new engine has served, with its identity, version and arguments."""
     routers: Callable[[], Sequence[Assessment]] = tuple
     """The routers that send their requests to this engine."""
+    has_unwatched_peers: Callable[[], bool] = bool
 
 
 class Monitor:
@@ -312,6 +313,7 @@ class Monitor:
     def _reassess(self, before: Assessment) -> None:
         now = self._now()
         hooks = self._hooks
+        self._launch.facts.has_unwatched_peers = hooks.has_unwatched_peers()
         self._launch.reassess(hooks.traffic(), hooks.peers(), hooks.routers(), now)
         self._metrics.show(self.name, self.assessment, self._launch.facts, now)
         if _change_key(before) != _change_key(self.assessment):

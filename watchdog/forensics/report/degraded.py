@@ -37,6 +37,13 @@ _SLOW = ReportAdvice(
     ),
     _WORKAROUND,
 )
+_REPLICA_GONE = ReportAdvice(
+    "A replica has vanished",
+    "The router lists an engine whose port does not answer. Its watchdog is gone with it, so "
+    "suspect the host, the pod or the network.",
+    ("Look at that host or pod, and add its last log lines to this report.",),
+    "Bring it back, or delete it from the router's `/workers`.",
+)
 
 
 def findings(incident: Incident) -> list[str]:
@@ -45,4 +52,5 @@ def findings(incident: Incident) -> list[str]:
 
 
 def advice(incident: Incident) -> ReportAdvice:
-    return {"slow": _SLOW, "lost": _LOST}.get(incident.reason_code, _ERRORS)
+    known = {"slow": _SLOW, "lost": _LOST, "replica_gone": _REPLICA_GONE}
+    return known.get(incident.reason_code, _ERRORS)

@@ -38,17 +38,15 @@ class Trouble:
         return "leak spike" if self.spiking else "corruption"
 
     def fits(self, remedy: Remedy, settings: RecoverySettings) -> bool:
+        if remedy is Remedy.RESTART and self.at_router:
+            return False  # It computes nothing, so its restart would cure nothing.
         if self.spiking:
             elsewhere = (self.fault or self.fault_behind) in _OUTSIDE_THE_CACHE
             return not (elsewhere and remedy in _CACHE_REMEDIES)
         # Probes are on by default, and find faults in an engine whose responses all look clean.
         # Whoever listed `restart` for leak spikes has not agreed to a restart on that evidence.
         allowed = remedy is not Remedy.RESTART or settings.restart_on_corruption
-        return allowed and self.fault is not None and self._may_cure(remedy, self.fault)
-
-    def _may_cure(self, remedy: Remedy, fault: Fault) -> bool:
-        """A router computes nothing, so no fault that is found there ends with its restart."""
-        return remedy in _FITTING[fault] and not (self.at_router and remedy is Remedy.RESTART)
+        return allowed and self.fault is not None and remedy in _FITTING[self.fault]
 
     def why_no_more(self, settings: RecoverySettings) -> str:
         """What on-call should know when no remedy is left to try."""
@@ -58,9 +56,11 @@ class Trouble:
         sentences = []
         if len(unfit) < len(settings.spike_remedies):
             sentences.append(f"Every remedy that fits the {self.name} has been tried.")
+        if self.at_router and Remedy.RESTART in unfit:
+            sentences.append("A router is not restarted for this; restart its engines by hand.")
+            unfit.remove(Remedy.RESTART)
         fault = self.fault or self.fault_behind
-        assert fault is not None
-        if useless := [each for each in unfit if not self._may_cure(each, fault)]:
+        if useless := [each for each in unfit if fault and each not in _FITTING[fault]]:
             sentences.append(f"A {fault} fault is not cured by {' or '.join(useless)}.")
         if len(useless) < len(unfit):
             sentences.append("A restart for it needs recovery.restart_on_corruption.")

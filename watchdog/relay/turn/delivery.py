@@ -366,11 +366,11 @@ class Delivery:
 
     def _feed(self, data: bytes) -> None:
         assert self.filter
-        self._note_failure(data)
+        is_error = self._note_failure(data)
         if self.opening and not self._second:
             self.opening.add(data)
         if self.head.status == 200:
-            self._note_output(data)
+            self._note_output(data, is_error=is_error)
         if self.filter.repairer:
             self._run(partial(self.filter.feed, data), self._after_feeding)
         else:
@@ -427,13 +427,14 @@ class Delivery:
             self.response.keep_alive()
             self._schedule_comment()
 
-    def _note_failure(self, data: bytes) -> None:
+    def _note_failure(self, data: bytes) -> bool:
         status = self.head.status
-        if status >= 500 or reports_failure(data):
+        if is_error := status >= 500 or reports_failure(data):
             self.aborted, self.shed = status == 200, self.shed or sheds_load(data)
+        return is_error
 
-    def _note_output(self, data: bytes) -> None:
-        """Record progress. A role frame, or a proxy's keep-alive comment, proves none."""
+    def _note_output(self, data: bytes, *, is_error: bool) -> None:
+        """Record progress. A role frame, an error or a proxy's keep-alive comment proves none."""
         attempt, metrics = self.attempt, self._context.metrics
         assert attempt
         last, stream = attempt.last_output, self.response.is_stream
@@ -441,7 +442,8 @@ class Delivery:
         if goes_on or not stream or carries_output(self.api, data):
             # The HTTP server answers a background request by itself, before any token.
             at_once = not stream and self.api.spec.stores_turns and self.request.peek().needs_state
-            attempt.note_output(now := monotonic(), data.count(b"data:"), shows_work=not at_once)
+            shows_work = not (at_once or is_error)
+            attempt.note_output(now := monotonic(), data.count(b"data:"), shows_work=shows_work)
             if last is None:
                 if stream and not self.first_output_at:
                     self.stream_output_at = now

@@ -210,6 +210,10 @@ class Generation(GatedExchange):
                 await asyncio.wait([self._waiting])
         return self._backend.is_fallback or self._turn.phase is DONE
 
+    @property
+    def arrived_at(self) -> float:
+        return self._delivery.arrived_at
+
     def give_up_attempt(self) -> bool:
         """The engine no longer has the request. False if the turn is busy with something else."""
         attempt = self.attempt

@@ -4,10 +4,11 @@ import asyncio
 import os
 import random
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from time import monotonic
 from typing import Any
 
+import msgspec
 import structlog
 
 from ...checks.health.assessment import OUT_STATES, State
@@ -53,6 +54,15 @@ class Discovery:
         self._changed = asyncio.Event()
         self._following: dict[Member, tuple[asyncio.Task[None], asyncio.Event]] = {}
 
+    def state(self) -> bytes:
+        return msgspec.msgpack.encode(self._roster.to_carry())
+
+    def resume(self, state: bytes) -> None:
+        with suppress(msgspec.MsgspecError):
+            members = msgspec.msgpack.decode(state, type=list[Member])
+            self._roster.members = {each.url: each for each in members}
+            self.behind = self._roster.behind(monotonic())
+
     def status(self) -> list[dict[str, Any]]:
         """The worst come first. `state` is None for an engine whose watchdog is not read."""
         known = {each.name: each.assessment for each in self.behind.engines}
@@ -63,11 +73,17 @@ class Discovery:
                 "url": each.url,
                 "state": found and found.state,
                 "reason": found.summary if found else f"It {each.problem}.",
+                "incidents": sorted(kind for kind, _ in each.report.open_incidents)
+                if each.report
+                else [],
             }
             for each in self._roster.members.values()
             for found in [known.get(each.name)]
         ]
-        return sorted(rows, key=lambda row: (_WORST_FIRST.index(row["state"]), row["name"]))
+        return sorted(
+            rows,
+            key=lambda row: (_WORST_FIRST.index(row["state"]), not row["incidents"], row["name"]),
+        )
 
     @property
     def unwatched(self) -> int:
@@ -93,6 +109,7 @@ class Discovery:
         self._own = self._own_report()
         async with aclosing(HttpClient()) as http, asyncio.TaskGroup() as tasks:
             tasks.create_task(self._keep_listing())
+            self._changed.set()
             while True:
                 await sleep_or_wake(self._changed, _CALM)
                 for member in self._following.keys() - self._roster.members.values():
@@ -189,7 +206,7 @@ class Discovery:
         if isinstance(reply, str):
             member.report, member.problem, member.failing_since = None, reply, None
             return None
-        self._roster.heard(member, reply.engine.shifted(began - reply.ticket[1]))
+        self._roster.heard(member, reply.engine.shifted(began - reply.ticket[1]), began)
         return reply.ticket
 
     def _read(self, status: int, data: bytes, question: RouterQuestion) -> MemberReply | str:

@@ -1,8 +1,10 @@
 """Wires one engine to other watchdogs: as a router to its engines', or else to its routers'."""
 
 import asyncio
+import math
 import socket
 from dataclasses import replace
+from time import monotonic
 from typing import Protocol
 
 from ...checks.cache.prober import Prober
@@ -18,6 +20,7 @@ from ...incidents.joining import Elsewhere
 from ...incidents.service import IncidentService
 from ...recovery.interfaces import PartnerState
 from ...relay.context import RelayContext
+from ...relay.turn.generation import Generation
 from ...store.epochs import flags_differ
 from ...store.records import IncidentKind
 from ..config.model import EngineConfig
@@ -116,6 +119,8 @@ class FleetLink:
             has_relay=bool(engine.own.listen),
             inspects=engine.relay.inspects,
             in_service=engine.relay.in_service,
+            drained=engine.relay.backend.orders.draining,
+            open_since=self._open_since(),
             probed=not engine.prober.unavailable,
             window=engine.monitor.probe_window(),
             fault=engine.fault,
@@ -125,9 +130,31 @@ class FleetLink:
             culprits=tuple(self._incidents.masked(each.request) for each in culprits),
         )
 
+    def _open_since(self) -> float:
+        backends = self._engine.relay.backends
+        if any(each.gate.held or each.inherited or each.in_trouble for each in backends):
+            return -math.inf
+        active = (each for backend in backends for each in backend.gate.active)
+        arrivals = (each.arrived_at for each in active if isinstance(each, Generation))
+        return min(arrivals, default=monotonic())
+
+    def notes(self, *, paused: bool) -> list[str]:
+        notes = self.discovery.notes()
+        for each in self.behind.engines:
+            if each.role.is_disaggregated and (each.routed.cap or each.routed.bypass):
+                remedy = "a bypass of the cache" if each.routed.bypass else "a cap"
+                notes.append(f"{each.name} has ordered {remedy}, which applies to all requests.")
+        if paused and self.behind.engines:
+            notes.append("This pause does not stop its engines' restarts. Pause those there.")
+        return notes
+
     def _on_members(self) -> None:
-        name, engines = self._engine.name, self.behind.engines
+        name, engines, now = self._engine.name, self.behind.engines, monotonic()
         self._engine.director.give_orders()
+        if self.behind.lost_before is not None:
+            self._engine.degradation.lost.give_up_before(self.behind.lost_before, now)
+        due = now - self._engine.monitor.settings.wedged_after
+        gone = [each for each in self.behind.gone if (each.failing_since or now) <= due]
         prefills = [
             each["name"] for each in self.discovery.status() if each["role"] is Role.PREFILL
         ]
@@ -139,6 +166,7 @@ class FleetLink:
             frozenset(filter(shared.get, shared)),
             frozenset(found for each in engines for found in each.open_incidents),
             prefills[0] if len(prefills) == 1 else None,
+            tuple(sorted((each.failing_since or now, each.name) for each in gone)),
         )
         for each in self.behind.typical:
             if each.description:

@@ -4,6 +4,7 @@ Whoever can add a worker to the router chooses where these messages go. So no to
 message is signed, and names a ticket from the other side, so that an old one cannot be used again.
 """
 
+import math
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
@@ -46,6 +47,9 @@ class EngineReport(Struct, frozen=True, kw_only=True):
     has_relay: bool = True
     inspects: bool = False
     in_service: bool = False
+    drained: bool = False
+    open_since: float = -math.inf
+    """Every request that it has arrived at or after this time."""
     probed: bool = False
     window: ProbeWindow = ProbeWindow(out=True)
     fault: Fault | None = None
@@ -70,6 +74,7 @@ class EngineReport(Struct, frozen=True, kw_only=True):
         return structs.replace(
             self,
             assessment=replace(assessment, answered_at=assessment.answered_at + seconds),
+            open_since=self.open_since + seconds,
             window=window._replace(flushed_at=window.flushed_at + seconds),
             partner=partner and replace(partner, restarted_at=partner.restarted_at + seconds),
         )

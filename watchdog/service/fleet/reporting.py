@@ -76,7 +76,8 @@ class Reporting:
     def partner(self) -> PartnerState | None:
         """The other half of its pair, if every router knows of just these two."""
         found = [each.peers[0].partner if each.peers else None for each in self._current()]
-        return found[-1] if found and all(found) else None
+        names = {each and each.name for each in found}
+        return found[-1] if len(names) == 1 else None
 
     def _current(self) -> list[_Told]:
         now = self._now()

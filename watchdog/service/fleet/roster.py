@@ -20,7 +20,10 @@ _GONE_AFTER = 20.0
 _REPLACED_AFTER = 60.0
 """A router may list a dead pod for ever. After this, another of its role has taken its place, and
 it no longer explains a stall or keeps probes waiting."""
-_MAX_PEERS = 16
+_ROUTING_TAKES = 2.0
+_ROUTER_NOTICES = 200.0
+"""At its defaults, the router sends requests to a dead engine for three checks, a minute apart."""
+_MAX_PEERS, _MAX_CARRIED = 16, 8
 NOT_ASKED = "has not been asked yet"
 
 
@@ -37,11 +40,17 @@ class Member:
     refuses: bool = False
     """It takes no connection. A watchdog does that as it stops, while its open requests go on."""
     unlisted_at: float | None = None
+    """Since when the router has not listed it, although it was ready."""
+    was_needed: bool = False
+    """It could not be reached while no other of its role served, for which the router pages."""
 
     def note_failure(self, cause: str, now: float, *, refuses: bool) -> None:
         """Patience counts from the first failure's end, since a time-out may be the asker's own."""
         self.problem, self.refuses = f"cannot be reached ({cause})", refuses
         self.failing_since = self.failing_since or now
+
+    def silent_for(self, now: float) -> float:
+        return 0.0 if self.refuses else now - (self.failing_since or now)
 
     def is_unreachable(self, now: float) -> bool:
         return self.failing_since is not None and now - self.failing_since >= PATIENCE
@@ -58,6 +67,10 @@ class Behind(NamedTuple):
     unwatched: tuple[Member, ...] = ()
     assumed: bool = False
     """The router may serve although these engines seem to be out."""
+    lost_before: float | None = None
+    """A request that the router got before this time is at none of the engines that answer."""
+    gone: tuple[Member, ...] = ()
+    """Those that cannot be reached, and that nobody has paged for, while others serve."""
     audit_themselves: bool = False
     """Each engine's own watchdog reads its answers, as it does unless that is half of a pair."""
 
@@ -68,6 +81,8 @@ class Roster:
     """By their URLs."""
     listed_at: float | None = None
     """When the router first gave a list."""
+    _silent: dict[Role, float] = field(default_factory=dict)
+    """When the last engine of each role fell silent that the router has dropped since."""
 
     def take_list(self, listed: Mapping[str, Role], served_at: float, now: float) -> None:
         """`served_at` is when a request last passed through the router.
@@ -85,11 +100,13 @@ class Roster:
             is_missed = member.role not in roles and served_at <= member.unlisted_at
             if url in listed or not (is_missed and member.report):
                 del self.members[url]
+                if member.report and member.failing_since and not member.refuses:
+                    self._silent[member.role] = member.failing_since
         for url, role in listed.items():
             if url not in self.members and len(self.members) < MAX_MEMBERS:
                 self.members[url] = Member(url, role, _address(url))
 
-    def heard(self, member: Member, report: EngineReport) -> None:
+    def heard(self, member: Member, report: EngineReport, now: float) -> None:
         before = member.report
         if member.name != report.name:
             taken = any(each.name == report.name for each in self.members.values())
@@ -101,7 +118,22 @@ class Roster:
         member.report = structs.replace(
             report, name=member.name, description=description, assessment=assessment, routed=routed
         )
-        member.problem, member.failing_since = "", None
+        member.problem, member.failing_since, member.was_needed = "", None, False
+        if member.unlisted_at and not report.in_service:
+            member.unlisted_at = now  # Some routers list only the engines that are ready.
+
+    def to_carry(self) -> list[Member]:
+        """For this watchdog's next process, which could not learn again of engines that are gone.
+
+        One that serves stands for the others of its role.
+        """
+        known = [(each, each.report) for each in self.members.values() if each.report]
+        out = [(e, report) for e, report in known if e.failing_since or not report.in_service]
+        well = {e.role: (e, r) for e, r in known if r.in_service and not e.failing_since}
+        return [
+            replace(each, report=structs.replace(report, description=None))
+            for each, report in (*out[:_MAX_CARRIED], *(well.values() if out else ()))
+        ]
 
     @property
     def missing(self) -> Role | None:
@@ -124,14 +156,40 @@ class Roster:
             summary = "The router lists no such engine."
             engines.append(_out(f"the {role} role", role, summary, now - self.listed_at))
         blind = tuple(each for each in members if not each.report or each.is_unreachable(now))
+        serving = {each.role for each in engines if each.routed.serves}
+        for each in blind:
+            is_new = now - (each.failing_since or now) < _GONE_AFTER
+            each.was_needed |= is_new and each.role not in serving
         return Behind(
             tuple(engines),
             _typical(engines),
             {role: self._peers_of(role, engines) for role in (Role.PREFILL, Role.DECODE)},
             blind,
             assumed=bool(blind) or len(engines) > len(members),
+            lost_before=self._lost_before(now),
+            gone=tuple(
+                e for e in blind if e.report and not (e.was_needed or e.report.outage_is_paged)
+            ),
             audit_themselves=bool(engines) and not blind and all(e.inspects for e in engines),
         )
+
+    def _lost_before(self, now: float) -> float | None:
+        """A dead host closes no connection, and the router does not say who has a request.
+
+        But the other engines say how old their oldest is. A prefill server's requests end early,
+        so its siblings can show nothing.
+        """
+        is_paired = any(each.role is Role.DECODE for each in self.members.values())
+        role = Role.DECODE if is_paired else Role.REGULAR
+        members = [each for each in self.members.values() if each.role is role]
+        dead = [e.failing_since or now for e in members if e.silent_for(now) >= _GONE_AFTER]
+        dropped_at = self._silent.get(role, now)
+        dead += [dropped_at] * (now - dropped_at >= _GONE_AFTER)
+        reports = [each.report for each in members if each.silent_for(now) < _GONE_AFTER]
+        if not (dead and reports and all(reports)) or self.listed_at is None:
+            return None
+        oldest = min(each.open_since for each in reports if each)
+        return min(oldest - _ROUTING_TAKES, max(dead) + _ROUTER_NOTICES)
 
     def _peers_of(self, role: Role, engines: Iterable[EngineReport]) -> tuple[EngineReport, ...]:
         """The rules ask only whether any peer is in some state, so one of each will do."""
@@ -161,13 +219,20 @@ def _as_known(member: Member, last: EngineReport, now: float) -> EngineReport:
 
     Whatever started it will probably do so again, so requests wait if they would have before.
     """
-    if member.failing_since is None or not member.is_unreachable(now):
+    if member.failing_since is not None and member.is_unreachable(now):
+        lasted, summary = now - member.failing_since, f"Its watchdog {member.problem}."
+    elif (lasted := now - (member.unlisted_at or now)) >= PATIENCE:
+        summary = "The router no longer lists it."
+    elif last.drained and last.assessment.ready:
+        drained = replace(last.assessment, state=State.BUSY, summary="It is drained.")
+        routed = replace(last.routed, serves=False, failed=True, restart_coming=False)
+        return structs.replace(last, assessment=drained, routed=routed)
+    else:
         return last
-    lasted, summary = now - member.failing_since, f"Its watchdog {member.problem}."
     found = _out(member.name, member.role, summary, lasted, is_paged=last.outage_is_paged)
     routed = replace(
         found.routed,
-        gone=lasted >= _GONE_AFTER and not member.refuses,
+        gone=member.silent_for(now) >= _GONE_AFTER,
         restart_coming=last.routed.restart_coming,
         load_time=last.routed.load_time,
     )

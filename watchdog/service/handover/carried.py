@@ -51,6 +51,7 @@ def state_of(app: App, *, with_requests: bool = False) -> Handover:
             fallback_usable=overlap.fallback_usable,
             workers=runtime.monitor.workers.state(),
             last_known=_encoded(LastKnown(runtime.identity, runtime.monitor.last_tree)),
+            members=runtime.fleet.discovery.state(),
         )
     healthy = app.incidents.status()["store"]["healthy"]
     return Handover(engines, healthy, (os.getpid(),), app.reloaded)
@@ -84,6 +85,7 @@ def restore(app: App, state: Handover) -> None:
         if carried.fallback_usable and runtime.overlap.shared_fallback:
             runtime.trust_fallback()
         runtime.monitor.workers.resume(carried.workers)
+        runtime.fleet.discovery.resume(carried.members)
         runtime.take_over(ready=carried.ready, has_served=carried.launch_has_served)
     for name, remedies in app.recovery.remedies.items():
         app.engines[name].director.drain(state.engines[name].drained)

@@ -105,6 +105,8 @@ class EngineState(Struct, frozen=True):
     as_worker: WorkerState = WorkerState()
     last_known: bytes = b""
     """A `LastKnown` in JSON. One that this release cannot read costs nothing else."""
+    members: bytes = b""
+    """The same for a router's engines that are out."""
 
 
 class Handover(Message, frozen=True, tag="State"):

@@ -110,6 +110,8 @@ def require_evidence(view: RankView, due: float, found: RankAssessment) -> RankA
     since = max(due, facts.peer_suspect_at + settings.suspect_time)
     if engines and all(engine.answered_at > since for engine in engines):
         alone = "Each engine answers alone, so suspect the KV transfer or the router."
+        if facts.has_unwatched_peers:
+            alone = "The engines that are watched answer alone, so suspect one of the others."
         return replace(found, summary=f"{found.summary} {alone}")
     # Engines that refuse their canaries can never show it, and the fault must still be paged.
     undecided = any(engine.state is State.SUSPECT for engine in engines)

@@ -67,6 +67,8 @@ export function troublesOf(engine, status) {
     const others = out.length > 1 ? ` ${count(out.length - 1)} more have failed.` : "";
     add(engine.ready ? "amber" : "red", "engine out", `${out[0].name} behind it is ${out[0].state}. ${out[0].reason}${others}`);
   }
+  const paged = engine.members.find((each) => each.incidents.length && !hasFailed(each));
+  if (paged) add("amber", "engine in trouble", `${paged.name} behind it has an open incident: ${paged.incidents.map(words).join(", ")}.`);
   if (integrity.warning) add("amber", "unchecked", integrity.warning);
   const { failed, total, last_failed_ago } = relay.requests;
   if (failed && last_failed_ago <= FAILING_FOR && failed >= FAILING_SHARE * total) {
