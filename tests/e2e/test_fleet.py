@@ -184,3 +184,23 @@ def test_a_replica_whose_host_dies_is_paged_and_its_requests_go_to_the_other():
         serving.send_signal(signal.SIGCONT)
         fleet.pager.wait_for_page("degraded", "resolved")
         assert (fleet.restarts(), fleet.paged()) == ({}, [("router", "degraded")])
+
+
+def test_a_rolling_update_of_the_only_decode_server_finishes_its_streams_and_holds_the_rest():
+    with Fleet(integrity={"enabled": False}, health={"canary_interval": "1s"}) as fleet:
+        fleet.start(**PAIR)
+        old = fleet.engines["d-0"]
+        old.script({"content": "abcdefghij" * 4, "piece": 1, "delay": 0.2}, match="slowly")
+        slowly = {"stream": True, "messages": [{"role": "user", "content": "slowly"}]}
+        begun = fleet.ask(HELLO | slowly)
+        wait_for(lambda: fleet.router.status()["relay"]["in_flight"])
+        time.sleep(0.5)
+        fleet.unregister(old.url)  # As service discovery does once the pod is told to end.
+        fleet.watchdogs["d-0"].process.terminate()
+        later = [fleet.ask() for _ in range(3)]
+        assert "[DONE]" in begun.result().text and "error" not in begun.result().text
+        wait_for(lambda: fleet.held() == 3, 30, "the requests to be held")
+        time.sleep(10)  # Without a known outage, they would have been given up by now.
+        fleet.register(fleet.add("d-1", "decode").url, "decode")
+        assert [answer.result().status_code for answer in later] == [200] * 3
+        assert fleet.restarts() == {}

@@ -80,6 +80,13 @@ async def test_an_error_in_answer_to_a_resend_ends_the_begun_stream():
     assert body.startswith(ROLE) and b"The engine answered with HTTP 500" in body
 
 
+async def test_an_error_event_does_not_show_that_the_engine_works():
+    error = b'data: {"error":{"message":"It is gone.","type":"server_error","code":500}}\n\n'
+    async with Relay([STREAM_HEAD, chunk(ROLE), chunk(error), chunk(b"")]) as relay:
+        assert b"It is gone." in (await relay.post()).content
+    assert relay.backend.traffic().last_output is None
+
+
 async def test_a_later_attempt_can_go_to_another_backend():
     def dies_after_the_switch():
         yield STREAM_HEAD + chunk(ROLE)

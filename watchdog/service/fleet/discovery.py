@@ -45,9 +45,11 @@ class Discovery:
         proofs: Proofs,
         own_report: Callable[[], EngineReport],
         on_change: Callable[[], None],
+        canary_passed_at: Callable[[], float],
     ) -> None:
         self._router, self._proofs = router, proofs
         self._own_report, self._on_change = own_report, on_change
+        self._canary_passed_at = canary_passed_at
         self._roster = Roster()
         self.behind = Behind()
         self._own: EngineReport
@@ -136,7 +138,7 @@ class Discovery:
             answer = await self._router.call(WORKERS_ROUTE)
             if (listed := listed_workers(answer.document)) is not None:
                 before = set(self._roster.members)
-                self._roster.take_list(listed, self._own.assessment.answered_at, monotonic())
+                self._roster.take_list(listed, self._canary_passed_at(), monotonic())
                 if before != self._roster.members.keys():
                     self._changed.set()
             has_no_list = listed is None and not (answer.failure or answer.from_proxy)

@@ -70,7 +70,13 @@ class FleetLink:
         self._engine, self._topology, self._incidents = engine, topology, incidents
         # Engines that were given no name are told apart by their hosts, which are their pods.
         self._name = socket.gethostname() if engine.name == _DEFAULT_NAME else engine.name
-        self.discovery = Discovery(client, engine.relay.proofs, self._report, self._on_members)
+        self.discovery = Discovery(
+            client,
+            engine.relay.proofs,
+            self._report,
+            self._on_members,
+            lambda: engine.monitor.canary_passed_at,
+        )
         self.reporting = Reporting(engine.relay.proofs, self._report)
         self._recorded: dict[Role, Description] = {}
         self._culprits: set[RequestLabel] = set()

@@ -85,7 +85,7 @@ class Roster:
     """When the last engine of each role fell silent that the router has dropped since."""
 
     def take_list(self, listed: Mapping[str, Role], served_at: float, now: float) -> None:
-        """`served_at` is when a request last passed through the router.
+        """`served_at` is when the last canary was sent that passed through the router.
 
         The last engines of a role are kept while they are missed. They may be restarting, and if
         they are gone, the page must name them.
