@@ -98,6 +98,9 @@ def call(path, sent, ended=None, status=None):
 
 
 DECODING = {"decode_times": (ago(2), ago(1), NOW)}
+VANISHED_PEER = {
+    "decode": Assessment(State.DOWN, HealthReason.UNREACHABLE, "", stalled_for=30, unattended=True)
+}
 WEDGED_PEER = {"prefill": Assessment(State.WEDGED, HealthReason.SCHEDULER_STALLED, "")}
 IDLE_PEER = {"prefill": Assessment(State.HEALTHY, HealthReason.IDLE, "")}
 BUSY_PEER = {"prefill": Assessment(State.BUSY, HealthReason.LONG_PREFILL, "")}
@@ -235,6 +238,10 @@ TABLE = {
     "H16 router": (
         engine(silent(20, heartbeat_at=None), role=Role.ROUTER, peers=WEDGED_PEER),
         "wedged peer_stuck withheld",
+    ),
+    "a router whose engine has vanished with its watchdog": (
+        engine(silent(20, answered_at=ago(30)), role=Role.ROUTER, peers=VANISHED_PEER),
+        "wedged engines_gone withheld",
     ),
     "H17 front end": (
         engine(silent(20), connection_failure=ConnectionFailure.SILENT, failing_since=ago(20)),
