@@ -248,7 +248,8 @@ def test_a_pair_in_three_targets_has_one_alert_and_counts_each_turn_once(tmp_pat
         fleet.enter_context(prometheus_server(tmp_path, prometheus, fleet.watchdogs.values()))
         wait_for(lambda: value(prometheus, serving) == 1, 60, "one service")
         turns = "sum(sglang_watchdog_turns_total)"
-        earlier = value(prometheus, turns)
+        # Prometheus may not have scraped the router yet.
+        earlier = sum(each.metric("turns_total") for each in fleet.watchdogs.values())
         fleet.engines["d"].wedge()
         answers = [fleet.ask() for _ in range(6)]
         wait_for(lambda: value(prometheus, serving) == 0, 60, "the outage")
@@ -257,7 +258,9 @@ def test_a_pair_in_three_targets_has_one_alert_and_counts_each_turn_once(tmp_pat
         wait_for(lambda: value(prometheus, turns) == earlier + 6, 30, "the turns")
         wait_for(lambda: shown(prometheus, "Usable after repair") == 1, 30, "the share")
         assert alerts_so_far(prometheus) == {("SGLangEngineWedged", "d")}
-        assert not empty_panels(prometheus) & {*OF_ROUTERS, "Time without service", "Burn rate"}
+        # The time without service is summed in steps of 15 s, and none may have passed yet.
+        wanted = {*OF_ROUTERS, "Time without service", "Burn rate"}
+        wait_for(lambda: not empty_panels(prometheus) & wanted, 60, f"figures in {wanted}")
         assert choices(prometheus, "engine") == ["d", "p", "router"]
         decode = f"127.0.0.1:{fleet.watchdogs['d'].admin_port}"
         assert choices(prometheus, "instance", engine="d") == [decode]

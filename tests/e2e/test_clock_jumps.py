@@ -24,10 +24,9 @@ def sql(product, statement):
 
 def store_one(product, request=HELLO):
     """Old rows are deleted in the transaction that stores a new one."""
-    newest = "SELECT rowid || ' ' || at FROM responses ORDER BY rowid DESC LIMIT 1"
-    before = sql(product, newest)
+    [before] = sql(product, count := "SELECT count(*) FROM responses")
     http.post(product.url + CHAT, json=request).raise_for_status()
-    wait_for(lambda: sql(product, newest) != before, what="a new row")
+    wait_for(lambda: sql(product, count) == [before + 1], what="a new row")
 
 
 def restart(product, clock, shift):
