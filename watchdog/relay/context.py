@@ -19,7 +19,7 @@ from .settings import RelaySettings
 from .timing import RelayTiming
 
 OwnRoute = Callable[[bytes], tuple[int, bytes]]
-"""Takes a request's body, and gives a status and JSON."""
+"""Takes a request's body, and gives the status and the body of the answer."""
 
 
 @dataclass(slots=True)

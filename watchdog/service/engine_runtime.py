@@ -222,15 +222,17 @@ class EngineRuntime:
 
     def servers(self) -> list[Description]:
         """The engines that compute its answers. A router has those behind it."""
+        return self._descriptions_behind() or [self.description]
+
+    def _descriptions_behind(self) -> list[Description]:
         remote = filter(None, (each.description for each in self.fleet.behind.typical))
-        return [*(each.description for each in self.behind), *remote] or [self.description]
+        return [*(each.description for each in self.behind), *remote]
 
     def served_model(self) -> ServedModel:
         """A router serves the model of the engines behind it, and a fallback must have the same."""
-        own = [self.description] if self.behind or self.fleet.behind.typical else []
         described = [
             {**(each.arguments or {}), **each.identity.model_facts}
-            for each in (*self.servers(), *own)
+            for each in (*self._descriptions_behind(), self.description)
             if each.identity
         ]
         return ServedModel.of(described, self._config.repair.parser)

@@ -159,11 +159,8 @@ class FleetLink:
         self._engine.director.give_orders()
         if self.behind.lost_before is not None:
             self._engine.degradation.lost.give_up_before(self.behind.lost_before, now)
-        due = now - self._engine.monitor.settings.wedged_after
-        gone = [each for each in self.behind.gone if (each.failing_since or now) <= due]
-        prefills = [
-            each["name"] for each in self.discovery.status() if each["role"] is Role.PREFILL
-        ]
+        limit = self._engine.monitor.settings.wedged_after
+        gone = [each for each in self.behind.gone if each.failing_for(now) >= limit]
         shared = {
             IncidentKind.LEAK_SPIKE: any(each.inspects for each in engines),
             IncidentKind.DEGRADED: any(each.in_service for each in engines),
@@ -171,7 +168,7 @@ class FleetLink:
         self._incidents.joining.elsewhere[name] = Elsewhere(
             frozenset(filter(shared.get, shared)),
             frozenset(found for each in engines for found in each.open_incidents),
-            prefills[0] if len(prefills) == 1 else None,
+            self.behind.sole_prefill,
             tuple(sorted((each.failing_since or now, each.name) for each in gone)),
         )
         for each in self.behind.typical:

@@ -10,7 +10,7 @@ from msgspec import structs
 from ...checks.health.assessment import Assessment, HealthReason, State
 from ...checks.health.routed_service import RoutedEngine
 from ...engine.roles import Role
-from .messages import Description, EngineReport
+from .messages import EngineReport
 
 MAX_MEMBERS = 1024
 PATIENCE = 3.0
@@ -49,11 +49,14 @@ class Member:
         self.problem, self.refuses = f"cannot be reached ({cause})", refuses
         self.failing_since = self.failing_since or now
 
+    def failing_for(self, now: float) -> float:
+        return 0.0 if self.failing_since is None else now - self.failing_since
+
     def silent_for(self, now: float) -> float:
-        return 0.0 if self.refuses else now - (self.failing_since or now)
+        return 0.0 if self.refuses else self.failing_for(now)
 
     def is_unreachable(self, now: float) -> bool:
-        return self.failing_since is not None and now - self.failing_since >= PATIENCE
+        return self.failing_for(now) >= PATIENCE
 
 
 class Behind(NamedTuple):
@@ -73,6 +76,7 @@ class Behind(NamedTuple):
     """Those that cannot be reached, and that nobody has paged for, while others serve."""
     audit_themselves: bool = False
     """Each engine's own watchdog reads its answers, as it does unless that is half of a pair."""
+    sole_prefill: str | None = None
 
 
 @dataclass(slots=True)
@@ -149,7 +153,7 @@ class Roster:
         replaced = [
             each
             for each in members
-            if each.role in reached and now - (each.failing_since or now) >= _REPLACED_AFTER
+            if each.role in reached and each.failing_for(now) >= _REPLACED_AFTER
         ]
         engines = [_as_known(e, e.report, now) for e in members if e.report and e not in replaced]
         if self.listed_at is not None and (role := self.missing):
@@ -158,8 +162,9 @@ class Roster:
         blind = tuple(each for each in members if not each.report or each.is_unreachable(now))
         serving = {each.role for each in engines if each.routed.serves}
         for each in blind:
-            is_new = now - (each.failing_since or now) < _GONE_AFTER
+            is_new = each.failing_for(now) < _GONE_AFTER
             each.was_needed |= is_new and each.role not in serving
+        prefills = [each.name for each in members if each.role is Role.PREFILL]
         return Behind(
             tuple(engines),
             _typical(engines),
@@ -171,6 +176,7 @@ class Roster:
                 e for e in blind if e.report and not (e.was_needed or e.report.outage_is_paged)
             ),
             audit_themselves=bool(engines) and not blind and all(e.inspects for e in engines),
+            sole_prefill=prefills[0] if len(prefills) == 1 else None,
         )
 
     def _lost_before(self, now: float) -> float | None:
@@ -219,8 +225,8 @@ def _as_known(member: Member, last: EngineReport, now: float) -> EngineReport:
 
     Whatever started it will probably do so again, so requests wait if they would have before.
     """
-    if member.failing_since is not None and member.is_unreachable(now):
-        lasted, summary = now - member.failing_since, f"Its watchdog {member.problem}."
+    if member.is_unreachable(now):
+        lasted, summary = member.failing_for(now), f"Its watchdog {member.problem}."
     elif (lasted := now - (member.unlisted_at or now)) >= PATIENCE:
         summary = "The router no longer lists it."
     elif last.drained and last.assessment.ready:
@@ -258,9 +264,5 @@ def _out(
 def _typical(engines: Iterable[EngineReport]) -> tuple[EngineReport, ...]:
     described = [(each.description, each) for each in engines if each.description]
     described.sort(key=lambda pair: pair[0].served_at)
-    newest = {(each.role, _kind(description)): each for description, each in described}
+    newest = {(each.role, known.identity, known.version): each for known, each in described}
     return tuple(newest.values())
-
-
-def _kind(description: Description) -> object:
-    return description.identity, description.version

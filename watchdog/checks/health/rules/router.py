@@ -30,8 +30,12 @@ def lost_roles(engines: Iterable[tuple[Role, bool]]) -> frozenset[Role]:
     return frozenset(role for role, serves in serving.items() if not serves)
 
 
+def _lost_among(peers: Mapping[str, Assessment]) -> frozenset[Role]:
+    return lost_roles((peer.role, peer.serves) for peer in peers.values())
+
+
 def can_serve(peers: Mapping[str, Assessment]) -> bool:
-    return not lost_roles((peer.role, peer.serves) for peer in peers.values())
+    return not _lost_among(peers)
 
 
 def name_stall(view: RankView) -> Stall:
@@ -55,11 +59,11 @@ def unattended_outage(facts: Facts, settings: HealthSettings, now: float) -> Ass
 
     Before anything ever has, its engines may only be loading.
     """
-    lost = lost_roles((peer.role, peer.serves) for peer in facts.peers.values())
-    needed = {name: peer for name, peer in facts.peers.items() if peer.role in lost}
-    if facts.role is not Role.ROUTER or not needed:
+    if facts.role is not Role.ROUTER:
         return None
-    if not all(peer.unattended for peer in needed.values()):
+    lost = _lost_among(facts.peers)
+    needed = {name: peer for name, peer in facts.peers.items() if peer.role in lost}
+    if not needed or not all(peer.unattended for peer in needed.values()):
         return None
     served_at = max(facts.answered_at, facts.output_at)
     out_for = min(peer.stalled_for for peer in needed.values())
