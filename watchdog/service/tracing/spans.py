@@ -3,12 +3,12 @@
 import time
 from collections.abc import Callable, Collection
 from functools import partial
-from urllib.parse import urlsplit
 
 from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from ...engine.command import address_of
 from ...relay.http.messages import HttpRequest
 from ...relay.record import EndTrace, TurnRecord
 from ...store.references import for_row
@@ -30,11 +30,11 @@ class TurnSpans:
     ) -> None:
         """`secrets` takes a client's key, and gives all that must not leave the watchdog."""
         self._tracer, self._engine, self._secrets = tracer, engine, secrets
-        server = urlsplit(engine.upstream)
+        host, port = address_of(engine.upstream)
         self._common: _Attributes = {
             "gen_ai.provider.name": "sglang",
-            "server.address": server.hostname or "",
-            "server.port": server.port or (443 if server.scheme == "https" else 80),
+            "server.address": host,
+            "server.port": port,
             "sglang_watchdog.engine": engine.name,
         }
 
